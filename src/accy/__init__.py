@@ -1,0 +1,1 @@
+"""accy: a tensor compiler for NumPy-style Python."""

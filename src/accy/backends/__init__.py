@@ -1,0 +1,27 @@
+"""The devices that programs run on, each behind the protocol in `accy.backends.device`."""
+
+import functools
+import importlib
+import re
+
+from accy.backends.device import Device
+from accy.base.errors import DeviceError
+
+# A backend is imported when first asked for. Each module has `open_device(ordinal)`.
+_BACKENDS = {
+    "cpu": "accy.backends.cpu.device",
+    "cuda": "accy.backends.cuda.device",
+    "reference": "accy.backends.reference",
+    "simulator": "accy.backends.simulator",
+}
+
+
+@functools.cache
+def get_device(name: str) -> Device:
+    """The one Device called `name`, such as "cpu" or "cuda:1"."""
+    match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name)
+    if not match or match[1] not in _BACKENDS or (match[1] != "cuda" and int(match[2] or 0)):
+        raise DeviceError(f"there is no device {name!r}; choose from {', '.join(map(repr, _BACKENDS))}")
+    if match[2] and not int(match[2]):
+        return get_device(match[1])
+    return importlib.import_module(_BACKENDS[match[1]]).open_device(int(match[2] or 0))

@@ -1,0 +1,50 @@
+"""The protocol between the compiler and a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+import numpy as np
+
+from accy.base.dtypes import DType
+
+if TYPE_CHECKING:
+    from accy.backends.plan import Plan
+    from accy.kernel.target import Target
+
+
+class Storage(Protocol):
+    """Bytes on a device, given back when the last reference goes."""
+
+    address: int
+    borrowed: bool
+    """Whether the bytes belong to another library, and so must never be donated."""
+
+
+Executable: TypeAlias = Callable[[Sequence[Storage], Sequence[int]], list[Storage]]
+"""Called with a Storage for each parameter and a value for each of the Program's `symbols`.
+
+A result may be one of the arguments' Storages, and two results may be the same Storage.
+"""
+
+
+class Device(Protocol):
+    name: str
+
+    @property
+    def target(self) -> Target: ...
+
+    def upload(self, array: np.ndarray) -> Storage:
+        """A dense, row-major copy of `array`, which may have any strides."""
+
+    def borrow(self, address: int, owner: object) -> Storage:
+        """Another library's dense memory on this device, with `owner` kept alive while it is in use."""
+
+    def download(self, storage: Storage, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
+        """A read-only array, which on the host is a view that keeps `storage` alive."""
+
+    def synchronize(self) -> None:
+        """Waits for the work in flight, and raises any check that failed in it."""
+
+    def load(self, plan: Plan) -> Executable: ...

@@ -1,0 +1,101 @@
+"""What the compiler hands a backend: kernel launches in order, and where their buffers live."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from accy.base.errors import AccyError
+from accy.base.extents import Expr, Extent
+from accy.base.location import Location
+from accy.kernel.ir import Kernel
+from accy.tensor.node import Type
+
+ALIGNMENT = 64
+"""Slots in the arena start at multiples of this many bytes."""
+
+
+class Slot(NamedTuple):
+    """Where a buffer is: which argument, fresh output, constant or flag; or its byte offset in the arena.
+
+    A flag is an int32 that starts as 0 and is set by a failed check.
+    """
+
+    kind: Literal["argument", "output", "constant", "flag", "arena"]
+    at: Extent
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """The kernel's `symbols` are the plan's own, and the counters of the enclosing Repeats."""
+
+    kernel: Kernel
+    buffers: tuple[Slot, ...]
+    locations: tuple[Location, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Runs `body` with `counter` at 0, 1, ... `count - 1`."""
+
+    counter: Expr
+    count: Extent
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """Runs `test`, and then `body` and `test` again for as long as the bool at `condition` holds."""
+
+    test: tuple[Step, ...]
+    condition: Slot
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    condition: Slot
+    if_true: tuple[Step, ...]
+    if_false: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall:
+    """Calls Python with the contents of some buffers, as NumPy arrays that are valid during the call."""
+
+    function: Callable[..., None]
+    buffers: tuple[Slot, ...]
+    types: tuple[Type, ...]
+
+
+Step: TypeAlias = Launch | Repeat | While | Branch | HostCall
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    symbols: tuple[Expr, ...]
+    arguments: int
+    output_bytes: tuple[Extent, ...]
+    constants: tuple[np.ndarray, ...]
+    errors: tuple[Callable[[], AccyError], ...]
+    """What to raise for each flag. The first that is set wins, and While loops stop once any is."""
+    arena_bytes: Extent
+    steps: tuple[Step, ...]
+    results: tuple[Slot, ...]
+    """Each is an argument or an output."""
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Every step, nested ones included."""
+    for step in steps:
+        yield step
+        match step:
+            case Repeat():
+                yield from walk(step.body)
+            case While():
+                yield from walk(step.test + step.body)
+            case Branch():
+                yield from walk(step.if_true + step.if_false)

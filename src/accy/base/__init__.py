@@ -1,0 +1,1 @@
+"""What every layer shares: dtypes, extents, elementwise operations, source locations and errors."""

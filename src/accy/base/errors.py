@@ -1,0 +1,39 @@
+"""The errors that accy raises for mistakes in a user's program. Each names the user's line."""
+
+from accy.base.location import Location, here
+
+
+class AccyError(Exception):
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message, location or here())
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n  at {self.args[1]}"
+
+
+class ShapeError(AccyError, ValueError):
+    """Shapes or axes do not fit the operation."""
+
+
+class DTypeError(AccyError, TypeError):
+    """Element types do not fit the operation."""
+
+
+class DeviceError(AccyError, RuntimeError):
+    """A device is unknown, is missing its driver, or differs between operands."""
+
+
+class TracingError(AccyError, TypeError):
+    """Python asked for something that a traced function cannot give."""
+
+
+class BoundsError(AccyError, IndexError):
+    """An index lay outside its axis."""
+
+
+class CheckError(AccyError, ValueError):
+    """A condition that the program checks as it runs did not hold."""
+
+
+class KernelError(AccyError):
+    """A kernel breaks a rule of the kernel language."""

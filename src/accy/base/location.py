@@ -1,0 +1,31 @@
+"""Which line of the user's code an operation came from."""
+
+import os
+import sys
+from contextvars import ContextVar
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+inherited: ContextVar[Location | None] = ContextVar("inherited_location", default=None)
+"""Set while one operation is rewritten into others, which then keep its line."""
+
+
+def here() -> Location:
+    """The inherited location, or else the innermost line on the stack that is outside accy."""
+    if location := inherited.get():
+        return location
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)

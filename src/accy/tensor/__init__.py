@@ -1,0 +1,1 @@
+"""The tensor Program: its primitives, builder, interpreters and reference meaning."""
