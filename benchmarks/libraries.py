@@ -1,0 +1,200 @@
+"""How each library makes arrays, compiles a function and waits for its results.
+
+A library is imported only when its class is instantiated, which happens in its own process.
+"""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from benchmarks.case import Work
+
+
+class Library:
+    """What a case is handed. `xp` is the library's NumPy-like namespace."""
+
+    family: str
+    """The keyword under which a case gives this library's own way to write it."""
+    xp: Any
+    prange: Any = range
+
+    def __init__(self, device: str, dtype: str, exact: bool) -> None:
+        self.device = device
+        self.dtype = np.dtype(dtype)
+        self.exact = exact  # Inputs are rounded to `dtype` as usual, then widened to float64.
+        self.rng = np.random.default_rng(0)
+
+    def array(self, host: np.ndarray) -> Any:
+        """`host` on the device, with floats in the case's dtype."""
+        if host.dtype.kind == "f":
+            host = host.astype(self.dtype, copy=False)
+            host = host.astype(np.float64) if self.exact else host
+        return self.upload(host)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Any:
+        draws = self.rng.standard_normal(shape, np.float32)
+        draws *= scale
+        return self.array(draws)
+
+    def integers(self, below: int, *shape: int) -> Any:
+        return self.array(np.asarray(self.rng.integers(below, size=shape)))
+
+    def work(
+        self, *arrays: Any, generic: Callable[..., Any] | None = None, flops: int = 0, **own: Any
+    ) -> Work | None:
+        """A call on `arrays` of the function named after this family, or else of the `generic` one."""
+        function = own.get(self.family, None if self.family == "numba" else generic)
+        reads = sum(x.nbytes for x in arrays)
+        return function and Work(functools.partial(self.jit(function), *arrays), reads, flops)
+
+    def carrying(self, step: Callable[..., Any], state: Any, *arguments: Any) -> Callable[[], Any]:
+        """Repeats `state, result = step(state, *arguments)`, compiled, with the state donated."""
+        step = self.jit(step, donate_argnums=0)
+
+        def call() -> Any:
+            nonlocal state
+            state, result = step(state, *arguments)
+            return result
+
+        return call
+
+    def upload(self, host: np.ndarray) -> Any:
+        return self.xp.asarray(host)
+
+    def download(self, x: Any) -> np.ndarray:
+        return np.asarray(x)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return function
+
+    def wait(self, results: Any) -> None:
+        pass
+
+
+class NumPy(Library):
+    """NumPy and SciPy, or CuPy on a GPU."""
+
+    family = "numpy"
+
+    def __init__(self, device: str, dtype: str, exact: bool) -> None:
+        super().__init__(device, dtype, exact)
+        arrays, scipy = ("numpy", "scipy") if device == "cpu" else ("cupy", "cupyx.scipy")
+        self.xp = importlib.import_module(arrays)
+        self.special = importlib.import_module(f"{scipy}.special")
+
+    def download(self, x: Any) -> np.ndarray:
+        return np.asarray(x) if self.device == "cpu" else self.xp.asnumpy(x)
+
+    def wait(self, results: Any) -> None:
+        if self.device != "cpu":
+            self.xp.cuda.runtime.deviceSynchronize()
+
+
+class Numba(Library):
+    family = "numba"
+    xp = np
+
+    def __init__(self, device: str, dtype: str, exact: bool) -> None:
+        super().__init__(device, dtype, exact)
+        self.numba = importlib.import_module("numba")
+        self.prange = self.numba.prange
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return self.numba.njit(function, parallel=True, fastmath=True)
+
+
+class Torch(Library):
+    family = "torch"
+
+    def __init__(self, device: str, dtype: str, exact: bool, mode: str | None = None) -> None:
+        super().__init__(device, dtype, exact)
+        self.mode = mode
+        self.xp = importlib.import_module("torch")
+        self.functional = self.xp.nn.functional
+        self.xp.backends.cudnn.allow_tf32 = False  # Products are full float32 already; convolutions are not.
+        self.xp.backends.cudnn.benchmark = True
+        if mode:
+            self.xp.compiler.reset()
+
+    def upload(self, host: np.ndarray) -> Any:
+        if host.dtype == ml_dtypes.bfloat16:
+            x = self.xp.tensor(host.view(np.int16), device=self.device).view(self.xp.bfloat16)
+        else:
+            x = self.xp.tensor(host, device=self.device)
+        if self.mode == "reduce-overhead":  # Otherwise each replay of the graph would copy `x` first.
+            self.xp._dynamo.mark_static_address(x)
+        return x
+
+    def download(self, x: Any) -> np.ndarray:
+        x = x.detach().cpu()
+        return (
+            x.view(self.xp.int16).numpy().view(ml_dtypes.bfloat16)
+            if x.dtype == self.xp.bfloat16
+            else x.numpy()
+        )
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return self.xp.compile(function, mode=self.mode, dynamic=False) if self.mode else function
+
+    def wait(self, results: Any) -> None:
+        if self.device != "cpu":
+            self.xp.cuda.synchronize()
+
+
+class Jax(Library):
+    family = "jax"
+
+    def __init__(self, device: str, dtype: str, exact: bool) -> None:
+        super().__init__(device, dtype, exact)
+        os.environ.update(JAX_PLATFORMS=device, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        self.jax = importlib.import_module("jax")
+        self.jax.config.update("jax_default_matmul_precision", "highest")
+        self.jax.config.update("jax_enable_x64", self.dtype == np.float64)
+        self.xp, self.nn = self.jax.numpy, self.jax.nn
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return self.jax.jit(function, **options)
+
+    def wait(self, results: Any) -> None:
+        (results[-1] if isinstance(results, tuple) else results).block_until_ready()
+
+
+class Accy(Library):
+    family = "accy"
+
+    def __init__(self, device: str, dtype: str, exact: bool, eager: bool = False) -> None:
+        super().__init__(device, dtype, exact)
+        self.eager = eager
+        self.xp = importlib.import_module("accy")
+        self.nn = self.xp.nn
+
+    def upload(self, host: np.ndarray) -> Any:
+        return self.xp.asarray(host, device=self.device)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return function if self.eager else self.xp.jit(function, **options)
+
+    def wait(self, results: Any) -> None:
+        if self.device != "cpu":
+            self.xp.block_until_ready(results)
+
+
+LIBRARIES: dict[str, Callable[[str, str, bool], Library]] = {
+    "accy": Accy,
+    "accy.eager": functools.partial(Accy, eager=True),
+    "numpy": NumPy,
+    "numba": Numba,
+    "torch": Torch,
+    "torch.compile": functools.partial(Torch, mode="default"),
+    "torch.graphs": functools.partial(Torch, mode="reduce-overhead"),
+    "jax": Jax,
+}
+
+
+def usual_libraries(device: str) -> tuple[str, ...]:
+    return "accy", "numpy", "torch", "torch.compile", "jax", "numba" if device == "cpu" else "torch.graphs"

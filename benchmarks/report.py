@@ -1,0 +1,84 @@
+"""Turns measured rows into ratios, shares of the hardware limit, and a table."""
+
+import statistics
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+
+from benchmarks.cases import CASES
+from benchmarks.libraries import LIBRARIES
+from benchmarks.run import Row
+
+
+def times(row: Row) -> dict[str, float]:
+    return {library: entry["seconds"] for library, entry in row.libraries.items() if "seconds" in entry}
+
+
+def ours(library: str) -> bool:
+    return library.startswith("accy")
+
+
+def ratio(row: Row) -> float | None:
+    """How many times faster accy is than the fastest peer."""
+    own, peers = ([t for library, t in times(row).items() if ours(library) == side] for side in (True, False))
+    return min(peers) / min(own) if own and peers else None
+
+
+def limits(rows: Sequence[Row]) -> dict[str, float]:
+    """The best rates in the rows of the limits group: bytes a second for "copy", FLOP/s for each dtype."""
+    return {
+        row.case.removeprefix("peak_"): (row.flops or row.bytes) / min(times(row).values())
+        for row in rows
+        if CASES[row.case].group == "limits" and times(row)
+    }
+
+
+def share(row: Row, rates: dict[str, float]) -> float | None:
+    """The least time that the copy rate and the FLOP peak allow, over accy's time."""
+    own = [t for library, t in times(row).items() if ours(library)]
+    needs = [(row.bytes, rates.get("copy")), (row.flops, rates.get(CASES[row.case].dtype))]
+    floors = [amount / rate for amount, rate in needs if rate]
+    return max(floors) / min(own) if own and floors else None
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next(pair for pair in (("µs", 1e-6), ("ms", 1e-3), ("s", 1)) if seconds < 999.5 * pair[1])
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def title(row: Row) -> str:
+    return f"{row.case} {'x'.join(map(str, row.lengths))}"
+
+
+def table(rows: Sequence[Row]) -> Table:
+    rates = limits(rows)
+    rows = [row for row in rows if CASES[row.case].group != "limits"]
+    libraries = [library for library in LIBRARIES if any(library in row.libraries for row in rows)]
+    notes = [
+        f"copy {rate / 1e9:.3g} GB/s" if name == "copy" else f"{name} {rate / 1e12:.3g} TFLOP/s"
+        for name, rate in rates.items()
+    ]
+    if ratios := [r for row in rows if (r := ratio(row))]:
+        notes.append(f"geometric mean {statistics.geometric_mean(ratios):.2f}×")
+    result = Table(
+        title="Time of a call (and of the first call)", caption=" · ".join(notes), box=box.SIMPLE_HEAD
+    )
+    result.add_column("case", no_wrap=True)
+    for heading in ("vs fastest peer", "of limit", *libraries):
+        result.add_column(heading, justify="right")
+    for row in rows:
+        speed, used = ratio(row), share(row, rates)
+        cells = [_cell(row, library) for library in libraries]
+        result.add_row(title(row), f"{speed:.2f}×" if speed else "", f"{used:.0%}" if used else "", *cells)
+    return result
+
+
+def _cell(row: Row, library: str) -> str:
+    match row.libraries.get(library):
+        case {"seconds": seconds, "first_call": first_call}:
+            style = "bold green" if seconds == min(times(row).values()) else "none"
+            return f"[{style}]{duration(seconds)}[/] [dim]({duration(first_call)})[/]"
+        case {"error": error}:
+            return f"[red]{'wrong' if error.startswith('wrong') else 'failed'}[/]"
+    return ""

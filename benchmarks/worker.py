@@ -1,0 +1,152 @@
+"""A process that holds one library and times its cases.
+
+Between requests the process is stopped, so that its spinning threads take nothing from the one being timed.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from benchmarks.case import Lengths
+from benchmarks.cases import CASES
+from benchmarks.libraries import LIBRARIES
+
+CACHE_VARIABLES = ("ACCY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR")
+CALLS_BEFORE_CHECK = 3  # By then graphs replay, and a training step's loss depends on its updates.
+SAMPLES = 2**14
+BATCH_SECONDS = 0.01
+
+
+class WorkerError(Exception):
+    """The library raised, crashed or ran out of time."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    first_call: float
+    bytes: int
+    flops: int
+    shapes: list[tuple[int, ...]]
+    samples: list[np.ndarray]
+
+
+def sample(x: np.ndarray) -> np.ndarray:
+    """The elements that are checked: both ends, where tails go wrong, and a fixed draw from between."""
+    flat = x.reshape(-1)
+    if flat.size <= 3 * SAMPLES:
+        return flat.copy()
+    between = np.random.default_rng(0).integers(flat.size, size=SAMPLES)
+    return np.concatenate([flat[:SAMPLES], flat[between], flat[-SAMPLES:]])
+
+
+class Bench:
+    """The requests that a worker serves, one method each. It holds one case at a time."""
+
+    def __init__(self, name: str, device: str) -> None:
+        self.name, self.device = name, device
+
+    def prepare(self, name: str, lengths: Lengths, exact: bool = False) -> Prepared | None:
+        self.work = None
+        gc.collect()
+        case = CASES[name]
+        self.library = library = LIBRARIES[self.name](self.device, case.dtype, exact)
+        self.work = work = case.make(library, *lengths)
+        if work is None:
+            return None
+        first_call = self._batch(1)
+        for _ in range(CALLS_BEFORE_CHECK - 2):
+            self._batch(1)
+        results = work.call()
+        arrays = [library.download(x) for x in (results if isinstance(results, tuple | list) else [results])]
+        moved = work.reads + sum(x.nbytes for x in arrays)
+        return Prepared(first_call, moved, work.flops, [x.shape for x in arrays], [sample(x) for x in arrays])
+
+    def measure(self, seconds: float) -> float:
+        """The time of a call in the fastest of the batches that fit in about `seconds`."""
+        deadline, calls = time.perf_counter() + seconds, 1
+        while (best := self._batch(calls)) < BATCH_SECONDS:
+            calls *= 2
+        while time.perf_counter() < deadline:
+            best = min(best, self._batch(calls))
+        return best / calls
+
+    def _batch(self, calls: int) -> float:
+        """A GPU is waited for once a batch. Calls on a CPU are not allowed to overlap."""
+        call, wait, each = self.work.call, self.library.wait, self.device == "cpu"
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            wait(call()) if each else call()
+        wait(call())
+        return time.perf_counter() - start
+
+
+def serve(pipe: Connection, library: str, device: str, caches: str | None) -> None:
+    os.setpgid(0, 0)  # The compilers that a library starts are stopped and ended along with it.
+    if caches:
+        os.environ.update({name: os.path.join(caches, str(os.getpid()), name) for name in CACHE_VARIABLES})
+    bench = Bench(library, device)
+    with contextlib.suppress(EOFError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                reply = getattr(bench, method)(*arguments)
+            except Exception as error:
+                missing = isinstance(error, ModuleNotFoundError)
+                reply = WorkerError(str(error) if missing else traceback.format_exc())
+            pipe.send(reply)
+
+
+class Worker:
+    """The parent's end. The process starts with the first request, and again after a crash."""
+
+    def __init__(self, library: str, device: str, caches: str | None, timeout: float) -> None:
+        self.arguments = library, device, caches
+        self.timeout = timeout
+        self.lock = threading.Lock()
+        self.process: Any = None
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        with self.lock:
+            if self.process is None:
+                context = multiprocessing.get_context("spawn")
+                self.pipe, theirs = context.Pipe()
+                self.process = context.Process(target=serve, args=(theirs, *self.arguments))
+                self.process.start()
+                theirs.close()
+            self._signal(signal.SIGCONT)
+            try:
+                self.pipe.send((method, arguments))
+                if not self.pipe.poll(self.timeout):
+                    self.close()
+                    raise WorkerError(f"no answer in {self.timeout:g} s")
+                reply = self.pipe.recv()
+            except (EOFError, ConnectionError):
+                raise WorkerError(f"crashed with exit code {self.close()}") from None
+            self._signal(signal.SIGSTOP)
+        if isinstance(reply, WorkerError):
+            raise reply
+        return reply
+
+    def close(self) -> int | None:
+        """Ends the process and gives its exit code."""
+        self._signal(signal.SIGKILL)
+        process, self.process = self.process, None
+        if process:
+            process.kill()
+            process.join()
+        return process and process.exitcode
+
+    def _signal(self, number: int) -> None:
+        if self.process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)
