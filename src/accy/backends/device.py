@@ -11,7 +11,7 @@ from accy.base.dtypes import DType
 
 if TYPE_CHECKING:
     from accy.backends.plan import Plan
-    from accy.kernel.target import Target
+    from accy.kernel.hardware import Target
 
 
 class Storage(Protocol):

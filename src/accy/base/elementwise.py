@@ -27,7 +27,9 @@ class Elementwise:
     """Whether the result is a bool, whatever the operands are."""
 
 
-def _maths(meaning: Callable[..., Any], cost: int, arity: int = 1, on: frozenset[DType] = FLOATS) -> Elementwise:
+def _maths(
+    meaning: Callable[..., Any], cost: int, arity: int = 1, on: frozenset[DType] = FLOATS
+) -> Elementwise:
     return Elementwise(arity, on, meaning, cost, native=False)
 
 

@@ -62,5 +62,7 @@ class Rewriter(Interpreter):
         return record(lambda *parameters: self.run(program, parameters), program.parameter_types)
 
     def default(self, node: Node, *operands: Any) -> Any:
-        bodies = {key: self.rewrite(value) for key, value in node.params.items() if isinstance(value, Program)}
+        bodies = {
+            key: self.rewrite(value) for key, value in node.params.items() if isinstance(value, Program)
+        }
         return rebuild(node, *operands, **bodies)

@@ -236,7 +236,9 @@ def concatenate(*parts: Node, axis: int) -> Type:
     others = other_axes(first.ndim, (axis,))
     holds = all(x.ndim == first.ndim and lengths(x, others) == lengths(first, others) for x in parts)
     _require(holds, "concatenate", f"shapes that differ only on axis {axis}", *parts)
-    return Type(first.dtype, (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :]))
+    return Type(
+        first.dtype, (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
+    )
 
 
 # Indexing

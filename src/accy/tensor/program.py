@@ -54,7 +54,9 @@ class Program:
 
 def subprograms(node: Node) -> Iterator[Program]:
     for param in node.params.values():
-        yield from (item for item in (param if isinstance(param, tuple) else (param,)) if isinstance(item, Program))
+        yield from (
+            item for item in (param if isinstance(param, tuple) else (param,)) if isinstance(item, Program)
+        )
 
 
 def is_ordered(node: Node) -> bool:

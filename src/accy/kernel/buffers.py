@@ -1,0 +1,116 @@
+"""Shaped views of memory inside a kernel: its parameters, shared memory and private arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.elementwise import REDUCTIONS
+from accy.base.extents import Extent, Shape
+from accy.kernel.builder import current, error
+from accy.kernel.ir import Address, Memory
+from accy.kernel.values import Scalar, Value, convert, index, lift, operand
+
+PRIVATE_BYTES = 64 * 1024
+"""The largest private array. Such arrays live on a thread's stack, which is small."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A dense, row-major array that starts at `offset` in its memory."""
+
+    memory: Memory
+    extents: Shape
+    offset: Extent = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.dtype
+
+    @property
+    def shape(self) -> tuple[Scalar, ...]:
+        return tuple(map(lift, self.extents))
+
+    def address(self, at: Any) -> Address:
+        coordinates = at if isinstance(at, tuple) else (at,)
+        if len(coordinates) != len(self.extents):
+            raise error(f"a buffer of shape {self.extents} cannot take {len(coordinates)} indices")
+        return Address(
+            self.memory, self.offset + extents.flatten([index(x) for x in coordinates], self.extents)
+        )
+
+    def reshape(self, *shape: Scalar) -> Buffer:
+        return Buffer(self.memory, tuple(map(index, shape)), self.offset)
+
+    def __getitem__(self, at: Any) -> Value:
+        return self.vector(at, 1)
+
+    def vector(self, at: Any, lanes: int) -> Value:
+        """The `lanes` consecutive elements from `at` on."""
+        return Value(current().value("load", self.dtype, lanes, self.address(at)))
+
+    def __setitem__(self, at: Any, value: Scalar) -> None:
+        """Stores a scalar, or a vector's lanes from `at` on, converted to the buffer's dtype."""
+        value = convert(value, self.dtype)
+        current().effect("store", self._writable(at), value.operand, lanes=value.lanes)
+
+    def atomic(self, combine: str, at: Any, value: Scalar) -> Value:
+        """Indivisibly combines `value` into one element, and gives what was there before."""
+        if combine not in REDUCTIONS or self.memory.space == "private":
+            raise error(f"an atomic applies one of {REDUCTIONS} to global or shared memory")
+        operands = self._writable(at), operand(value, self.dtype)
+        return Value(current().value("atomic", self.dtype, 1, *operands, combine=combine))
+
+    def prefetch(self, at: Any) -> None:
+        current().effect("prefetch", self.address(at))
+
+    def _writable(self, at: Any) -> Address:
+        if not self.memory.writable:
+            raise error(
+                f"{self.memory.name or 'this buffer'} is an input; annotate it with k.Out to write to it"
+            )
+        return self.address(at)
+
+
+def parameter(dtype: DType, shape: Shape, writable: bool = False, name: str = "") -> Buffer:
+    """Adds a buffer to the kernel's parameters."""
+    memory = Memory("global", dtype, extents.size(shape), writable, name)
+    current().buffers.append(memory)
+    return Buffer(memory, shape)
+
+
+def shared(shape: int | tuple[int, ...], dtype: DType) -> Buffer:
+    """An unwritten array that the threads of a block share. On a CPU it is the core's scratch space."""
+    shape = _static(shape)
+    memory = Memory("shared", dtype, extents.size(shape))
+    current().shared.append(memory)
+    return Buffer(memory, shape)
+
+
+def local(shape: int | tuple[int, ...], dtype: DType) -> Buffer:
+    """An unwritten array of the thread's own. It stays in registers if all its indices are compile-time."""
+    shape = _static(shape)
+    memory = Memory("private", dtype, extents.size(shape))
+    if not extents.at_most(memory.size * dtype.itemsize, PRIVATE_BYTES):
+        raise error(f"a local array holds at most {PRIVATE_BYTES} bytes, but this is {dtype}{list(shape)}")
+    current().effect("declare", Address(memory, 0))
+    return Buffer(memory, shape)
+
+
+def _static(shape: int | tuple[int, ...]) -> tuple[int, ...]:
+    shape = shape if isinstance(shape, tuple) else (shape,)
+    if not all(type(length) is int and length >= 0 for length in shape):
+        raise error(f"the shape of a shared or local array must be known at compile time, but got {shape}")
+    return shape
+
+
+def barrier() -> None:
+    """Waits until every thread of the block is here; each then sees what the others wrote."""
+    current().effect("barrier")
+
+
+def shuffle(value: Value, source: Scalar) -> Value:
+    """`value` as the subgroup's thread number `source` has it. All its threads must take part."""
+    return Value(current().value("shuffle", value.dtype, 1, value.operand, operand(source, dtypes.int32)))

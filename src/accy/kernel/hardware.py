@@ -1,0 +1,22 @@
+"""What a schedule may know about the hardware that it is written for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    gpu: bool
+    cores: int
+    """How many blocks make progress at once: CPU threads, or a GPU's multiprocessors."""
+    vector_bytes: int
+    """The width of a SIMD register, or of a GPU thread's widest memory access."""
+    shared_bytes: int
+    """Fast memory for one block: a GPU's shared memory, or a CPU core's own cache."""
+    vector_registers: int = 0
+    subgroup: int = 0
+    """Threads that can shuffle values among themselves; 0 if that size cannot be relied on."""
+    features: frozenset[str] = frozenset()
+    """The optional ops of `accy.kernel.ir.OPS` that are there, and "fma" if it is one instruction."""
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize

@@ -1,0 +1,252 @@
+"""The Kernel: what one thread does, as typed operations under structured control flow.
+
+Registers are assigned once and are visible to the end of their block. Whatever changes lives in a Memory,
+so a variable is a private Memory of one element. Indices are extents, which lets every pass read strides,
+alignment and ranges straight off an address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.elementwise import ELEMENTWISE
+from accy.base.extents import Expr, Extent
+from accy.base.location import Location
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Register:
+    dtype: DType
+    lanes: int = 1
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Constant:
+    dtype: DType
+    value: Any
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Memory:
+    """A flat run of elements, seen by the whole grid, by one block or by one thread."""
+
+    space: Literal["global", "shared", "private"]
+    dtype: DType
+    size: Extent
+    writable: bool = True
+    name: str = ""
+
+
+class Address(NamedTuple):
+    memory: Memory
+    offset: Extent
+
+
+Operand: TypeAlias = Register | Constant | Expr | Address
+"""An Expr is an int64. A scalar operand of a vector operation is repeated in every lane."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    name: str
+    results: tuple[Register | Expr, ...]
+    operands: tuple[Operand, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    location: Location | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class If:
+    condition: Operand
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class For:
+    """Runs `body` with `counter` at 0, 1, ... `count - 1`.
+
+    If `lanes` is set, `count` is at most that and the iterations are independent: they run at once, as SIMD.
+    """
+
+    counter: Expr
+    count: Extent
+    body: Block
+    lanes: int = 0
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class While:
+    """Runs `test`, which computes `condition`, and while that holds runs `body` and starts again."""
+
+    test: Block
+    condition: Operand
+    body: Block
+
+
+Statement: TypeAlias = Op | If | For | While
+Block: TypeAlias = tuple[Statement, ...]
+
+
+class Signature(NamedTuple):
+    """An op's operands, a letter each: Address, Value, or an optional Mask of the lanes that take part."""
+
+    operands: str
+    doc: str
+    pure: bool = True
+    lanewise: bool = False
+
+
+OPS: dict[str, Signature] = {
+    **{
+        name: Signature("V" * row.arity, name, lanewise=True)
+        for name, row in ELEMENTWISE.items()
+        if row.native
+    },
+    "fma": Signature("VVV", "a*b + c; rounded once if the target has the feature", lanewise=True),
+    "select": Signature("VVV", "the second operand where the first holds, else the third", lanewise=True),
+    "convert": Signature("V", "to the result's dtype; floats saturate to integers", lanewise=True),
+    "bitcast": Signature("V", "the same bits as the result's dtype", lanewise=True),
+    "quotient": Signature("VV", "integer division towards 0; 0 for a divisor of 0; wraps", lanewise=True),
+    "multiply_high": Signature("VV", "the upper half of the double-width product", lanewise=True),
+    "leading_zeros": Signature("V", "how many high bits are 0", lanewise=True),
+    "count_ones": Signature("V", "how many bits are 1", lanewise=True),
+    "bind": Signature("V", "names an integer as a symbol, which promises that it is in the symbol's range"),
+    "lane_ids": Signature("", "the symbol takes the values 0, 1, ... across `lanes` lanes"),
+    "pack": Signature("V*", "a vector of the scalars"),
+    "permute": Signature("VV", "the lanes `pattern` of the two vectors laid end to end; one gives a scalar"),
+    "reduce_lanes": Signature("V", "the greatest lane of a vector of integers or bools"),
+    "declare": Signature(
+        "A", "a private memory begins to exist, unwritten, until its block ends", pure=False
+    ),
+    "load": Signature("AM", "as many consecutive elements as the result has lanes", pure=False),
+    "store": Signature("AVM", "to `lanes` consecutive elements", pure=False),
+    "gather": Signature("AM", "a load whose offset differs from lane to lane", pure=False),
+    "scatter": Signature(
+        "AVM", "a store whose offset differs among `lanes` lanes; the last wins", pure=False
+    ),
+    "atomic": Signature("AV", "indivisibly applies `combine`, and gives the old element", pure=False),
+    "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
+    "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
+    "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`blocks` blocks of `threads` threads run `body`, each with its own `block` and `thread` symbols."""
+
+    name: str
+    buffers: tuple[Memory, ...]
+    shared: tuple[Memory, ...]
+    blocks: Extent
+    threads: int
+    block: Expr
+    thread: Expr
+    body: Block
+
+    @cached_property
+    def symbols(self) -> tuple[Expr, ...]:
+        """The symbols that a launch gives values for. With none, this is a static instance."""
+        used: set[Extent] = {self.blocks}
+        defined: set[object] = {self.block, self.thread}
+        for statement in walk(self.body):
+            if isinstance(statement, For):
+                used.add(statement.count)
+                defined.add(statement.counter)
+            elif isinstance(statement, Op):
+                offsets = (x.offset if isinstance(x, Address) else x for x in statement.operands)
+                used.update(x for x in offsets if isinstance(x, Expr))
+                defined.update(statement.results)
+        return tuple(symbol for symbol in extents.symbols(*used) if symbol not in defined)
+
+    def __str__(self) -> str:
+        names: dict[object, str] = {}
+        buffers = ", ".join(_declared(memory, names) for memory in self.buffers)
+        head = f"kernel {self.name}({buffers}) on {self.blocks} blocks of {self.threads}:"
+        shared = (f"  shared {_declared(memory, names)}" for memory in self.shared)
+        return "\n".join([head, *shared, *_lines(self.body, names, "  ")])
+
+
+def dtype_of(operand: Operand) -> DType:
+    if isinstance(operand, Address):
+        return operand.memory.dtype
+    return dtypes.int64 if isinstance(operand, Expr) else operand.dtype
+
+
+def lanes_of(operand: Operand) -> int:
+    return operand.lanes if isinstance(operand, Register) else 1
+
+
+def index_operand(e: Extent) -> Operand:
+    return e if isinstance(e, Expr) else Constant(dtypes.int64, e)
+
+
+def blocks_of(statement: Statement) -> tuple[Block, ...]:
+    match statement:
+        case If():
+            return statement.then, statement.otherwise
+        case For():
+            return (statement.body,)
+        case While():
+            return statement.test, statement.body
+    return ()
+
+
+def walk(block: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones included."""
+    for statement in block:
+        yield statement
+        if not isinstance(statement, Op):
+            for inner in blocks_of(statement):
+                yield from walk(inner)
+
+
+def _shown(x: Operand | Memory, names: dict[object, str]) -> str:
+    match x:
+        case Constant():
+            return str(x.value)
+        case Address():
+            return f"{_shown(x.memory, names)}[{x.offset}]"
+        case Memory():
+            return names.setdefault(x, f"{x.name or x.space[0]}{len(names)}")
+        case Register():
+            return names.setdefault(x, f"%{len(names)}")
+    return str(x)
+
+
+def _declared(x: Memory | Register | Expr, names: dict[object, str]) -> str:
+    if isinstance(x, Memory):
+        return f"{_shown(x, names)}: {x.dtype}[{x.size}]"
+    return f"{_shown(x, names)}: {dtype_of(x)}" + (f"x{lanes_of(x)}" if lanes_of(x) > 1 else "")
+
+
+def _lines(block: Block, names: dict[object, str], indent: str) -> Iterator[str]:
+    deeper = indent + "  "
+    for statement in block:
+        match statement:
+            case Op("declare", _, (Address(memory),)):
+                yield f"{indent}private {_declared(memory, names)}"
+            case Op(name, results, operands, attributes):
+                arguments = [_shown(x, names) for x in operands] + [f"{k}={v}" for k, v in attributes.items()]
+                targets = ", ".join(_declared(x, names) for x in results)
+                yield f"{indent}{targets}{' = ' if results else ''}{name}({', '.join(arguments)})"
+            case If(condition, then, otherwise):
+                yield f"{indent}if {_shown(condition, names)}:"
+                yield from _lines(then, names, deeper)
+                if otherwise:
+                    yield f"{indent}else:"
+                    yield from _lines(otherwise, names, deeper)
+            case For(counter, count, body, lanes):
+                yield f"{indent}for {counter} < {count}{f' as {lanes} lanes' if lanes else ''}:"
+                yield from _lines(body, names, deeper)
+            case While(test, condition, body):
+                yield f"{indent}loop:"
+                yield from _lines(test, names, deeper)
+                yield f"{deeper}stop unless {_shown(condition, names)}"
+                yield from _lines(body, names, deeper)

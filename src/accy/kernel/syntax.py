@@ -1,0 +1,141 @@
+"""Reads a decorated function's source into statements that the front end can run one at a time.
+
+Python itself evaluates every expression and simple statement. Only what cannot be overloaded is taken
+over: `and`, `or`, `not`, chained comparisons and `a if c else b` become calls, and compound statements
+keep their structure.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import textwrap
+from dataclasses import dataclass
+from types import CodeType
+
+from accy.base.errors import KernelError
+from accy.base.location import Location
+
+ITEM = "<item>"
+"""The name from which a `for` statement's target is assigned."""
+
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Pass, ast.Assert, ast.Raise)
+
+
+@dataclass(frozen=True)
+class Statement:
+    kind: type[ast.stmt]
+    location: Location
+    code: CodeType | None = None
+    """The statement itself if it is simple, or else its condition, iterable or returned value."""
+    target: CodeType | None = None
+    body: tuple[Statement, ...] = ()
+    otherwise: tuple[Statement, ...] = ()
+    assigns: tuple[str, ...] = ()
+    jumps: frozenset[type[ast.stmt]] = frozenset()
+    """Which of break, continue and return lead out of `body` and `otherwise`."""
+
+
+@functools.cache
+def parse(code: CodeType) -> tuple[Statement, ...]:
+    location = Location(code.co_filename, code.co_firstlineno)
+    try:
+        lines, first = inspect.getsourcelines(code)
+    except OSError:
+        raise KernelError(
+            f"a kernel is read from source, and that of {code.co_name} is missing", location
+        ) from None
+    # The wrapper keeps the columns of an indented definition, which tracebacks underline.
+    indented = textwrap.dedent(lines[0]) != lines[0]
+    tree = ast.parse("if 1:\n" * indented + "".join(lines))
+    ast.increment_lineno(tree, first - 1 - indented)
+    function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
+    if isinstance(function, ast.Lambda):
+        raise KernelError("a kernel or helper must be written with def", location)
+    return _block([_Overloads().visit(node) for node in function.body], code)
+
+
+def _block(nodes: list[ast.stmt], code: CodeType) -> tuple[Statement, ...]:
+    return tuple(_statement(node, code) for node in nodes)
+
+
+def _statement(node: ast.stmt, code: CodeType) -> Statement:
+    kind, location = type(node), Location(code.co_filename, node.lineno)
+
+    def compiled(part: ast.expr | ast.stmt) -> CodeType:
+        ast.fix_missing_locations(part)
+        if isinstance(part, ast.expr):
+            return compile(ast.Expression(part), code.co_filename, "eval").replace(co_name=code.co_name)
+        return compile(ast.Module([part], []), code.co_filename, "exec").replace(co_name=code.co_name)
+
+    match node:
+        case ast.Break() | ast.Continue() | ast.Return(value=None):
+            return Statement(kind, location)
+        case ast.Return(value=ast.expr() as value):
+            return Statement(kind, location, compiled(value))
+        case ast.FunctionDef():
+            return Statement(
+                kind, location, compiled(node), body=_block(node.body, code), assigns=(node.name,)
+            )
+        case ast.If() | ast.For(orelse=[]) | ast.While(orelse=[]):
+            body, otherwise = _block(node.body, code), _block(node.orelse, code)
+            target, head = None, node.iter if isinstance(node, ast.For) else node.test
+            if isinstance(node, ast.For):
+                assignment = ast.Assign([node.target], ast.Name(ITEM, ast.Load()))
+                target = compiled(ast.copy_location(assignment, node.target))
+            names = (name for inner in body + otherwise for name in inner.assigns)
+            assigns = tuple(
+                dict.fromkeys([*(_stored(node.target) if isinstance(node, ast.For) else ()), *names])
+            )
+            jumps = frozenset().union(*map(_jumps_out, body + otherwise))
+            return Statement(kind, location, compiled(head), target, body, otherwise, assigns, jumps)
+    if isinstance(node, _SIMPLE):
+        return Statement(kind, location, compiled(node), assigns=_stored(node))
+    raise KernelError(f"a kernel cannot hold this statement: {ast.unparse(node).splitlines()[0]}", location)
+
+
+def _stored(node: ast.AST) -> tuple[str, ...]:
+    if isinstance(node, ast.Name):
+        return (node.id,) if isinstance(node.ctx, ast.Store) else ()
+    inner = () if isinstance(node, ast.comprehension) else ast.iter_child_nodes(node)
+    return tuple(name for child in inner for name in _stored(child))
+
+
+def _jumps_out(statement: Statement) -> frozenset[type[ast.stmt]]:
+    if statement.kind in (ast.Break, ast.Continue, ast.Return):
+        return frozenset({statement.kind})
+    return statement.jumps if statement.kind is ast.If else statement.jumps & {ast.Return}
+
+
+class _Overloads(ast.NodeTransformer):
+    def _call(self, node: ast.expr, name: str, *arguments: ast.expr) -> ast.expr:
+        return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), list(arguments), []), node)
+
+    def _later(self, node: ast.expr) -> ast.expr:
+        return ast.copy_location(ast.Lambda(ast.arguments([], [], None, [], [], None, []), node), node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        first, *rest = node.values
+        second = rest[0] if len(rest) == 1 else ast.copy_location(ast.BoolOp(node.op, rest), node)
+        name = "<and>" if isinstance(node.op, ast.And) else "<or>"
+        return self._call(node, name, self.visit(first), self._later(self.visit(second)))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return self._call(node, "<not>", self.visit(node.operand))
+        return self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        arms = (self._later(self.visit(arm)) for arm in (node.body, node.orelse))
+        return self._call(node, "<if>", self.visit(node.test), *arms)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1:
+            return self.generic_visit(node)
+        sides = [node.left, *node.comparators]
+        links: list[ast.expr] = [
+            ast.copy_location(ast.Compare(left, [op], [right]), node)
+            for left, op, right in zip(sides, node.ops, sides[1:], strict=False)
+        ]
+        return self.visit(ast.copy_location(ast.BoolOp(ast.And(), links), node))

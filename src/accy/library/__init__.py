@@ -1,0 +1,1 @@
+"""The families of tuned kernels, and the catalog that chooses among them."""
