@@ -37,3 +37,15 @@ class CheckError(AccyError, ValueError):
 
 class KernelError(AccyError):
     """A kernel breaks a rule of the kernel language."""
+
+
+class RangeError(AccyError, OverflowError, ValueError):
+    """A Python integer does not fit the dtype that it has to take."""
+
+
+class DonationError(AccyError, RuntimeError):
+    """An array was used after its memory had been donated."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An array has no such axis."""

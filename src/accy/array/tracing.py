@@ -1,0 +1,185 @@
+"""From Python functions over pytrees to Programs, and back to Arrays."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from accy.array import context, pytree
+from accy.array.context import Trace, as_device, as_dtype, current, is_tracing
+from accy.array.core import (
+    Array,
+    Form,
+    common_device,
+    form_of,
+    from_numpy,
+    held_node,
+    moved,
+    node_of,
+    to_host,
+    wrap,
+)
+from accy.array.lengths import extent_of
+from accy.backends.device import Device, Executable
+from accy.base import extents
+from accy.base.errors import DTypeError, ShapeError
+from accy.base.extents import Expr, Extent
+from accy.tensor import build, interpreter
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+from accy.tensor.program import Program, record_open
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A traced function. The Program takes the leaves of the arguments, and then `captured`."""
+
+    program: Program
+    captured: list[Array]
+    """What the function closed over: concrete arrays, and values of enclosing traces."""
+    structure: pytree.Structure
+    forms: list[Form]
+    """The Form of each leaf of the result."""
+
+    def unflatten(self, results: Sequence[Node | Array]) -> Any:
+        """The function's result, from a value for each of the Program's."""
+        return self.structure.unflatten(map(relabel, results, self.forms))
+
+
+def relabel(x: Node | Array, like: Form) -> Array:
+    """`x` with the names of `like`, and also its weakness while it is traced."""
+    if isinstance(x, Node) or x._form.place == "traced":
+        return wrap(x if isinstance(x, Node) else x._data, like)
+    return Array(x._form.but(names=like.names), x._data)
+
+
+def spec(dtype: Any, shape: Any) -> Form:
+    """An array's description, to trace with. A string in `shape` is a symbol, and a dict names the axes."""
+    sizes = (
+        shape.values() if isinstance(shape, dict) else shape if isinstance(shape, tuple | list) else [shape]
+    )
+    lengths = tuple(extents.symbol(n) if isinstance(n, str) else extent_of(n) for n in sizes)
+    if any(isinstance(n, int) and n < 0 for n in lengths):
+        raise ShapeError(f"a length cannot be negative, but got the shape {shape}")
+    return Form.of(as_dtype(dtype), lengths, tuple(shape) if isinstance(shape, dict) else None)
+
+
+def trace(function: Callable[..., Any], *arguments: Any, keep_weak: bool = False) -> Traced:
+    """Records `function(*arguments)`. Only the Forms of the leaves matter, and a leaf may be a Form.
+
+    A result that is a Python scalar takes its default dtype, unless `keep_weak` is set.
+    """
+    leaves, structure = pytree.flatten(arguments)
+    forms = [form_of(leaf) for leaf in leaves]
+    found = []
+
+    def flat(*parameters: Node) -> list[Node]:
+        results, result_structure = pytree.flatten(
+            function(*structure.unflatten(map(wrap, parameters, forms)))
+        )
+        for result in results:
+            require_operand(result, "a traced function must return arrays")
+        found.append(
+            (result_structure, [form_of(x).but(**{} if keep_weak else {"weak": False}) for x in results])
+        )
+        return [held_node(x) if keep_weak else node_of(x) for x in results]
+
+    with nullcontext() if is_tracing() else context.changed(trace=Trace()):
+        program, captured = record_open(flat, [form.type for form in forms])
+    return Traced(program, [node.params.get("array", wrap(node)) for node in captured], *found[0])
+
+
+def require_operand(x: Any, complaint: str) -> None:
+    if not isinstance(x, Array | int | float) and not hasattr(x, "__array__") and not hasattr(x, "__index__"):
+        raise DTypeError(f"{complaint}, or containers of them, but got a {type(x).__name__}: {x!r}")
+
+
+def compile_for(program: Program, device: Device, donated: frozenset[int] = frozenset()) -> Executable:
+    """Compiles `program` under the current context. One that only reshapes needs no code at all."""
+    for rewrite in current().rewrites:
+        program = rewrite(program)
+    if all(node.op == "reshape" for node in program.nodes):
+        sources = [program.parameters.index(_unreshaped(node)) for node in program.results]
+        return lambda storages, _: [storages[source] for source in sources]
+    from accy.compiler import compile_program
+
+    return compile_program(program, device, donated=donated)
+
+
+def _unreshaped(node: Node) -> Node:
+    return _unreshaped(node.operands[0]) if node.operands else node
+
+
+_executables: weakref.WeakKeyDictionary[Program, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+
+
+def apply(program: Program, operands: Sequence[Any], device: Device | None = None) -> list[Array]:
+    """Calls `program` on an operand for each parameter: inlined while tracing, and otherwise compiled.
+
+    The results are positional. `Traced.unflatten` gives them their names back.
+    """
+    types = program.parameter_types
+    if is_tracing():
+        nodes = [node_of(x, type_.dtype) for x, type_ in zip(operands, types, strict=True)]
+        return [wrap(node) for node in interpreter.inline(program, nodes)]
+    device = as_device(device or common_device(list(operands)))
+    arrays = [
+        moved(x, device)
+        if isinstance(x, Array)
+        else from_numpy(to_host(x, type_.dtype if isinstance(x, int | float) else None), device)
+        for x, type_ in zip(operands, types, strict=True)
+    ]
+    values = _solve(program, arrays)
+    compiled, key = _executables.setdefault(program, {}), (device, current().rewrites)
+    if key not in compiled:
+        compiled[key] = compile_for(program, device)
+    storages = compiled[key]([x._data for x in arrays], [values[s] for s in program.symbols])  # type: ignore[misc]
+    shapes = [tuple(extents.substitute(n, values) for n in node.shape) for node in program.results]
+    return [
+        Array(Form.of(node.dtype, shape, place=device), storage)
+        for node, shape, storage in zip(program.results, shapes, storages, strict=True)
+    ]
+
+
+def _solve(program: Program, arrays: list[Array]) -> dict[Expr, Extent]:
+    """The value of each symbol, read from the arguments' shapes, which must fit the parameters'."""
+    values: dict[Expr, Extent] = {}
+    for node, x in zip(program.parameters, arrays, strict=True):
+        for length, actual in zip(node.shape, x.shape, strict=False):
+            if isinstance(length, Expr) and length in program.symbols:
+                values.setdefault(length, actual)
+    for position, (node, x) in enumerate(zip(program.parameters, arrays, strict=True)):
+        if node.dtype != x.dtype or tuple(extents.substitute(n, values) for n in node.shape) != x.shape:
+            given = "".join(f", with {symbol} = {value}" for symbol, value in values.items())
+            error = DTypeError if node.dtype != x.dtype else ShapeError
+            raise error(f"argument {position} must be {node.type}{given}, but got {x._form}")
+    return values
+
+
+def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `function` assume that it is being traced: outside a trace, each call is traced and then run."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return function(*args, **kwargs)
+        device = common_device(pytree.leaves((args, kwargs)))
+        with context.changed(trace=Trace(device)):
+            recorded = trace(lambda: function(*args, **kwargs))
+        return recorded.unflatten(apply(recorded.program, recorded.captured, device))
+
+    return call
+
+
+def composite(name: str, definition: Callable[..., Any], *operands: Any, **attributes: Any) -> Any:
+    """`definition(*operands)` as one library op, which a tuned family may stand in for. Call it while tracing."""
+    leaves = pytree.leaves(operands)
+    recorded = trace(definition, *operands)
+    nodes = [held_node(x) for x in (*leaves, *recorded.captured)]
+    return recorded.unflatten(
+        build.results(p.composite(*nodes, name=name, definition=recorded.program, **attributes))
+    )
