@@ -1,0 +1,1 @@
+"""The LLVM emitter that the CPU and CUDA backends share."""

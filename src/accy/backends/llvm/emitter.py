@@ -1,0 +1,239 @@
+"""The body of a vectorized Kernel as LLVM text.
+
+A backend's subclass writes the function around it, says where buffers and symbols come from, and adds a
+method `op_<name>` for each op that only its hardware has.
+"""
+
+import math
+
+from accy.backends.llvm.arithmetic import Arithmetic, element_type, literal, stored_type
+from accy.backends.llvm.code import I32, VOID, Code, Type, Value, constant, integers
+from accy.backends.llvm.indices import Indices
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.extents import Expr
+from accy.kernel import ir
+from accy.kernel.hardware import Target
+from accy.kernel.ir import Address, Block, Constant, For, If, Memory, Op, Operand, Register, While
+
+_ATOMICS = {"add": ("fadd", "add", "add"), "maximum": ("", "max", "umax"), "minimum": ("", "min", "umin")}
+
+
+class Emitter:
+    arithmetic_class = Arithmetic
+    buffer_alignment = 1
+    """The bytes that every global buffer is aligned to."""
+    atomic_ordering = "monotonic"
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.code = Code()
+        self.indices = Indices(self.code, narrow_scalars=target.gpu)
+        self.arithmetic = self.arithmetic_class(self.code, target.features)
+        self.registers: dict[Register, Value] = {}
+        self.memories: dict[Memory, Value] = {}
+        """Where each memory starts. The subclass gives the global and shared ones."""
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            match statement:
+                case Op():
+                    self.op(statement)
+                case If():
+                    self.branch(statement)
+                case For():
+                    self.count(statement)
+                case While():
+                    self.repeat(statement)
+
+    def branch(self, branch: If) -> None:
+        self.code.branch(self.value(branch.condition), lambda: self.block(branch.then), lambda: self.block(branch.otherwise))
+
+    def count(self, loop: For) -> None:
+        def body(counter: Value) -> None:
+            self.indices.bind(loop.counter, counter)
+            self.block(loop.body)
+
+        stop = self.indices.value(loop.count)
+        self.code.count(constant(stop.type, 0), stop, body, surely=extents.bounds(loop.count)[0] > 0)
+
+    def repeat(self, loop: While) -> None:
+        def test() -> Value:
+            self.block(loop.test)
+            return self.value(loop.condition)
+
+        self.code.repeat(test, lambda: self.block(loop.body))
+
+    def op(self, op: Op) -> None:
+        """Calls `op_<name>`, which gives the op's result, or a list of several, or None."""
+        method = getattr(self, f"op_{op.name}", self.lanewise)
+        found = method(op)
+        for result, value in zip(op.results, found if isinstance(found, list) else [found], strict=False):
+            if isinstance(result, Expr):
+                self.indices.bind(result, value)
+            else:
+                self.registers[result] = value
+
+    def value(self, x: Operand, lanes: int | None = None) -> Value:
+        """An operand, repeated across `lanes` if it is a scalar."""
+        match x:
+            case Register():
+                value = self.registers[x]
+            case Constant():
+                return literal(x.value, x.dtype, lanes or 1)
+            case Address():
+                return self.pointer(x)
+            case _:
+                value = self.code.resize(self.indices.value(x), "i64")
+        return self.code.splat(value, lanes) if lanes else value
+
+    # Arithmetic
+
+    def lanewise(self, op: Op) -> Value:
+        lanes = ir.lanes_of(op.results[0])
+        operands = (self.value(x, lanes) for x in op.operands)
+        return self.arithmetic.apply(op.name, ir.dtype_of(op.operands[-1]), *operands)
+
+    def op_convert(self, op: Op) -> Value:
+        (result,), (x,) = op.results, op.operands
+        return self.arithmetic.convert(self.value(x, ir.lanes_of(result)), ir.dtype_of(x), ir.dtype_of(result))
+
+    def op_bitcast(self, op: Op) -> Value:
+        (result,), (x,) = op.results, op.operands
+        return self.code.cast("bitcast", self.value(x, ir.lanes_of(result)), element_type(ir.dtype_of(result)))
+
+    def op_bind(self, op: Op) -> Value:
+        (x,) = op.operands
+        if isinstance(x, Expr):
+            return self.indices.value(x)
+        value = self.value(x)
+        return value if ir.dtype_of(x) in dtypes.SIGNED else self.code.resize(value, "i64", signed=False)
+
+    def op_lane_ids(self, op: Op) -> Value:
+        return integers("i32", range(op.attributes["lanes"]))
+
+    def op_pack(self, op: Op) -> Value:
+        scalars = [self.value(x) for x in op.operands]
+        return self.code.pack(scalars, len(scalars)) if len(scalars) > 1 else scalars[0]
+
+    def op_permute(self, op: Op) -> Value:
+        a, b = (self.value(x) for x in op.operands)
+        pattern = op.attributes["pattern"]
+        return self.code.shuffle(a, b, pattern) if a.type.lanes > 1 else self.code.splat((a, b)[pattern[0]], len(pattern))
+
+    def op_reduce_lanes(self, op: Op) -> Value:
+        x, dtype = self.value(op.operands[0]), ir.dtype_of(op.operands[0])
+        combine = "or" if dtype == dtypes.bool_ else "smax" if dtype in dtypes.SIGNED else "umax"
+        return self.code.call(f"llvm.vector.reduce.{combine}.{x.type.mangled}", Type(x.type.element), x)
+
+    # Memory
+
+    def pointer(self, address: Address) -> Value:
+        """The constant part of the offset is added last, so that it can become an immediate."""
+        memory, offset = address
+        fixed, element = extents.terms(offset).get((), 0), stored_type(memory.dtype)
+        pointer = self.memories[memory]
+        if isinstance(offset, Expr):
+            pointer = self.code.offset(pointer, element, self.indices.value(offset - fixed))
+        if pointer.type.lanes > 1 and fixed:
+            return self.code.offset(pointer, element, constant(pointer.type.of("i64"), fixed))
+        return self.code.offset(pointer, element, fixed)
+
+    def alignment(self, address: Address) -> int:
+        memory, offset = address
+        start = self.buffer_alignment if memory.space == "global" else self.target.vector_bytes
+        return max(memory.dtype.itemsize, math.gcd(start, extents.multiple(offset) * memory.dtype.itemsize))
+
+    def stored(self, x: Operand, lanes: int) -> Value:
+        return self.code.cast("zext", self.value(x, lanes), stored_type(ir.dtype_of(x)))
+
+    def loaded(self, x: Value, dtype: DType) -> Value:
+        return self.code.binary("icmp ne", x, 0) if dtype == dtypes.bool_ else x
+
+    def op_declare(self, op: Op) -> None:
+        assert isinstance(op.operands[0], Address)
+        memory = op.operands[0].memory
+        array = f"[{memory.size} x {stored_type(memory.dtype)}]"
+        self.memories[memory] = self.code.variable(array, self.target.vector_bytes)
+
+    def _in_registers(self, address: Address, lanes: int) -> bool:
+        """Whether a masked access may touch every lane. Masked intrinsics would force it into memory."""
+        memory, offset = address
+        return memory.space == "private" and extents.at_most(0, offset) and extents.at_most(offset + lanes, memory.size)
+
+    def op_load(self, op: Op) -> Value:
+        address, *mask = op.operands
+        assert isinstance(address, Address)
+        code, memory, pointer = self.code, address.memory, self.pointer(address)
+        type_ = Type(stored_type(memory.dtype), ir.lanes_of(op.results[0]))
+        text = f"load {type_}, {pointer}, align {self.alignment(address)}"
+        if mask and not self._in_registers(address, type_.lanes):
+            value = self._masked("load", type_, pointer, self.alignment(address), self.value(mask[0]))
+        elif memory.writable:
+            value = code.effect(type_, text)
+        else:
+            value = code.pure(type_, f"{text}, !invariant.load !{{}}", pointer, reads=True)
+        return self.loaded(value, memory.dtype)
+
+    def op_store(self, op: Op) -> None:
+        address, x, *mask = op.operands
+        assert isinstance(address, Address)
+        code, pointer, alignment = self.code, self.pointer(address), self.alignment(address)
+        value = self.stored(x, op.attributes["lanes"])
+        if mask and not self._in_registers(address, value.type.lanes):
+            self._masked("store", value.type, pointer, alignment, self.value(mask[0]), value)
+            return
+        if mask:
+            old = code.effect(value.type, f"load {value.type}, {pointer}, align {alignment}")
+            value = code.select(self.value(mask[0]), value, old)
+        code.line(f"store {value}, {pointer}, align {alignment}")
+
+    def op_gather(self, op: Op) -> Value:
+        (address, *mask), lanes, dtype = op.operands, ir.lanes_of(op.results[0]), ir.dtype_of(op.results[0])
+        active = self.value(mask[0] if mask else Constant(dtypes.bool_, True), lanes)
+        type_ = Type(stored_type(dtype), lanes)
+        return self.loaded(self._masked("gather", type_, self.value(address), dtype.itemsize, active), dtype)
+
+    def op_scatter(self, op: Op) -> None:
+        (address, x, *mask), lanes = op.operands, op.attributes["lanes"]
+        active = self.value(mask[0] if mask else Constant(dtypes.bool_, True), lanes)
+        value, pointers = self.stored(x, lanes), self.code.splat(self.value(address), lanes)
+        self._masked("scatter", value.type, pointers, ir.dtype_of(x).itemsize, active, value)
+
+    def _masked(self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None) -> Value:
+        name = f"llvm.masked.{kind}.{type_.mangled}.{pointer.type.mangled}"
+        arguments = (pointer, constant(I32, alignment), mask)
+        if value is None:
+            return self.code.call(name, type_, *arguments, Value(type_, "zeroinitializer"), pure=False)
+        return self.code.call(name, VOID, value, *arguments, pure=False)
+
+    def op_atomic(self, op: Op) -> Value:
+        address, x = op.operands
+        code, dtype, combine = self.code, ir.dtype_of(x), op.attributes["combine"]
+        pointer, value, ordering = self.value(address), self.stored(x, 1), self.atomic_ordering
+        kind = 0 if dtype in dtypes.FLOATS else 1 if dtype in dtypes.SIGNED else 2
+        instruction = "" if dtype in dtypes.HALVES else _ATOMICS.get(combine, ("",) * 3)[kind]
+        if instruction:
+            return self.loaded(code.effect(value.type, f"atomicrmw {instruction} {pointer}, {value} {ordering}"), dtype)
+
+        # No single instruction does it: compute from the last value seen, until a swap finds that still there.
+        bits, working = Type(f"i{8 * dtype.itemsize}"), dtypes.widened(dtype)
+        seen = code.variable(bits)
+        code.store(code.effect(bits, f"load atomic {bits}, {pointer} {ordering}, align {dtype.itemsize}"), seen)
+
+        def swap_fails() -> Value:
+            old = code.load(bits, seen)
+            a, b = (self.arithmetic.convert(code.cast("bitcast", v, value.type.element), dtype, working) for v in (old, value))
+            new = self.arithmetic.convert(self.arithmetic.apply(combine, working, a, b), working, dtype)
+            swap = f"cmpxchg {pointer}, {old}, {code.cast('bitcast', new, bits.element)} {ordering} monotonic"
+            found = code.effect(bits, f"extractvalue {code.effect(Type(f'{{{bits}, i1}}'), swap)}, 0")
+            code.store(found, seen)
+            return code.binary("icmp ne", found, old)
+
+        code.repeat(swap_fails, lambda: None)
+        return code.cast("bitcast", code.load(bits, seen), value.type.element)
+
+    def op_prefetch(self, op: Op) -> None:
+        pointer = self.value(op.operands[0])
+        read, keep, data = (constant(I32, n) for n in (0, 3, 1))
+        self.code.call(f"llvm.prefetch.{pointer.type.mangled}", VOID, pointer, read, keep, data, pure=False)

@@ -1,0 +1,80 @@
+"""Computes extents in LLVM, in 32 bits where that is faster and their ranges allow it."""
+
+from accy.backends.llvm.code import Code, Type, Value, constant
+from accy.base import extents
+from accy.base.extents import Atom, Expr, Extent
+
+
+class Indices:
+    def __init__(self, code: Code, narrow_scalars: bool) -> None:
+        self.code = code
+        self.narrow_scalars = narrow_scalars
+        self.symbols: dict[Atom, Value] = {}
+
+    def bind(self, symbol: Expr, value: Value) -> None:
+        (atom,) = extents.atoms(symbol)
+        self.symbols[atom] = value
+
+    def type(self, *parts: Extent) -> Type:
+        """A type in which all the parts, and every partial sum of their terms, can be computed."""
+        found = (atom for e in parts for atom in extents.atoms(e))
+        lanes = max((self.symbols[s].type.lanes for atom in found for s in atom.symbols or (atom,)), default=1)
+        narrow = (self.narrow_scalars or lanes > 1) and all(_reach(e) < 2**31 for e in parts)
+        return Type("i32" if narrow else "i64", lanes)
+
+    def value(self, e: Extent, type_: Type | None = None) -> Value:
+        code, own = self.code, self.type(e)
+        if isinstance(e, int):
+            return constant(type_ or own, _wrapped(e))
+        # Outer and scalar terms come first, so that their sum is computed outside the inner loops.
+        terms = [self._term(monomial, factor, own.element) for monomial, factor in extents.ordered_terms(e)]
+        total, *rest = sorted(terms, key=lambda x: (x.type.lanes, x.depth if x.name[0] == "%" else 99))
+        for term in rest:
+            total = self._combine("add", total, term)
+        return code.splat(code.resize(total, type_.element), type_.lanes) if type_ else total
+
+    def _combine(self, opcode: str, a: Value, b: Value) -> Value:
+        lanes = max(a.type.lanes, b.type.lanes)
+        # Masked-off lanes may hold anything, so only 32-bit scalars promise not to overflow.
+        flags = " nsw" if a.type == b.type == Type("i32") else ""
+        return self.code.binary(opcode + flags, self.code.splat(a, lanes), self.code.splat(b, lanes))
+
+    def _term(self, monomial: tuple[Atom, ...], coefficient: int, element: str) -> Value:
+        factors = [self.code.resize(self._atom(atom), element) for atom in monomial]
+        factors += [constant(Type(element), _wrapped(coefficient))] * (coefficient != 1 or not factors)
+        product, *rest = sorted(factors, key=lambda x: (x.type.lanes, x.depth))
+        for factor in rest:
+            product = self._combine("mul", product, factor)
+        return product
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom.kind == "symbol":
+            return self.symbols[atom]
+        code, type_ = self.code, self.type(atom.a, atom.b)
+        a, b = self.value(atom.a, type_), self.value(atom.b, type_)
+        if atom.kind in ("min", "max"):
+            return code.intrinsic(f"s{atom.kind}", a, b)
+        divisor = b if isinstance(atom.b, int) else code.intrinsic("smax", b, constant(type_, 1))
+        if extents.bounds(atom.a)[0] >= 0:
+            quotient = code.binary("udiv", a, divisor)
+        else:  # For a < 0, floor(a / b) is ~(~a / b).
+            sign = code.binary("ashr", a, int(type_.element[1:]) - 1)
+            quotient = code.binary("xor", code.binary("udiv", code.binary("xor", a, sign), divisor), sign)
+        result = quotient if atom.kind == "//" else code.binary("sub", a, code.binary("mul", quotient, divisor))
+        if extents.bounds(atom.b)[0] > 0:
+            return result
+        return code.select(code.binary("icmp eq", b, 0), 0, result)
+
+
+def _reach(e: Extent) -> int:
+    total = 0
+    for monomial, coefficient in extents.terms(e).items():
+        term = abs(coefficient)
+        for atom in monomial:
+            term *= max(-atom.range[0], atom.range[1], 1)
+        total += term
+    return total
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

@@ -1,0 +1,263 @@
+"""Turns every `lanes` loop into straight-line vector code.
+
+A value is *varying* if it can differ between lanes; the rest stay scalars and are computed once. A varying
+address that steps by one becomes a plain vector access. A varying branch runs each arm under a mask, and
+only if some lane takes it, so the scalar code inside is as safe as it was.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.errors import KernelError
+from accy.base.extents import Expr, Extent
+from accy.kernel import ir
+from accy.kernel.ir import Address, Block, Constant, For, If, Kernel, Memory, Op, Operand, Register, Statement, While
+
+_FALSE = Constant(dtypes.bool_, False)
+
+
+def vectorize(kernel: Kernel) -> Kernel:
+    return dataclasses.replace(kernel, body=_outside(kernel.body))
+
+
+def _outside(block: Block) -> Block:
+    statements: list[Statement] = []
+    for statement in block:
+        match statement:
+            case For(counter, count, body, lanes) if lanes:
+                statements += _Lanes(counter, lanes).loop(count, body)
+            case For(counter, count, body):
+                statements.append(For(counter, count, _outside(body)))
+            case If(condition, then, otherwise):
+                statements.append(If(condition, _outside(then), _outside(otherwise)))
+            case While(test, condition, body):
+                statements.append(While(_outside(test), condition, _outside(body)))
+            case _:
+                statements.append(statement)
+    return tuple(statements)
+
+
+class _Lanes:
+    """Rewrites the body of one `lanes` loop."""
+
+    def __init__(self, lane: Expr, width: int) -> None:
+        self.lane, self.width = lane, width
+        self.statements: list[Statement] = []
+        self.mask: Operand | None = None
+        self.vectors: dict[Register, Register] = {}
+        self.widened: dict[Memory, Memory] = {}
+        self.varying_symbols = set(extents.atoms(lane))
+        self.definitions: dict[Expr, Extent] = {}
+
+    def loop(self, count: Extent, body: Block) -> Sequence[Statement]:
+        self.statements.append(Op("lane_ids", (self.lane,), (), {"lanes": self.width}))
+        if count == self.width:
+            self.block(body)
+        else:
+            mask = self.vector("less", dtypes.bool_, self.lane, ir.index_operand(count))
+            self.masked(mask, lambda: self.block(body))
+        return self.statements
+
+    # Building blocks
+
+    def vector(self, name: str, dtype: DType, *operands: Operand, lanes: int = 0, **attributes: Any) -> Register:
+        result = Register(dtype, lanes or self.width)
+        self.statements.append(Op(name, (result,), operands, attributes))
+        return result
+
+    def nested(self, build: Callable[[], None], mask: Operand | None) -> Block:
+        outer = self.statements, self.mask
+        self.statements, self.mask = [], mask
+        build()
+        inner = tuple(self.statements)
+        self.statements, self.mask = outer
+        return inner
+
+    def within_mask(self, condition: Operand) -> Operand:
+        return condition if self.mask is None else self.vector("select", dtypes.bool_, self.mask, condition, _FALSE)
+
+    def any(self, mask: Operand) -> Register:
+        return self.vector("reduce_lanes", dtypes.bool_, mask, lanes=1)
+
+    def masked(self, condition: Operand, build: Callable[[], None]) -> None:
+        mask = self.within_mask(condition)
+        self.statements.append(If(self.any(mask), self.nested(build, mask)))
+
+    def rewritten(self, x: Operand) -> Operand:
+        if isinstance(x, Address):
+            offset = extents.substitute(x.offset, self.definitions) if self.definitions else x.offset
+            if x.memory in self.widened:
+                return Address(self.widened[x.memory], offset * self.width + self.lane)
+            return Address(x.memory, offset)
+        return self.vectors.get(x, x) if isinstance(x, Register) else x
+
+    def varies(self, x: Operand | Extent) -> bool:
+        if isinstance(x, Address):
+            x = x.offset
+        if isinstance(x, Expr):
+            varying = self.varying_symbols
+            return any(atom in varying or not varying.isdisjoint(atom.symbols) for atom in extents.atoms(x))
+        return isinstance(x, Register) and x.lanes > 1
+
+    def result(self, scalar: Register) -> Register:
+        return self.vectors.setdefault(scalar, Register(scalar.dtype, self.width))
+
+    # Control flow
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            match statement:
+                case Op():
+                    self.op(statement)
+                case If():
+                    self.branch(statement)
+                case For():
+                    self.count(statement)
+                case While():
+                    self.repeat(statement)
+
+    def branch(self, statement: If) -> None:
+        condition = self.rewritten(statement.condition)
+        if not self.varies(condition):
+            arms = (self.nested(lambda arm=arm: self.block(arm), self.mask) for arm in ir.blocks_of(statement))  # type: ignore[misc]
+            self.statements.append(If(condition, *arms))
+            return
+        self.masked(condition, lambda: self.block(statement.then))
+        if statement.otherwise:
+            self.masked(self.vector("invert", dtypes.bool_, condition), lambda: self.block(statement.otherwise))
+
+    def count(self, loop: For) -> None:
+        """A loop whose length varies runs as long as its longest lane."""
+        if not self.varies(loop.count):
+            self.statements.append(For(loop.counter, loop.count, self.nested(lambda: self.block(loop.body), self.mask)))
+            return
+        count, everyone = ir.index_operand(loop.count), Constant(dtypes.bool_, True)
+        counts = self.vector("select", dtypes.int64, self.mask or everyone, count, ir.index_operand(0))
+        longest = extents.symbol(f"{loop.counter}.longest", *extents.bounds(extents.maximum(loop.count, 0)))
+        self.statements.append(Op("bind", (longest,), (self.vector("reduce_lanes", dtypes.int64, counts, lanes=1),)))
+
+        def step() -> None:
+            self.masked(self.vector("less", dtypes.bool_, loop.counter, count), lambda: self.block(loop.body))
+
+        self.statements.append(For(loop.counter, longest, self.nested(step, self.mask)))
+
+    def repeat(self, loop: While) -> None:
+        """Lanes drop out of the mask as their condition fails."""
+        running = Address(Memory("private", dtypes.bool_, self.width), 0)
+        lanes = {"lanes": self.width}
+        self.statements.append(Op("declare", (), (running,)))
+        self.statements.append(Op("store", (), (running, self.mask or Constant(dtypes.bool_, True)), lanes))
+        found: list[Operand] = []
+
+        def test() -> None:
+            self.mask = self.vector("load", dtypes.bool_, running)
+            self.block(loop.test)
+            mask = self.within_mask(self.rewritten(loop.condition))
+            self.statements.append(Op("store", (), (running, mask), lanes))
+            found.extend((mask, self.any(mask)))
+
+        testing = self.nested(test, self.mask)
+        self.statements.append(While(testing, found[1], self.nested(lambda: self.block(loop.body), found[0])))
+
+    # Ops
+
+    def op(self, op: Op) -> None:
+        if op.name == "barrier" or any(ir.lanes_of(x) > 1 for x in (*op.operands, *op.results)):
+            what = "a barrier" if op.name == "barrier" else "an explicit vector"
+            raise KernelError(f"{what} cannot be used inside a loop that runs as SIMD lanes", op.location)
+        if op.name == "declare":
+            assert isinstance(op.operands[0], Address)
+            memory = op.operands[0].memory
+            self.widened[memory] = dataclasses.replace(memory, size=memory.size * self.width)
+            return self.statements.append(dataclasses.replace(op, operands=(Address(self.widened[memory], 0),)))
+        operands = self.same_in_all_lanes(op) or tuple(map(self.rewritten, op.operands))
+        op = Op(op.name, op.results, operands, op.attributes, op.location)
+        signature = ir.OPS[op.name]
+        if not any(map(self.varies, operands)) and (signature.pure or op.name in ("load", "store", "prefetch")):
+            self.statements.append(op)
+        elif op.name == "bind":
+            (symbol,) = op.results
+            assert isinstance(symbol, Expr)
+            self.varying_symbols.update(extents.atoms(symbol))
+            if isinstance(operands[0], Expr):
+                self.definitions[symbol] = extents.substitute(operands[0], self.definitions)
+            self.statements.append(op)
+        elif signature.lanewise:
+            self.statements.append(self.widen(op))
+        elif op.name in ("load", "store"):
+            self.access(op)
+        else:
+            self.lane_by_lane(op)
+        return None
+
+    def widen(self, op: Op, **changes: Any) -> Op:
+        results = tuple(self.result(x) for x in op.results if isinstance(x, Register))
+        return dataclasses.replace(op, results=results, **changes)
+
+    def same_in_all_lanes(self, op: Op) -> tuple[Operand, ...] | None:
+        """The operands of an equal comparison that needs no lanes: `4*i + lane < 4*n` is `i - n < 0`."""
+        if op.name not in ("less", "less_equal") or not any(isinstance(x, Expr) for x in op.operands):
+            return None
+        if not all(isinstance(x, Expr | Constant) for x in op.operands):
+            return None
+        a, b = (x.value if isinstance(x, Constant) else x for x in op.operands)
+        inclusive = op.name == "less_equal"
+        gap = (a - b - inclusive) // self.width
+        return None if self.varies(gap) else (ir.index_operand(gap), ir.index_operand(-inclusive))
+
+    def access(self, op: Op) -> None:
+        address, *value = op.operands
+        assert isinstance(address, Address)
+        memory, offset = address
+        first = extents.substitute(offset, {self.lane: 0})
+        stride = None if self.varies(first) else extents.stride(offset, self.lane)
+        mask = [] if self.mask is None else [self.mask]
+        attributes = {**op.attributes, "lanes": self.width} if value else op.attributes
+        if stride == 0 and memory.space == "private":
+            message = "the iterations of a vectorized or parallel loop must be independent, but they share a variable"
+            raise KernelError(message, op.location)
+        if stride == 1:
+            self.statements.append(self.widen(op, operands=(Address(memory, first), *value, *mask), attributes=attributes))
+        elif stride == -1 and not value and not mask:
+            backwards = self.vector("load", memory.dtype, Address(memory, first - (self.width - 1)))
+            pattern = {"pattern": tuple(reversed(range(self.width)))}
+            self.statements.append(self.widen(op, name="permute", operands=(backwards, backwards), attributes=pattern))
+        elif stride is not None and memory.space != "global":
+            self.lane_by_lane(op)
+        else:
+            name = "scatter" if value else "gather"
+            self.statements.append(self.widen(op, name=name, operands=(*op.operands, *mask), attributes=attributes))
+
+    def lane_by_lane(self, op: Op) -> None:
+        """Runs an op that has no vector form once for each active lane, in order."""
+        spills = [Memory("private", ir.dtype_of(x), self.width) for x in op.results]
+        self.statements += [Op("declare", (), (Address(memory, 0),)) for memory in spills]
+        for lane in range(self.width):
+            results = tuple(Register(memory.dtype) for memory in spills)
+            operands = tuple(self.in_lane(x, lane) for x in op.operands)
+            body = [dataclasses.replace(op, results=results, operands=operands)]
+            body += [Op("store", (), (Address(m, lane), x), {"lanes": 1}) for m, x in zip(spills, results, strict=True)]
+            self.statements += body if self.mask is None else [If(self.in_lane(self.mask, lane), tuple(body))]
+        for memory, result in zip(spills, op.results, strict=True):
+            assert isinstance(result, Register)
+            self.statements.append(Op("load", (self.result(result),), (Address(memory, 0),)))
+
+    def in_lane(self, x: Operand, lane: int) -> Operand:
+        if not self.varies(x):
+            return x
+        if isinstance(x, Register):
+            return self.vector("permute", x.dtype, x, x, lanes=1, pattern=(lane,))
+        whole = x.offset if isinstance(x, Address) else x
+        assert isinstance(whole, Expr)
+        part = extents.substitute(whole, {self.lane: lane})
+        if self.varies(part):
+            part = extents.symbol(f"{self.lane}.{len(self.vectors)}.{lane}", *extents.bounds(whole))
+            vector = self.result(Register(dtypes.int64))
+            self.statements.append(Op("add", (vector,), (whole, ir.index_operand(0))))
+            self.statements.append(Op("bind", (part,), (self.in_lane(vector, lane),)))
+        return Address(x.memory, part) if isinstance(x, Address) else ir.index_operand(part)
