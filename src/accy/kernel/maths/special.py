@@ -1,0 +1,90 @@
+"""The error function and the gamma function, with their relatives."""
+
+import math
+from fractions import Fraction
+
+from accy import kernel as k
+from accy.base.dtypes import float32, float64
+from accy.kernel import Value
+from accy.kernel.maths import pairs, tables
+from accy.kernel.maths.exponential import exp_of_pair, reach
+from accy.kernel.maths.floats import at_most, like, polynomial, rarely
+from accy.kernel.maths.logarithm import log
+from accy.kernel.maths.pairs import exact_product, exact_sum
+from accy.kernel.maths.trigonometry import abs_sin_pi, cot_pi
+
+_ERF_IS_ONE = {float32: 4.0, float64: 6.0}
+_DIGAMMA_ROOT = Fraction("1.461632144968362341262659542325721328468")
+_ASYMPTOTIC = 8
+"""From here on the gamma functions use their expansions at infinity, and below it their recurrences."""
+
+
+def erf(x: Value) -> Value:
+    """The fourth root of erfc is smooth enough for one polynomial. Held as its distance from 1, it is
+    squared twice without cancellation near 0, and the result cannot pass 1."""
+    a = at_most(abs(x), _ERF_IS_ONE[x.dtype])
+    gap = k.fma(a, polynomial(a, tables.ERF), a)
+    for factor in (-1 / 8, -1 / 4):
+        gap = k.fma(gap * factor, gap, gap)
+    return k.copysign(gap, x)
+
+
+def erfc(x: Value) -> Value:
+    a = at_most(abs(x), math.sqrt(reach(x.dtype)))
+    power, gaussian = exp_of_pair(exact_product(a, -a))
+    t = 2 * a / (a + 3)
+    scaled = gaussian * exact_sum(1, t * polynomial(t - 1, tables.ERFC))
+    tail = power.times((scaled / exact_sum(k.maximum(2 * a, 1), at_most(2 * a, 1))).rounded())
+    return k.where(x < 0, 2 - tail, tail)
+
+
+def erfinv(x: Value) -> Value:
+    w = -log((1 - x) * (1 + x))
+
+    def tail() -> tuple[Value]:
+        return (k.where(w == math.inf, w, polynomial(k.sqrt(w) - 3.5, tables.ERFINV_TAIL)),)
+
+    (ratio,) = rarely(w > 5, tail, polynomial(w - 2.5, tables.ERFINV))
+    return x * ratio
+
+
+# Left of 0 the next two are differences that cancel, so float32 takes the float64 result.
+def lgamma(x: Value) -> Value:
+    x = x.astype(float64)
+    a = abs(x)
+    nearest = k.round(a)
+    t, large = a - nearest, nearest >= _ASYMPTOTIC
+
+    # gamma(a) is gamma(2 + t) times `steps` above 2, and divided by it below.
+    steps = k.where(nearest == 0, k.fma(a, a, a), k.where(nearest == 1, a, 1))
+    for step in range(2, _ASYMPTOTIC - 1):
+        steps = k.where(nearest > step, steps * (t + step), steps)
+    logarithm, inverse = log(k.where(large, a, steps)), 1 / a
+    near = k.fma(t, polynomial(t, tables.LGAMMA), k.where(nearest < 2, -logarithm, logarithm))
+    far = k.fma(inverse, polynomial(inverse * inverse, tables.LGAMMA_TAIL), math.log(2 * math.pi) / 2 - 0.5)
+    right = k.where(large, k.fma(a - 0.5, logarithm - 1, far), near)
+
+    (result,) = rarely(x < -(2.0**-60), lambda: (-log(a * abs_sin_pi(a) / math.pi) - right,), right)
+    return k.where(a == math.inf, a, result)
+
+
+def digamma(x: Value) -> Value:
+    x = x.astype(float64)
+    a = k.where(x < 0, 1 - x, x)
+    whole = k.floor(a)
+    t, inverse = a - whole, 1 / a
+
+    # digamma(a) is digamma(1 + t) plus 1/(1 + t) + ... + 1/(a - 1), which are summed as one fraction.
+    above, below = k.where(whole == 0, like(x, -1), 0), k.where(whole == 0, a, 1)
+    for step in range(1, _ASYMPTOTIC - 1):
+        above = k.where(whole > step, k.fma(above, t + step, below), above)
+        below = k.where(whole > step, below * (t + step), below)
+    root = pairs.constant(x, _DIGAMMA_ROOT - 1)
+    near = k.fma(t - root.high - root.low, polynomial(t - 0.5, tables.DIGAMMA), above / below)
+    far = k.fma(inverse, k.fma(inverse, polynomial(inverse * inverse, tables.DIGAMMA_TAIL), -0.5), log(a))
+    right = k.where(a < _ASYMPTOTIC, near, far)
+
+    def left() -> tuple[Value]:
+        return (k.where(x == k.floor(x), math.nan, right - math.pi * cot_pi(x)),)
+
+    return rarely(x < 0, left, right)[0]
