@@ -4,6 +4,8 @@ A family never sees buffers. It reads a `Source` and writes a `Sink`, and the fu
 views and elementwise work on either side of it. A plain `k.Buffer` serves as either.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
