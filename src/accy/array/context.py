@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from accy.backends import get_device
-from accy.backends.device import Device
+from accy.backends.device import Device, Executable
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.errors import DeviceError, DTypeError
@@ -34,6 +34,8 @@ class Trace:
     """The node for each concrete array that was used, by the array's id."""
     scalars: dict[Node, set[DType]] = field(default_factory=dict)
     """For each parameter that is a Python int, the dtypes that it has to fit."""
+    peek: Any = None
+    """Set for a transform that is called outside `jit`: it gives the value of a node, if that has just one."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -43,13 +45,13 @@ class Context:
     device: Device | None
     dtype: DType
     tf32: bool
-    rewrites: tuple[Callable[[Program], Program], ...]
-    """Applied to every Program just before it is compiled."""
+    watch: Callable[[Program, Device, Executable], Executable] | None
+    """Wraps everything that is compiled, to look at its arguments and results."""
     trace: Trace | None
 
 
 _shared = functools.cache(Context)
-_current = ContextVar("context", default=_shared(None, dtypes.float32, False, (), None))  # noqa: B039
+_current = ContextVar("context", default=_shared(None, dtypes.float32, False, None, None))  # noqa: B039
 current = _current.get
 
 

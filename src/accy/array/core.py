@@ -240,6 +240,10 @@ def to_numpy(x: Array, wanted: str = "a value") -> np.ndarray:
     """The elements of a concrete array, read-only."""
     form = x._form
     if form.place == "traced":
+        peek = getattr(current().trace, "peek", None)
+        discrete = wanted == "a bool" or form.dtype not in dtypes.FLOATS  # A float would lose its derivative.
+        if peek and discrete and (values := peek(x._data)) is not None:
+            return values
         raise TracingError(
             f"Python needs {wanted}, but this {form} is traced and has no value yet. To branch or loop on "
             "it use accy.cond, accy.where or accy.while_loop; to fix an argument at compile time, name it "

@@ -142,7 +142,7 @@ class Variant:
             for dtype in trace.scalars.get(x._data, ())
         ]
         self.donated = donated
-        self.location: Location | None = here() if _has_checks(program) or current().rewrites else None
+        self.location: Location | None = here() if _has_checks(program) or current().watch else None
         self.executable = tracing.compile_for(program, self.device, frozenset(donated))
         self.guards = trace.guards
         self.symbol_count = len(program.symbols)

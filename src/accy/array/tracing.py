@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -100,13 +99,13 @@ def require_operand(x: Any, complaint: str) -> None:
 
 def compile_for(program: Program, device: Device, donated: frozenset[int] = frozenset()) -> Executable:
     """Compiles `program` under the current context. One that only reshapes needs no code at all."""
-    for rewrite in current().rewrites:
-        program = rewrite(program)
     if all(node.op == "reshape" for node in program.nodes):
         sources = [program.parameters.index(_unreshaped(node)) for node in program.results]
         return lambda storages, _: [storages[source] for source in sources]
     from accy.compiler import compile_program
 
+    if watch := current().watch:
+        return watch(program, device, compile_program(program, device))
     return compile_program(program, device, donated=donated)
 
 
@@ -115,6 +114,14 @@ def _unreshaped(node: Node) -> Node:
 
 
 _executables: weakref.WeakKeyDictionary[Program, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+
+
+def executable_for(program: Program, device: Device) -> Executable:
+    """Like `compile_for`, but keeps the code for as long as `program` lives."""
+    compiled, key = _executables.setdefault(program, {}), (device, current().watch)
+    if key not in compiled:
+        compiled[key] = compile_for(program, device)
+    return compiled[key]
 
 
 def apply(program: Program, operands: Sequence[Any], device: Device | None = None) -> list[Array]:
@@ -134,10 +141,8 @@ def apply(program: Program, operands: Sequence[Any], device: Device | None = Non
         for x, type_ in zip(operands, types, strict=True)
     ]
     values = _solve(program, arrays)
-    compiled, key = _executables.setdefault(program, {}), (device, current().rewrites)
-    if key not in compiled:
-        compiled[key] = compile_for(program, device)
-    storages = compiled[key]([x._data for x in arrays], [values[s] for s in program.symbols])  # type: ignore[misc]
+    execute = executable_for(program, device)
+    storages = execute([x._data for x in arrays], [values[s] for s in program.symbols])  # type: ignore[misc]
     shapes = [tuple(extents.substitute(n, values) for n in node.shape) for node in program.results]
     return [
         Array(Form.of(node.dtype, shape, place=device), storage)
@@ -158,21 +163,6 @@ def _solve(program: Program, arrays: list[Array]) -> dict[Expr, Extent]:
             error = DTypeError if node.dtype != x.dtype else ShapeError
             raise error(f"argument {position} must be {node.type}{given}, but got {x._form}")
     return values
-
-
-def staged(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets `function` assume that it is being traced: outside a trace, each call is traced and then run."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing():
-            return function(*args, **kwargs)
-        device = common_device(pytree.leaves((args, kwargs)))
-        with context.changed(trace=Trace(device)):
-            recorded = trace(lambda: function(*args, **kwargs))
-        return recorded.unflatten(apply(recorded.program, recorded.captured, device))
-
-    return call
 
 
 def composite(name: str, definition: Callable[..., Any], *operands: Any, **attributes: Any) -> Any:

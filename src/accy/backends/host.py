@@ -27,7 +27,7 @@ def view(storage: Storage, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
     """A writable array over host memory, which keeps `storage` alive."""
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(storage.address)
     memory.storage = storage  # type: ignore[attr-defined]
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 class HostMemory:

@@ -49,3 +49,7 @@ class DonationError(AccyError, RuntimeError):
 
 class AxisError(ShapeError, IndexError):
     """An array has no such axis."""
+
+
+class NaNError(AccyError, FloatingPointError):
+    """A result held a NaN within `debug_nans`."""

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
@@ -19,6 +21,15 @@ class Location(NamedTuple):
 
 inherited: ContextVar[Location | None] = ContextVar("inherited_location", default=None)
 """Set while one operation is rewritten into others, which then keep its line."""
+
+
+@contextmanager
+def inheriting(location: Location | None) -> Iterator[None]:
+    token = inherited.set(location)
+    try:
+        yield
+    finally:
+        inherited.reset(token)
 
 
 def here() -> Location:

@@ -1,4 +1,4 @@
-"""What every primitive means, in NumPy. Compiled code is tested against this, and constants fold through it."""
+"""What every primitive means, in NumPy. Compiled code is tested against it, and constants fold by it."""
 
 import builtins
 import math

@@ -1,0 +1,1 @@
+"""The transforms and control flow that users call, over pytrees of Arrays."""

@@ -1,0 +1,106 @@
+"""Transforms called outside `jit`. Each call is traced anew, and code is shared between calls that match."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from accy.array import context, pytree, tracing
+from accy.array.context import Trace, as_device, current, is_tracing
+from accy.array.core import common_device, to_numpy
+from accy.tensor.node import Node
+from accy.tensor.program import Program
+from accy.tensor.reference import Reference
+from accy.transforms.dependence import upstream, with_parameters
+from accy.transforms.rules import Rule
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CAPACITY = 256
+"""How many differently built Programs keep their compiled code."""
+
+
+class Peeker:
+    """Works out in NumPy the traced values that Python asks for, as in `if x > 0` under `grad`."""
+
+    def __init__(self) -> None:
+        self.aliases: dict[Node, Node] = {}
+        """The outer value of each parameter that has just one: those of loops and of `vmap` have many."""
+        self.values: dict[Node, Any] = {}
+
+    def __call__(self, target: Node) -> np.ndarray | None:
+        for node in upstream([target], self.values):
+            if node.op != "parameter":
+                value = Reference().evaluate(node, *(self.values[x] for x in node.operands))
+            elif "array" in node.params:
+                value = to_numpy(node.params["array"])
+            elif node not in self.aliases or (value := self(self.aliases[node])) is None:
+                return None
+            self.values[node] = value
+        return self.values[target]
+
+
+def staged(function: F) -> F:
+    """Lets `function` assume that it is being traced: outside a trace, each call is traced and then run."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return function(*args, **kwargs)
+        device = common_device(pytree.leaves((args, kwargs))) or current().device
+        with context.changed(trace=Trace(device, peek=Peeker())):
+            recorded = tracing.trace(lambda: function(*args, **kwargs))
+        program, constants = _family(_structure(recorded.program, False)).member(recorded.program)
+        device = as_device(device or common_device(recorded.captured[:1]))
+        return recorded.unflatten(tracing.apply(program, [*recorded.captured, *constants], device))
+
+    return call  # type: ignore[return-value]
+
+
+class _Family:
+    """Programs that differ only in their constants. Those that have ever differed become arguments."""
+
+    def __init__(self) -> None:
+        self.state: tuple[Program, list[bytes | None]] | None = None
+
+    def member(self, program: Program) -> tuple[Program, list[np.ndarray]]:
+        constants = [node for node in program.nodes if node.op == "constant"]
+        contents: list[bytes | None] = [
+            None if node.ndim else node.params["value"].tobytes() for node in constants
+        ]
+        state = self.state
+        if state:
+            contents = [new if new == old else None for new, old in zip(contents, state[1], strict=True)]
+        varying = [node for node, content in zip(constants, contents, strict=True) if content is None]
+        if not state or contents != state[1]:
+            state = self.state = with_parameters(program, varying), contents
+        return state[0], [node.params["value"] for node in varying]
+
+
+@functools.lru_cache(CAPACITY)
+def _family(structure: Hashable) -> _Family:
+    return _Family()
+
+
+def _structure(program: Program, with_constants: bool = True) -> Hashable:
+    """Equal for Programs that run alike, and name the same lines in their errors."""
+    number = {
+        node: position for position, node in enumerate((*program.parameters, *program.nodes))
+    }.__getitem__
+    nodes = [
+        (node.op, node.types, node.location, *map(number, node.operands))
+        + (tuple(map(_frozen, node.params.items())) if with_constants or node.op != "constant" else ())
+        for node in program.nodes
+    ]
+    return program.parameter_types, tuple(nodes), tuple(map(number, program.results))
+
+
+def _frozen(param: Any) -> Hashable:
+    if isinstance(param, tuple):
+        return tuple(map(_frozen, param))
+    if isinstance(param, Program):
+        return _structure(param)
+    return param.tobytes() if isinstance(param, np.ndarray) else None if isinstance(param, Rule) else param

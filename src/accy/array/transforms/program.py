@@ -1,0 +1,177 @@
+"""Programs as users see them: traced once, then printed, compiled, rewritten or interpreted."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from accy.array import context, pytree, tracing
+from accy.array.context import Trace, as_device, is_tracing
+from accy.array.core import Array, Form, form_of, node_of, wrap
+from accy.array.lengths import Size, size_of
+from accy.array.tracing import Traced
+from accy.array.transforms.trees import Layout, fitted
+from accy.backends.device import Device
+from accy.base.errors import DTypeError, ShapeError, TracingError
+from accy.base.extents import Extent
+from accy.base.location import Location
+from accy.tensor import program as tensor
+from accy.tensor.interpreter import Rewriter, inline, rebuild
+from accy.tensor.node import Node
+from accy.transforms import control
+from accy.transforms.rewrite import Unroller
+
+
+def trace(function: Callable[..., Any], *examples: Any) -> Program:
+    """Records `function` for arguments like `examples`, in which a leaf is an array or a `spec`."""
+    inputs = Layout(pytree.flatten(examples)[1], tuple(map(form_of, pytree.leaves(examples))))
+    return Program(tracing.trace(function, *examples), inputs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A traced function. It can be called like the original, eagerly or within any transform."""
+
+    _recorded: Traced
+    _inputs: Layout
+
+    def __repr__(self) -> str:
+        return str(self._recorded.program)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._run(None, *args)
+
+    def compile(self, device: Device | str = "cpu") -> Callable[..., Any]:
+        """Compiles for `device` now. The function that this returns moves its arguments there."""
+        tracing.executable_for(self._recorded.program, as_device(device))
+        return functools.partial(self._run, as_device(device))
+
+    def interpret(self, *layers: Interpreter) -> Program:
+        """Shows every op to each layer in turn, and returns the Program that comes out of the last."""
+        result = self
+        for layer in layers:
+            if not isinstance(layer, Interpreter):
+                raise TracingError(f"interpret needs instances of accy.Interpreter, but got {layer!r}")
+            result = result._rewritten(_Layer(layer))
+        return result
+
+    def unroll(self, factor: int | None = None) -> Program:
+        """Puts `factor` steps in each pass of every scan. With None, scans of fixed length go altogether."""
+        return self._rewritten(Unroller(factor))
+
+    def _rewritten(self, rewriter: Rewriter) -> Program:
+        recorded = self._recorded
+        with context.changed(trace=context.current().trace or Trace()):
+            program, captured = tensor.record_open(
+                lambda *nodes: rewriter.run(recorded.program, nodes), recorded.program.parameter_types
+            )
+        closure = recorded.captured + [node.params.get("array", wrap(node)) for node in captured]
+        return Program(dataclasses.replace(recorded, program=program, captured=closure), self._inputs)
+
+    def _run(self, device: Device | None, *args: Any) -> Any:
+        leaves, structure = pytree.flatten(args)
+        self._inputs.require_structure(structure, "the arguments of this program")
+        operands = [self._arranged(x, form) for x, form in zip(leaves, self._inputs.forms, strict=True)]
+        return self._recorded.unflatten(
+            tracing.apply(self._recorded.program, operands + self._recorded.captured, device)
+        )
+
+    @staticmethod
+    def _arranged(x: Any, form: Form) -> Any:
+        tracing.require_operand(x, "the arguments of a program must be arrays or numbers")
+        if set(getattr(x, "names", None) or ()) != set(form.names or ()):
+            raise ShapeError(f"the program was traced with {form}, but got {form_of(x)}")
+        if form.weak and isinstance(x, Array) and not is_tracing():
+            return x.astype(form.type.dtype)
+        return x.unnamed(*form.names) if form.names else x
+
+
+class Interpreter:
+    """A layer for `Program.interpret`, to inspect or rewrite ops, in the bodies of loops too.
+
+    Give a subclass a method `name(self, op, *operands)` for each primitive that it handles. The operands are
+    traced Arrays. The method returns what is to replace the op, or None to leave it as it is.
+    """
+
+    def default(self, op: Op, *operands: Array) -> Any:
+        """Called for the primitives that have no method."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """An op, as an `Interpreter` sees it. Calling it passes it on, with any operands and parameters."""
+
+    name: str
+    params: Mapping[str, Any]
+    results: tuple[Form, ...]
+    location: Location
+    repeats: Size
+    """The product of the lengths of the scans around it. A `while_loop` or branch counts once."""
+    _build: Callable[..., Any] = dataclasses.field(repr=False)
+
+    def __call__(self, *operands: Any, **changes: Any) -> Any:
+        return pytree.map(wrap, self._build(*map(node_of, operands), **changes))
+
+
+class _Layer(Rewriter):
+    def __init__(self, layer: Interpreter) -> None:
+        self.layer = layer
+        self.repeats: Extent = 1
+        self.replaced = 0
+
+    def evaluate(self, node: Node, *operands: Any) -> Any:
+        if node.op == "projection":
+            return super().evaluate(node, *operands)
+        several = isinstance(node.types, tuple)
+        forms = tuple(
+            Form.of(t.dtype, t.shape) for t in (node.types if isinstance(node.types, tuple) else [node.types])
+        )
+        build = functools.partial(self._pass_on, node)
+        op = Op(node.op, node.params, forms, node.location, size_of(self.repeats), build)
+        result = getattr(self.layer, node.op, self.layer.default)(op, *map(wrap, operands))
+        if result is None:
+            return build(*operands)
+        self.replaced += 1
+        what, leaves = f"the result of {type(self.layer).__name__}.{node.op}", pytree.leaves(result)
+        if len(leaves) != len(forms):
+            raise DTypeError(f"{what} must be like {forms}, but got {result!r}")
+        nodes = [fitted(x, form, what) for x, form in zip(leaves, forms, strict=True)]
+        return nodes if several else nodes[0]
+
+    def _pass_on(self, node: Node, *operands: Node, **changes: Any) -> Any:
+        """The op itself, with the layer applied to its bodies, which may then close over more."""
+        params: dict[str, Any] = {**node.params, **changes}
+        match node.op:
+            case "scan":
+                init, xs, whole = control.scan_groups(node, operands)
+                outer, self.repeats = self.repeats, self.repeats * params["length"]
+                step = control.step_of(lambda *nodes: self.run(params["body"], [*nodes, *whole]))
+                final, ys = control.scan(step, init, xs, params["length"], params["reverse"])
+                self.repeats = outer
+                return [*final, *ys]
+            case "while_loop":
+                init, whole = operands[: len(params["body"].results)], operands[len(params["body"].results) :]
+                return control.while_loop(
+                    lambda carry: self.run(params["test"], [*carry, *whole])[0],
+                    lambda carry: self.run(params["body"], [*carry, *whole]),
+                    init,
+                )
+            case "cond":
+                branches = (
+                    functools.partial(self.run, params[key], operands[1:]) for key in ("if_true", "if_false")
+                )
+                return control.cond(operands[0], *branches)
+            case "composite":
+                return self._composite(node, operands, params["definition"])
+        return rebuild(node, *operands, **changes)
+
+    def _composite(self, node: Node, operands: Sequence[Node], definition: tensor.Program) -> Any:
+        """Once a layer has changed its definition, a composite no longer means what its name says."""
+        before = self.replaced
+        program, captured = tensor.record_open(lambda: self.run(definition, operands), [])
+        same = self.replaced == before and program.ordered == definition.ordered
+        if same and tuple(x.type for x in operands) == definition.parameter_types:
+            return rebuild(node, *operands)
+        return inline(program, captured)
