@@ -35,7 +35,7 @@ class Trace:
     scalars: dict[Node, set[DType]] = field(default_factory=dict)
     """For each parameter that is a Python int, the dtypes that it has to fit."""
     peek: Any = None
-    """Set for a transform that is called outside `jit`: it gives the value of a node, if that has just one."""
+    """Set for a transform that is called outside `jit`: gives the value of a node that has just one."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

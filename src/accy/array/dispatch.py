@@ -47,7 +47,7 @@ class Symbolic(NamedTuple):
 
 
 Generalise: TypeAlias = Callable[[Hashable, list[int], Sequence[Signature]], Sequence[int | Symbolic]]
-"""Chooses which of a call's lengths become symbols, given also a key for all else about it, and its leaves."""
+"""Chooses which of a call's lengths become symbols. It also gets a key for the rest, and the Signatures."""
 
 
 def operand_leaf(x: Any) -> tuple[Any, Signature]:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from accy.array.context import current
-from accy.base import extents
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
 from accy.base.errors import DTypeError, TracingError
 from accy.base.extents import Expr, Extent, Shape
 
@@ -82,6 +83,9 @@ class Length:
     def __bool__(self) -> bool:
         return not _is_zero(self.extent)
 
+    def __float__(self) -> float:
+        return float(int(self))
+
     def __neg__(self) -> Size:
         return size_of(-self.extent)
 
@@ -127,6 +131,21 @@ def minimum(a: Size, b: Size) -> Size:
 def maximum(a: Size, b: Size) -> Size:
     """`max(a, b)`, which records no guard."""
     return size_of(extents.maximum(extent_of(a), extent_of(b)))
+
+
+def lesser(a: Size, b: Size) -> Size:
+    """`min(a, b)`, settled by a guard where that can be done, which keeps the expression simple."""
+    return min(a, b) if is_known(a, b) else minimum(a, b)
+
+
+def greater(a: Size, b: Size) -> Size:
+    """`max(a, b)`, in the manner of `lesser`."""
+    return max(a, b) if is_known(a, b) else maximum(a, b)
+
+
+def index_dtype(length: Size) -> DType:
+    """The narrower of int32 and int64 that is sure to hold `length`."""
+    return dtypes.int32 if extents.at_most(extent_of(length), 2**31 - 1) else dtypes.int64
 
 
 def is_known(*sizes: Size) -> bool:

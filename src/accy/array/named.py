@@ -8,7 +8,7 @@ from typing import Any
 
 from accy.array import pytree
 from accy.array.core import Array, Form, traced, wrap
-from accy.array.lengths import Size
+from accy.array.lengths import Size, extents_of
 from accy.base.errors import ShapeError
 from accy.tensor import build
 
@@ -44,16 +44,15 @@ def position(x: Array | Form, name: Any) -> int:
     return (form.names or ()).index(name)
 
 
-def lengths_by_name(arrays: Sequence[Array], free: Iterable[str] = ()) -> dict[str, Size]:
-    """The axes of the first array, then the new ones of each other. Shared ones must agree unless `free`."""
+def lengths_by_name(arrays: Sequence[Array]) -> dict[str, Size]:
+    """The axes of the first array, then the new ones of each other. Shared ones must agree."""
     if any(x.ndim and not x.names for x in arrays):
         raise ShapeError(f"named and positional arrays do not mix, but got {listed(arrays)}")
     lengths: dict[str, Size] = {}
     for x in arrays:
         for name, length in zip(x.names or (), x.shape, strict=True):
-            if name not in free and lengths.setdefault(name, length) != length:
+            if lengths.setdefault(name, length) != length:
                 raise ShapeError(f"the axis {name!r} has different lengths in {listed(arrays)}")
-            lengths.setdefault(name, length)
     return lengths
 
 
@@ -72,6 +71,14 @@ def arranged(x: Any, names: Sequence[str]) -> Array:
     return wrap(build.reshape(node, [x._form.shape[own.index(name)] if name in own else 1 for name in names]))
 
 
+def in_one_order(arrays: Sequence[Array]) -> list[Array]:
+    """Arrays that have the same names, as positional arrays with their axes in the first one's order."""
+    names = arrays[0].names or ()
+    if any(sorted(x.names or ()) != sorted(names) or x.ndim != len(names) for x in arrays):
+        raise ShapeError(f"the arrays need the same named axes, but got {listed(arrays)}")
+    return [arranged(x, names) for x in arrays]
+
+
 def lift(function: Callable[..., Any], bound: inspect.BoundArguments, roles: Mapping[Any, str]) -> Any:
     """Calls a positional function on named operands.
 
@@ -82,12 +89,13 @@ def lift(function: Callable[..., Any], bound: inspect.BoundArguments, roles: Map
     arguments = bound.arguments
     operands = {key: x for key, x in arguments.items() if roles[key] in ("operand", "operands")}
     arrays = pytree.leaves(list(operands.values()))
-    axes = {key: x for key, x in arguments.items() if roles[key] == "axis" and x is not None}
+    axes = {key: x for key, x in arguments.items() if roles[key] in ("axis", "axes") and x is not None}
     chosen = pytree.leaves(axes)
-    joins = any(roles[key] == "operands" for key in operands)
-    lengths = lengths_by_name(arrays, free=chosen if joins else ())
+    lengths = lengths_by_name(arrays)
+    if len(lengths) > 1 and any(roles[key] == "axis" and x is None for key, x in arguments.items()):
+        raise refusal(f"{function.__name__} with no axis", arrays)
     names = tuple(lengths)
-    whole = Form.of(arrays[0].dtype, tuple(getattr(n, "extent", n) for n in lengths.values()), names)
+    whole = Form.of(arrays[0].dtype, extents_of(lengths.values()), names)
     arguments.update(pytree.map(lambda x: arranged(x, names), operands))
     arguments.update(pytree.map(lambda name: position(whole, name), axes))
     kept = tuple(name for name in names if name not in chosen)

@@ -32,7 +32,7 @@ from accy.base import extents
 from accy.base.errors import DTypeError
 
 R = TypeVar("R")
-Role: TypeAlias = Literal["operand", "operands", "size", "index", "axis", "static"]
+Role: TypeAlias = Literal["operand", "operands", "size", "index", "axis", "axes", "static"]
 NameRule: TypeAlias = Literal["aligned", "refused", "own"]
 
 Axis: TypeAlias = Any
@@ -54,7 +54,7 @@ _ALIGNED = 16
 """On large arrays, lengths that are multiples of this get code without a tail."""
 
 _LEAF = object()
-_ROLES: dict[str, Role] = {"Size": "size", "Sizes": "size", "Index": "index", "Axis": "axis", "Axes": "axis"}
+_ROLES: dict[str, Role] = {"Size": "size", "Sizes": "size", "Index": "index", "Axis": "axis", "Axes": "axes"}
 
 
 @overload
@@ -159,7 +159,7 @@ class _Operation:
         kwargs = {name: lifted(x, roles.get(name)) for name, x in kwargs.items()}
         if self.names == "own" or not any(x.names for x in operands):
             return self.function(*args, **kwargs)
-        if self.names == "refused" or (self.names is None and "axis" not in roles.values()):
+        if self.names == "refused" or (self.names is None and not {"axis", "axes"} & {*roles.values()}):
             raise named.refusal(self.function.__name__, operands)
         return named.lift(self.function, self.signature.bind(*args, **kwargs), roles)
 

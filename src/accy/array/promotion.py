@@ -38,7 +38,7 @@ def result_type(*operands: Any) -> DType:
 
 
 def _is_dtype(x: Any) -> bool:
-    return isinstance(x, type) or hasattr(x, "newbyteorder") and not hasattr(x, "dtype")
+    return isinstance(x, type) or (hasattr(x, "newbyteorder") and not hasattr(x, "dtype"))
 
 
 def inexact(dtype: DType) -> DType:

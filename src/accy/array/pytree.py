@@ -1,14 +1,21 @@
 """Nested containers of arrays. Dataclasses are registered under accy's own optree namespace."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import optree
 
+from accy.base.errors import DTypeError
+
 NAMESPACE = "accy"
 
+T = TypeVar("T")
 Structure: TypeAlias = optree.PyTreeSpec
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
+
+registered: dict[str, tuple[type, tuple[str, ...], tuple[str, ...]]] = {}
+"""Each registered dataclass by its full name, with its data fields and its meta fields."""
 
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
@@ -34,3 +41,39 @@ def map(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf =
 def map_with_path(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf = None) -> Any:
     """Like `map`, but `function` first takes the tuple of keys and positions that leads to the leaf."""
     return optree.tree_map_with_path(function, tree, *others, is_leaf=is_leaf, namespace=NAMESPACE)
+
+
+def register_dataclass(
+    cls: type[T], data_fields: Sequence[str] | None = None, meta_fields: Sequence[str] | None = None
+) -> type[T]:
+    """Makes a dataclass a container of its data fields. Usable as a decorator.
+
+    Meta fields are hashable values that are part of the structure, and so static under `jit`. By default
+    they are the fields declared with `field(metadata={"static": True})`.
+    """
+    if not dataclasses.is_dataclass(cls):
+        raise DTypeError(f"register_dataclass needs a dataclass, but got {cls!r}")
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
+    if meta_fields is None:
+        static = [name for name, field in fields.items() if field.metadata.get("static")]
+        meta_fields = static if data_fields is None else [name for name in fields if name not in data_fields]
+    meta = tuple(meta_fields)
+    data = tuple(name for name in fields if name not in meta) if data_fields is None else tuple(data_fields)
+    if sorted(data + meta) != sorted(fields):
+        raise DTypeError(f"{cls.__name__} has the fields {list(fields)}, but got {data} and {meta}")
+
+    def take_apart(instance: Any) -> Any:
+        return (
+            [getattr(instance, name) for name in data],
+            tuple(getattr(instance, name) for name in meta),
+            data,
+        )
+
+    def put_together(fixed: Any, children: Any) -> Any:
+        return cls(**dict(zip(data + meta, (*children, *fixed), strict=True)))
+
+    optree.register_pytree_node(
+        cls, take_apart, put_together, path_entry_type=optree.GetAttrEntry, namespace=NAMESPACE
+    )  # type: ignore[arg-type]
+    registered[f"{cls.__module__}.{cls.__qualname__}"] = cls, data, meta
+    return cls

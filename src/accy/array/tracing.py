@@ -166,7 +166,7 @@ def _solve(program: Program, arrays: list[Array]) -> dict[Expr, Extent]:
 
 
 def composite(name: str, definition: Callable[..., Any], *operands: Any, **attributes: Any) -> Any:
-    """`definition(*operands)` as one library op, which a tuned family may stand in for. Call it while tracing."""
+    """`definition(*operands)` as one op that a tuned family may stand in for. Call it while tracing."""
     leaves = pytree.leaves(operands)
     recorded = trace(definition, *operands)
     nodes = [held_node(x) for x in (*leaves, *recorded.captured)]

@@ -53,3 +53,11 @@ class AxisError(ShapeError, IndexError):
 
 class NaNError(AccyError, FloatingPointError):
     """A result held a NaN within `debug_nans`."""
+
+
+class IndexingError(AccyError, IndexError):
+    """An index is of a kind or a shape that its array cannot take."""
+
+
+class FileError(AccyError, ValueError):
+    """A file is damaged, or does not hold what was asked for."""

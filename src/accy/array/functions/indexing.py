@@ -1,0 +1,487 @@
+"""Reading and updating parts of arrays: NumPy's basic and advanced indexing, with every index checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accy.array import lengths, named
+from accy.array.context import is_tracing
+from accy.array.core import Array, form_of, node_of, to_host, traced, wrap
+from accy.array.defining import checked
+from accy.array.functions import elementwise, manipulation, selection
+from accy.array.functions.creation import asarray, positions
+from accy.array.lengths import Length, Size, extent_of, extents_of
+from accy.array.operation import Axis, Index, Sizes, operation
+from accy.array.promotion import as_shape, common_shape, converted, one_axis, result_type, stretched
+from accy.base import dtypes
+from accy.base.errors import BoundsError, DTypeError, IndexingError, ShapeError
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+
+_MODES = (None, "clip", "fill", "drop")
+_EVERYTHING = slice(None)
+_PLAIN = frozenset({int, slice, type(None), type(...), Length})
+
+
+class _Range(NamedTuple):
+    """The `count` positions `first`, `first + step`, ... that a slice picks."""
+
+    first: Size
+    count: Size  # type: ignore[assignment]
+    step: int
+
+    def covers(self, length: Size) -> bool:
+        return self.step == 1 and extent_of(self.count) == extent_of(length)
+
+
+def _range(cut: slice, length: Size) -> _Range:
+    step = 1 if cut.step is None else operator.index(cut.step)
+    if step == 0:
+        raise ShapeError("a slice needs a step that is not 0")
+
+    def bound(given: Any, default: Size) -> Size:
+        if given is None:
+            return default
+        given = as_shape(given)[0]
+        return (given + length if given < 0 else given) + (step < 0)
+
+    # Both directions pick from the positions in [low, high).
+    low, high = (cut.start, cut.stop) if step > 0 else (cut.stop, cut.start)
+    low, high = lengths.greater(bound(low, 0), 0), lengths.lesser(bound(high, length), length)
+    count = (lengths.greater(high - low, 0) + abs(step) - 1) // abs(step)
+    if isinstance(count, int) and count <= 1:
+        return _Range((low if step > 0 else high - 1) if count else 0, count, 1)
+    return _Range(low if step > 0 else high - 1, count, step)
+
+
+def _wrapped(index: Array, length: Size) -> Array:
+    """An index in a type that holds `length`, with negative values counted from the end."""
+    if index.dtype not in dtypes.INTEGERS:
+        raise IndexingError(f"an index array holds integers or bools, but got {index._form}")
+    if index.dtype == dtypes.uint64:
+        index = elementwise.minimum(index, 2**62)
+    narrow = index.dtype in dtypes.SIGNED - {dtypes.int64}
+    index = converted(index, lengths.index_dtype(length) if narrow else dtypes.int64)
+    return elementwise.where(index < 0, index + wrap(build.full((), extent_of(length), index.dtype)), index)
+
+
+def _within(index: Array, length: Size) -> Array:
+    return (index >= 0) & (index < wrap(build.full((), extent_of(length), index.dtype)))
+
+
+def in_range(index: Array, length: Size, message: str) -> Array:
+    """`index`, which raises an IndexError with `message` where it is used and lies outside [0, length)."""
+    return checked(index, _within(index, length), message, bounds=True)
+
+
+def _out_of_range(x: Array, axis: int, index: Any = "an index") -> str:
+    shown = x._form if all(isinstance(n, int) for n in x._form.shape) else f"a {x.ndim}-d {x.dtype} array"
+    return f"{index} is out of range for axis {axis} of {shown}"
+
+
+@dataclasses.dataclass
+class _Selection:
+    """What an index picks. Apart from new axes, the result has the `ranges`, with `block` among them."""
+
+    ranges: dict[int, _Range]
+    points: dict[int, Size]
+    """The axes that are indexed by an int, if no axis is indexed by an array."""
+    indices: dict[int, Array]
+    block: tuple[Size, ...]
+    """The shape that the `indices` broadcast to."""
+    block_position: int
+    shape: list[Size]
+    inside: Array | None
+    """Where the indices are in range, if the mode allows them not to be."""
+
+
+def _expanded(x: Array, index: tuple[Any, ...]) -> list[Any]:
+    """The index with an item for each axis. An Ellipsis stays, as it parts index arrays even when empty."""
+    dots = [at for at, item in enumerate(index) if item is ...]
+    spare = x.ndim - sum(item is not None and item is not ... for item in index)
+    if spare < 0 or len(dots) > 1:
+        raise IndexingError(f"{x._form} has {x.ndim} axes, so it cannot take the index {index}")
+    at = dots[0] if dots else len(index)
+    return [*index[:at], *[_EVERYTHING] * spare, *index[at:]]
+
+
+def _select(x: Array, index: tuple[Any, ...], mode: str | None) -> _Selection:
+    if mode not in _MODES:
+        raise ShapeError(f"the mode of an index is one of {_MODES}, but got {mode!r}")
+    items = [traced(item) if isinstance(item, np.ndarray) else item for item in _expanded(x, index)]
+    found = _Selection({}, {}, {}, (), 0, [], None)
+    picks = []  # For each int or array: its place in the index, among the ranges and in the result.
+    axes = iter(range(x.ndim))
+    for place, item in enumerate(items):
+        if item is None or item is ...:
+            found.shape += [1] * (item is None)
+            continue
+        axis = next(axes)
+        length = x.shape[axis]
+        if isinstance(item, slice):
+            found.ranges[axis] = _range(item, length)
+            found.shape.append(found.ranges[axis].count)
+            continue
+        picks.append((place, len(found.ranges), len(found.shape)))
+        if isinstance(item, Array) or mode or not lengths.is_known(length, item):
+            found.indices[axis] = _wrapped(
+                traced(item if isinstance(item, Array | Length) else int(item)), length
+            )
+        elif -length <= item < length:
+            found.points[axis] = item + length if item < 0 else item
+        else:
+            raise BoundsError(_out_of_range(x, axis, f"index {item}"))
+    if not found.indices:
+        return found
+
+    block = common_shape([array.shape for array in found.indices.values()])
+    if block is None:
+        raise IndexingError(
+            f"the index arrays {named.listed(found.indices.values())} do not broadcast together"
+        )
+    together = picks[-1][0] - picks[0][0] == len(picks) - 1
+    _, found.block_position, place = picks[0] if together else (0, 0, 0)
+    found.block, found.shape[place:place] = block, block
+    for axis, array in found.indices.items():
+        length = x.shape[axis]
+        if mode is None:
+            found.indices[axis] = in_range(array, length, _out_of_range(x, axis))
+        elif mode == "clip":
+            found.indices[axis] = elementwise.clip(array, 0, length - 1)
+        else:
+            found.inside = _within(array, length) & (True if found.inside is None else found.inside)
+    return found
+
+
+def _window(x: Node, spans: dict[int, _Range]) -> Node:
+    whole = [spans.get(axis, _Range(0, lengths.size_of(n), 1)) for axis, n in enumerate(x.shape)]
+    start = extents_of(r.first if r.step > 0 else r.first + (r.count - 1) * r.step for r in whole)
+    shape = extents_of(r.count for r in whole)
+    if shape != x.shape:
+        x = p.slice(x, start=start, shape=shape, step=tuple(abs(r.step) for r in whole))
+    backwards = tuple(axis for axis, r in enumerate(whole) if r.step < 0)
+    return p.reverse(x, axes=backwards) if backwards else x
+
+
+def _block_order(found: _Selection) -> list[int]:
+    """The transposition that moves the block's axes from the front to their place among the ranges."""
+    width = len(found.block)
+    order = list(range(width, width + len(found.ranges)))
+    order[found.block_position : found.block_position] = range(width)
+    return order
+
+
+@operation(names="own")
+def _get(x: Array, index: Index, mode: str | None = None, fill_value: Array | None = None) -> Array:
+    index, names = _by_position(x, index)
+    found = _select(x, index, mode)
+    node = _window(node_of(x), found.ranges | {axis: _Range(at, 1, 1) for axis, at in found.points.items()})
+    if found.indices:
+        indices = [stretched(array, found.block) for array in found.indices.values()]
+        node = p.gather(node, *indices, axes=tuple(found.indices))
+        if found.inside is not None:
+            inside = build.broadcast(
+                stretched(found.inside, found.block), node.shape, range(len(found.block))
+            )
+            node = build.where(
+                inside, node, node_of(_blank(x) if fill_value is None else fill_value, x.dtype)
+            )
+        counts = [r.count for r in found.ranges.values()]
+        node = build.transpose(build.reshape(node, extents_of([*found.block, *counts])), _block_order(found))
+    return named.with_names(wrap(build.reshape(node, extents_of(found.shape))), names)
+
+
+def _blank(x: Array) -> Any:
+    return math.nan if x.dtype in dtypes.FLOATS else dtypes.limits(x.dtype)[x.dtype not in dtypes.SIGNED]
+
+
+def _as_update(x: Array, values: Array) -> Array:
+    if x.dtype not in dtypes.FLOATS and values.dtype in dtypes.FLOATS and not values._form.weak:
+        raise DTypeError(f"cannot write {values._form} into {x._form}; convert it with astype first")
+    return converted(values, x.dtype)
+
+
+@operation(names="own")
+def _update(
+    x: Array, index: Index, values: Array, combine: str | None, mode: str | None, unique: bool
+) -> Array:
+    index, names = _by_position(x, index)
+    found = _select(x, index, mode)
+    if names or values.names:
+        target = wrap(build.full(extents_of(found.shape), 0, x.dtype))
+        named.lengths_by_name([named.with_names(target, names), values])
+        values = named.arranged(values, names or ())
+    values = _as_update(x, values)
+    while values.ndim > len(found.shape) and values.shape[0] == 1:
+        values = values[0]
+    order = _block_order(found)
+    shape = [*found.block, *(r.count for r in found.ranges.values())]
+    updates = build.reshape(stretched(values, found.shape), extents_of(shape[axis] for axis in order))
+
+    # A slice of part of an axis is one more index array, along an axis of its own.
+    width, sliced = len(found.block), list(found.ranges)
+    partial = [axis for axis in sliced if not found.ranges[axis].covers(x.shape[axis])]
+    wanted = [
+        *range(width),
+        *(width + sliced.index(a) for a in partial + [a for a in sliced if a not in partial]),
+    ]
+    updates = build.transpose(updates, [order.index(axis) for axis in wanted])
+    grid = updates.shape[: width + len(partial)]
+    indices = {axis: build.full(grid, extent_of(at), dtypes.int64) for axis, at in found.points.items()}
+    for axis, array in found.indices.items():
+        indices[axis] = build.broadcast(stretched(array, found.block), grid, range(width))
+    for position, axis in enumerate(partial, width):
+        first, _, step = found.ranges[axis]
+        indices[axis] = p.iota(shape=grid, axis=position) * step + extent_of(first)
+    if not indices:
+        return named.with_names(
+            wrap(elementwise.compute(combine, x, wrap(updates)) if combine else updates), x.names
+        )
+    axes = tuple(sorted(indices))
+    combine = combine and elementwise.combiner(combine, x.dtype)
+    unique = unique or all(isinstance(n, int) and n == 1 for n in found.block)
+    result = p.scatter(
+        node_of(x), updates, *map(indices.get, axes), axes=axes, combine=combine, unique=unique
+    )
+    return named.with_names(wrap(result), x.names)
+
+
+def _by_position(x: Array, index: Any) -> tuple[tuple[Any, ...], Sequence[str] | None]:
+    """A positional index for one by name, and the names of the result.
+
+    An index array's axes take the place of the axis that it indexes. Those that `x` has too line up.
+    """
+    if not isinstance(index, dict):
+        arrays = [item for item in index if isinstance(item, Array)]
+        if any(array.names for array in arrays) or (x.names and index not in ((), (...,))):
+            raise IndexingError(
+                f"index named arrays with a dict, such as x[{{'time': 0}}]; got {named.listed([x, *arrays])}"
+            )
+        return index, x.names
+    chosen = {
+        named.position(x, name): traced(i) if isinstance(i, np.ndarray) else i for name, i in index.items()
+    }
+    if any(item is None or item is ... for item in chosen.values()):
+        raise IndexingError(f"an axis takes an integer, a slice or a named array, but got {index}")
+    block = named.lengths_by_name([item for item in chosen.values() if isinstance(item, Array)])
+    items, kept = [], []
+    for axis, name in enumerate(x.names or ()):
+        item = chosen.get(axis, _EVERYTHING)
+        if isinstance(item, slice) and name in block:
+            first, count, step = _range(item, x.shape[axis])
+            if count != block[name]:
+                raise ShapeError(f"the axis {name!r} has the length {block[name]} in the index of {x._form}")
+            item = named.with_names(manipulation.count_to(count) * step + first, [name])
+        items.append(named.arranged(item, list(block)) if isinstance(item, Array) else item)
+        kept += [name] * isinstance(item, slice)
+    picks = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
+    place = picks[0] if picks and picks[-1] - picks[0] == len(picks) - 1 else 0
+    return tuple(items), [*kept[:place], *block, *kept[place:]]
+
+
+# From what Python passes to an index of ints, slices and integer arrays
+
+
+def _item(item: Any) -> Any:
+    if type(item) in _PLAIN or isinstance(item, Array):
+        return item
+    if isinstance(item, list | tuple) and any(isinstance(x, Array | Length) for x in item):
+        return asarray(item)
+    if isinstance(item, str | float):
+        raise IndexingError(f"an index is an integer, a slice, None, ... or an array, but got {item!r}")
+    values = to_host(item)
+    return values.astype(dtypes.int64) if isinstance(item, list | tuple) and not values.size else values
+
+
+def _is_mask(item: Any) -> bool:
+    return type(item) not in _PLAIN and item.dtype == dtypes.bool_
+
+
+def _is_one_mask(index: Any) -> bool:
+    return type(index) is tuple and len(index) == 1 and _is_mask(index[0])
+
+
+def _items(index: Any) -> Any:
+    if type(index) is dict:
+        return {name: _item(item) for name, item in index.items()}
+    return tuple(map(_item, index)) if type(index) is tuple else (_item(index),)
+
+
+def _without_masks(x: Array, index: Any) -> tuple[Array, Any]:
+    """Turns each mask into the positions where it holds. A 0-d mask indexes a new axis of `x`."""
+    if type(index) is dict or not any(map(_is_mask, index)):
+        return x, index
+    widths = [item.ndim if _is_mask(item) else int(item is not None and item is not ...) for item in index]
+    spare = x.ndim - sum(widths)
+    items: list[Any] = []
+    axis = 0
+    for item, width in zip(index, widths, strict=True):
+        if _is_mask(item):
+            if not width:
+                x, item, width = manipulation.expand_dims(x, axis), item[None], 1
+            _require_mask_fits(x, item, axis)
+            on_host = isinstance(item, np.ndarray) or (is_tracing() and item._form.place != "traced")
+            items += np.nonzero(np.asarray(item)) if on_host else selection.nonzero(item)
+        else:
+            items.append(item)
+        axis += spare if item is ... else width
+    return x, tuple(items)
+
+
+def _require_mask_fits(x: Array, mask: Any, axis: int) -> None:
+    covered = x.shape[axis : axis + mask.ndim]
+    if len(covered) != mask.ndim or any(a != b and a != 0 for a, b in zip(mask.shape, covered, strict=True)):
+        raise IndexingError(f"the mask {form_of(mask)} does not fit {x._form} from axis {axis} on")
+
+
+def getitem(x: Array, index: Any) -> Array:
+    """`x[index]`."""
+    if type(index) in _PLAIN:
+        return _get(x, (index,))
+    index = _items(index)
+    if _is_one_mask(index) and isinstance(mask := index[0], Array):
+        _require_mask_fits(x, mask, 0)
+        if mask.size and not (is_tracing() and mask._form.place != "traced"):
+            return selection.compact(x, mask, size=selection.true_count(mask, "x[mask]"))[0]
+    return _get(*_without_masks(x, index))
+
+
+class At:
+    """`x.at[index]`: reads that part of `x`, or gives a copy of `x` with that part changed.
+
+    An index that is out of range raises, unless `mode` is "clip", or "fill" or "drop": those two read
+    `fill_value` and write nothing. Where an index repeats, `set` keeps the last value and the others combine
+    them all; `unique_indices` promises that none does.
+    """
+
+    __slots__ = ("_array", "_index")
+
+    def __init__(self, array: Array, index: Any = ()) -> None:
+        self._array, self._index = array, index
+
+    def __getitem__(self, index: Any) -> At:
+        return At(self._array, _items(index))
+
+    def get(self, *, mode: str | None = None, fill_value: Any = None, unique_indices: bool = False) -> Array:
+        return _get(*_without_masks(self._array, self._index), mode, fill_value)
+
+    def _write(
+        self, combine: str | None, values: Any, mode: str | None = None, unique_indices: bool = False
+    ) -> Array:
+        x, index = self._array, self._index
+        if _is_one_mask(index) and np.ndim(values) <= x.ndim - index[0].ndim:
+            return _update_where(x, index[0], values, combine)
+        spread, index = _without_masks(x, index)
+        result = _update(spread, index, values, combine, mode, unique_indices)
+        return result if spread is x else manipulation.reshape(result, x.shape)
+
+    def set(self, values: Any, **options: Any) -> Array:
+        return self._write(None, values, **options)
+
+    def add(self, values: Any, **options: Any) -> Array:
+        return self._write("add", values, **options)
+
+    def subtract(self, values: Any, **options: Any) -> Array:
+        return self._write(
+            "add",
+            elementwise.negative(asarray(values, result_type(self._array, values), self._array.device)),
+            **options,
+        )
+
+    def multiply(self, values: Any, **options: Any) -> Array:
+        return self._write("multiply", values, **options)
+
+    def min(self, values: Any, **options: Any) -> Array:
+        return self._write("minimum", values, **options)
+
+    def max(self, values: Any, **options: Any) -> Array:
+        return self._write("maximum", values, **options)
+
+
+@operation(names="aligned")
+def _update_where(x: Array, mask: Array, values: Array, combine: str | None) -> Array:
+    """An update through a mask that needs no positions, and so works on a traced mask too."""
+    _require_mask_fits(x, mask, 0)
+    if not all(a == b for a, b in zip(mask.shape, x.shape, strict=False)):
+        return x
+    values = wrap(stretched(_as_update(x, values), x.shape))
+    changed = wrap(elementwise.compute(combine, x, values)) if combine else values
+    return elementwise.where(mask[(..., *[None] * (x.ndim - mask.ndim))], changed, x)
+
+
+# Indexing along one axis, and windows at traced positions
+
+
+@operation(names="own")
+def take(x: Array, indices: Array, /, axis: Axis | None = None, *, mode: str | None = None) -> Array:
+    """The slices of `x` at `indices` along `axis`. With no axis, `x` is taken as one row."""
+    if x.names:
+        return _get(x, {axis: indices}, mode)
+    x, at = (manipulation.ravel(x), 0) if axis is None else (x, one_axis(x, axis))
+    return _get(x, (*[_EVERYTHING] * at, indices), mode)
+
+
+@operation(names="own")
+def take_along_axis(x: Array, indices: Array, /, axis: Axis | None = -1) -> Array:
+    """For each row of `x` along `axis`, its elements at the positions in the same row of `indices`."""
+    if x.names or axis is None:
+        return take(x, indices, axis)
+    at = one_axis(x, axis)
+    shape = x.ndim == indices.ndim and common_shape([build.replaced(x.shape, at, 1), indices.shape])
+    if not shape:
+        raise ShapeError(
+            f"take_along_axis needs shapes that broadcast off axis {at}, but got {named.listed([x, indices])}"
+        )
+    x = manipulation.broadcast_to(x, build.replaced(shape, at, x.shape[at]))
+    indices = in_range(_wrapped(indices, x.shape[at]), x.shape[at], _out_of_range(x, at))
+    return selection.rows_at(x, manipulation.broadcast_to(indices, shape), at)
+
+
+def _dynamic_window(x: Array, starts: Any, sizes: Sequence[Size]) -> tuple[tuple[int, ...], list[Node]]:
+    """The axes on which a window is not the whole of `x`, and the index arrays for those."""
+    starts = list(traced(starts) if isinstance(starts, np.ndarray) else starts)
+    if not len(starts) == len(sizes) == x.ndim or any(n > m for n, m in zip(sizes, x.shape, strict=True)):
+        raise ShapeError(
+            f"a window of {x._form} needs a start and a length that fits on each axis, "
+            f"but got {len(starts)} starts and the shape {tuple(sizes)}"
+        )
+    firsts = {}
+    for axis, (start, size, length) in enumerate(zip(starts, sizes, x.shape, strict=True)):
+        if isinstance(start, int) and start == 0 and extent_of(size) == extent_of(length):
+            continue
+        start = traced(start)
+        if start.ndim:
+            raise ShapeError(f"the start of a window on each axis is a scalar, but got {start._form}")
+        start = in_range(_wrapped(start, length), length - size + 1, _out_of_range(x, axis, "a window"))
+        firsts[axis] = elementwise.clip(converted(start, dtypes.int64), 0, length - size)
+    grid = [sizes[axis] for axis in firsts]
+    return tuple(firsts), [node_of(first + positions(grid, at)) for at, first in enumerate(firsts.values())]
+
+
+@operation
+def dynamic_slice(x: Array, start_indices: Index, slice_sizes: Sizes) -> Array:
+    """The window of shape `slice_sizes` at `start_indices`, which may be traced. Overrunning `x` raises."""
+    axes, indices = _dynamic_window(x, start_indices, as_shape(slice_sizes))
+    if not axes:
+        return x
+    return manipulation.moveaxis(
+        wrap(p.gather(node_of(x), *indices, axes=axes)), tuple(range(len(axes))), axes
+    )
+
+
+@operation
+def dynamic_update_slice(x: Array, update: Array, start_indices: Index) -> Array:
+    """`x` with `update` written at `start_indices`, which may be traced. Overrunning `x` raises."""
+    update = _as_update(x, update)
+    axes, indices = _dynamic_window(x, start_indices, update.shape)
+    if not axes:
+        return update
+    updates = node_of(manipulation.moveaxis(update, axes, tuple(range(len(axes)))))
+    return wrap(p.scatter(node_of(x), updates, *indices, axes=axes, combine=None, unique=True))

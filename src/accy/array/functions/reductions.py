@@ -1,0 +1,240 @@
+"""Reductions and running totals along axes."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+from accy.array import lengths
+from accy.array.context import as_dtype
+from accy.array.core import Array, node_of, wrap
+from accy.array.functions import elementwise, manipulation
+from accy.array.functions.creation import full, positions
+from accy.array.lengths import Size
+from accy.array.operation import Axes, Axis, operation
+from accy.array.promotion import converted, inexact, many_axes, one_axis, result_type, widened
+from accy.base import dtypes
+from accy.base.dtypes import DType
+from accy.base.elementwise import identity
+from accy.base.errors import ShapeError
+from accy.tensor import build
+from accy.tensor import primitives as p
+
+
+def _reduce(x: Array, combine: str, axis: Axes, keepdims: bool) -> Array:
+    axes = many_axes(x, axis)
+    node = build.reduce(node_of(x), elementwise.combiner(combine, x.dtype), axes)
+    kept = [1 if a in axes else n for a, n in enumerate(x._form.shape)]
+    return wrap(build.reshape(node, kept) if keepdims else node)
+
+
+def _accumulating(x: Array, dtype: Any) -> Array:
+    """`x` in the type that it is summed in. Bools and integers widen to 64 bits."""
+    if dtype is not None or x.dtype in dtypes.FLOATS:
+        return converted(x, x.dtype if dtype is None else as_dtype(dtype))
+    return converted(x, dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64)
+
+
+def _count(x: Array, axis: Axes) -> Size:
+    return math.prod(x.shape[a] for a in many_axes(x, axis))
+
+
+@operation
+def sum(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> Array:
+    """The sum over `axis`, at least as accurate as pairwise summation."""
+    return _reduce(_accumulating(x, dtype), "add", axis, keepdims)
+
+
+@operation
+def prod(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> Array:
+    """The product over `axis`."""
+    return _reduce(_accumulating(x, dtype), "multiply", axis, keepdims)
+
+
+def _extreme(x: Array, combine: str, axis: Axes, keepdims: bool) -> Array:
+    if builtins.any(lengths.is_known(x.shape[a]) and x.shape[a] < 1 for a in many_axes(x, axis)):
+        raise ShapeError(f"{x._form} has no {combine} along an empty axis")
+    return _reduce(x, combine, axis, keepdims)
+
+
+@operation
+def max(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The greatest element over `axis`, or NaN if there is one. Ties share the gradient evenly."""
+    return _extreme(x, "maximum", axis, keepdims)
+
+
+@operation
+def min(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The least element over `axis`, or NaN if there is one. Ties share the gradient evenly."""
+    return _extreme(x, "minimum", axis, keepdims)
+
+
+@operation
+def any(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether any element over `axis` is not zero."""
+    return _reduce(converted(x, dtypes.bool_), "maximum", axis, keepdims)
+
+
+@operation
+def all(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether no element over `axis` is zero."""
+    return _reduce(converted(x, dtypes.bool_), "minimum", axis, keepdims)
+
+
+@operation
+def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """How many elements over `axis` are not zero."""
+    return sum(converted(x, dtypes.bool_), axis, keepdims=keepdims)
+
+
+@operation
+def mean(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> Array:
+    """The average over `axis`."""
+    dtype = inexact(x.dtype) if dtype is None else as_dtype(dtype)
+    total = sum(x, axis, dtypes.widened(inexact(dtype)), keepdims=keepdims)
+    return converted(total / _count(x, axis), dtype)
+
+
+def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
+    x = widened(x) if x.dtype in dtypes.FLOATS else converted(x, dtypes.float64)
+    deviations = x - mean(x, axis, keepdims=True)
+    freedom = elementwise.maximum(converted(_count(x, axis) - correction, x.dtype), 0)
+    return sum(deviations * deviations, axis, keepdims=keepdims) / freedom
+
+
+@operation
+def var(
+    x: Array, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
+) -> Array:
+    """The variance over `axis`, with `count - correction` as the divisor. `ddof` is NumPy's name for that."""
+    return converted(_variance(x, axis, correction or ddof, keepdims), inexact(x.dtype))
+
+
+@operation
+def std(
+    x: Array, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
+) -> Array:
+    """The square root of `var`."""
+    return converted(elementwise.sqrt(_variance(x, axis, correction or ddof, keepdims)), inexact(x.dtype))
+
+
+def _first_extreme(x: Array, combine: str, axis: Axis | None, keepdims: bool) -> Array:
+    if axis is None:
+        first = _first_extreme(manipulation.ravel(x), combine, 0, False)
+        return manipulation.reshape(first, (1,) * x.ndim * keepdims)
+    at = one_axis(x, axis)
+    found = (x == _extreme(x, combine, at, keepdims=True)) | elementwise.isnan(x)
+    dtype = lengths.index_dtype(x.shape[at])
+    candidates = elementwise.where(
+        found, converted(positions(x.shape, at), dtype), identity("minimum", dtype)
+    )
+    return converted(_reduce(candidates, "minimum", at, keepdims), dtypes.int64)
+
+
+@operation
+def argmax(x: Array, /, axis: Axis | None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first greatest element along `axis`, or of the first NaN."""
+    return _first_extreme(x, "maximum", axis, keepdims)
+
+
+@operation
+def argmin(x: Array, /, axis: Axis | None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first least element along `axis`, or of the first NaN."""
+    return _first_extreme(x, "minimum", axis, keepdims)
+
+
+def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    """Whether `isclose` holds everywhere."""
+    return all(elementwise.isclose(a, b, rtol, atol, equal_nan))
+
+
+@operation(names="aligned")
+def array_equal(a: Array, b: Array) -> Array:
+    """Whether the shapes and all the elements are equal."""
+    return all(a == b) if a.shape == b.shape else full((), False)
+
+
+# Running totals
+
+
+def _cumulative(x: Array, combine: str, axis: Axis | None, include_initial: bool) -> Array:
+    if axis is None and x.ndim > 1:
+        raise ShapeError(f"a running total of {x._form} needs an axis")
+    x, at = (manipulation.ravel(x), 0) if axis is None else (x, one_axis(x, axis))
+    totals = p.cumulative(node_of(x), combine=elementwise.combiner(combine, x.dtype), axis=at)
+    if include_initial:
+        totals = build.pad_axis(totals, at, 1, totals.shape[at] + 1, identity(combine, x.dtype))
+    return wrap(totals)
+
+
+@operation
+def cumulative_sum(
+    x: Array, /, axis: Axis | None = None, dtype: DType | None = None, *, include_initial: bool = False
+) -> Array:
+    """The running sum along `axis`, led by a 0 if `include_initial`."""
+    return _cumulative(_accumulating(x, dtype), "add", axis, include_initial)
+
+
+@operation
+def cumulative_prod(
+    x: Array, /, axis: Axis | None = None, dtype: DType | None = None, *, include_initial: bool = False
+) -> Array:
+    """The running product along `axis`, led by a 1 if `include_initial`."""
+    return _cumulative(_accumulating(x, dtype), "multiply", axis, include_initial)
+
+
+@operation
+def cumulative_max(x: Array, /, axis: Axis | None = None, *, include_initial: bool = False) -> Array:
+    """The running maximum along `axis`, led by the dtype's least value if `include_initial`."""
+    return _cumulative(x, "maximum", axis, include_initial)
+
+
+@operation
+def cumulative_min(x: Array, /, axis: Axis | None = None, *, include_initial: bool = False) -> Array:
+    """The running minimum along `axis`, led by the dtype's greatest value if `include_initial`."""
+    return _cumulative(x, "minimum", axis, include_initial)
+
+
+@operation
+def cumsum(x: Array, /, axis: Axis | None = None, dtype: DType | None = None) -> Array:
+    """NumPy's `cumulative_sum`, which with no axis flattens `x`."""
+    return cumulative_sum(manipulation.ravel(x) if axis is None else x, axis, dtype)
+
+
+@operation
+def cumprod(x: Array, /, axis: Axis | None = None, dtype: DType | None = None) -> Array:
+    """NumPy's `cumulative_prod`, which with no axis flattens `x`."""
+    return cumulative_prod(manipulation.ravel(x) if axis is None else x, axis, dtype)
+
+
+@operation(names="own")
+def diff(
+    x: Array, /, n: int = 1, axis: Axis = -1, prepend: Array | None = None, append: Array | None = None
+) -> Array:
+    """The differences between neighbours along `axis`, taken `n` times."""
+    if n < 0:
+        raise ShapeError(f"diff needs an order of at least 0, but got {n}")
+
+    def part(array: Array, cut: slice) -> Array:
+        return array[{axis: cut} if x.names else (slice(None),) * one_axis(x, axis) + (cut,)]
+
+    def filled(edge: Array) -> Array:
+        if edge.ndim:
+            return edge
+        shape = (
+            dict(zip(x.names, x.shape, strict=True)) | {axis: 1}
+            if x.names
+            else build.replaced(x.shape, one_axis(x, axis), 1)
+        )
+        return full(shape, edge, result_type(x, edge))
+
+    result = (
+        manipulation.concat([filled(piece) for piece in (prepend, x, append) if piece is not None], axis)
+        if n
+        else x
+    )
+    for _ in range(n):
+        later, earlier = part(result, slice(1, None)), part(result, slice(None, -1))
+        result = later != earlier if result.dtype == dtypes.bool_ else later - earlier
+    return result

@@ -1,0 +1,256 @@
+"""Sorting, searching and filtering. Those whose result's shape depends on the data only run eagerly."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from accy.array import lengths, named
+from accy.array.context import is_tracing
+from accy.array.core import Array, form_of, node_of, wrap
+from accy.array.functions import elementwise, manipulation, reductions
+from accy.array.functions.creation import asarray, full, positions
+from accy.array.lengths import Size, extent_of
+from accy.array.operation import Axis, operation
+from accy.array.promotion import converted, one_axis, result_type
+from accy.array.tracing import composite
+from accy.base import dtypes, extents
+from accy.base.errors import DTypeError, ShapeError, TracingError
+from accy.tensor import primitives as p
+
+
+def rows_at(x: Array, indices: Array, axis: int) -> Array:
+    """`take_along_axis` for indices that are in range and of the full shape. Call it while tracing."""
+    grid = [indices if other == axis else positions(indices.shape, other) for other in range(x.ndim)]
+    return wrap(p.gather(node_of(x), *map(node_of, grid), axes=tuple(range(x.ndim))))
+
+
+@operation
+def argsort(x: Array, /, axis: Axis | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """The positions that sort `x` along `axis`. It is always stable, and NaN is the greatest value."""
+    x, at = (manipulation.ravel(x), 0) if axis is None else (x, one_axis(x, axis))
+    return wrap(p.argsort(node_of(x), axis=at, descending=bool(descending)))
+
+
+@operation
+def sort(x: Array, /, axis: Axis | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """`x` sorted along `axis`. It is always stable, and NaN is the greatest value."""
+    x, at = (manipulation.ravel(x), 0) if axis is None else (x, one_axis(x, axis))
+
+    def definition(x: Array) -> Array:
+        return rows_at(x, argsort(x, at, descending=descending), at)
+
+    return composite("sort", definition, x, axis=at, descending=bool(descending))
+
+
+@operation
+def top_k(x: Array, k: Size, *, axis: Axis = -1, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` largest, or smallest, elements along `axis` in order, and their positions."""
+    at = one_axis(x, axis)
+    if k < 0 or (lengths.is_known(x.shape[at]) and k > x.shape[at]):
+        raise ShapeError(f"top_k cannot take {k} elements from axis {axis} of {x._form}")
+
+    def definition(x: Array) -> tuple[Array, Array]:
+        indices = manipulation.window(argsort(x, at, descending=largest), at, 0, k)
+        return rows_at(x, indices, at), indices
+
+    return composite("top_k", definition, x, axis=at, largest=bool(largest))
+
+
+@operation(names="own")
+def searchsorted(x1: Array, x2: Array, /, side: str = "left", sorter: Array | None = None) -> Array:
+    """Where each element of `x2` would go in the sorted vector `x1`: "left" or "right" of ties."""
+    if x1.ndim != 1 or side not in ("left", "right"):
+        raise ShapeError(
+            f"searchsorted needs a vector and 'left' or 'right', but got {x1._form} and {side!r}"
+        )
+    dtype, table = result_type(x1, x2), named.with_names(x1, None)
+    table = table if sorter is None else table[named.with_names(sorter, None)]
+
+    def precedes(a: Array, b: Array) -> Array:
+        return (a < b) | (elementwise.isnan(b) & ~elementwise.isnan(a))
+
+    def definition(table: Array, values: Array) -> Array:
+        (length,) = table.shape
+        found = full(values.shape, 0)
+        for bit in reversed(range(extents.bounds(extent_of(length))[1].bit_length())):
+            further = found + 2**bit
+            passed = wrap(p.gather(node_of(table), node_of(further - 1), axes=(0,)))
+            before = precedes(passed, values) if side == "left" else ~precedes(values, passed)
+            found = elementwise.where(before & (further <= length), further, found)
+        return found
+
+    found = composite("searchsorted", definition, converted(table, dtype), converted(x2, dtype), side=side)
+    return named.with_names(found, x2.names)
+
+
+@operation(names="own")
+def compact(
+    x: Array, mask: Array, *, size: Size | None = None, fill_value: Array | int = 0
+) -> tuple[Array, Array]:
+    """`x[mask]` padded with `fill_value`, or cut, to the length `size`; and how often the mask is true.
+
+    The mask covers the leading axes of `x`, and `size` is by default its size. A named mask has one axis.
+    """
+    if mask.dtype != dtypes.bool_:
+        raise DTypeError(f"compact needs a bool mask, but got {mask._form}")
+    if x.names or mask.names:
+        named.lengths_by_name([x, mask])
+        if mask.ndim != 1:
+            raise named.refusal("compact with a mask of several axes", [x, mask])
+        order = [*mask.names, *(name for name in x.names or () if name not in mask.names)]  # type: ignore[misc, operator]
+        values, count = compact(
+            x.unnamed(*order), named.with_names(mask, None), size=size, fill_value=fill_value
+        )
+        return manipulation.permute_dims(named.with_names(values, order), x.names), count
+    if x.shape[: mask.ndim] != mask.shape:
+        raise ShapeError(f"compact needs a mask for the leading axes, but got {named.listed([x, mask])}")
+    room = mask.size if size is None else size
+
+    def definition(rows: Array, mask: Array, fill: Array) -> tuple[Array, Array]:
+        places = reductions.cumulative_sum(mask, dtype=lengths.index_dtype(mask.size)) - 1
+        empty = node_of(full((room, *rows.shape[1:]), fill))
+        places = node_of(elementwise.where(mask, places, -1))
+        values = p.scatter(empty, node_of(rows), places, axes=(0,), combine=None, unique=True)
+        return wrap(values), reductions.sum(mask)
+
+    rows = manipulation.reshape(x, (mask.size, *x.shape[mask.ndim :]))
+    return composite("compact", definition, rows, manipulation.ravel(mask), converted(fill_value, x.dtype))
+
+
+def true_count(x: Any, function: str) -> int:
+    """How many elements of `x` are not zero, for a function whose result has that length."""
+    if is_tracing():
+        raise TracingError(
+            f"the shape of {function} depends on the elements of {form_of(x)}, which a traced function does "
+            "not know; use accy.compact, which pads its result to a fixed size"
+        )
+    return int(reductions.count_nonzero(x))
+
+
+def nonzero(x: Any, /) -> tuple[Array, ...]:
+    """For each axis, the positions of the elements that are not zero."""
+    return _nonzero(x, true_count(x, "nonzero"))
+
+
+@operation
+def _nonzero(x: Array, count: Size) -> tuple[Array, ...]:
+    if not x.ndim:
+        raise ShapeError(f"nonzero needs at least one axis, but got {x._form}")
+    flat, _ = compact(
+        manipulation.count_to(x.size), manipulation.ravel(converted(x, dtypes.bool_)), size=count
+    )
+    return unravel_index(flat, x.shape)
+
+
+def unravel_index(indices: Any, shape: tuple[Size, ...]) -> tuple[Array, ...]:
+    """For each axis of `shape`, the coordinates of the elements at the row-major positions `indices`."""
+    rest, coordinates = asarray(indices), []
+    for length in reversed(shape[1:]):
+        rest, coordinate = rest // length, rest % length
+        coordinates.append(coordinate)
+    return rest, *reversed(coordinates)
+
+
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """`x1` where `condition` holds and `x2` elsewhere; with neither, `nonzero(condition)`."""
+    if (x1 is None) != (x2 is None):
+        raise DTypeError("where needs both x1 and x2, or neither")
+    return nonzero(condition) if x1 is None else elementwise.where(condition, x1, x2)
+
+
+# Sets
+
+
+class UniqueAll(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCounts(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverse(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+@operation
+def _sorted_runs(x: Array) -> tuple[Array, Array, Array]:
+    """The order of the elements, the elements in that order, and where a new value starts among them."""
+    flat = manipulation.ravel(x)
+    order = argsort(flat)
+    ordered = manipulation.along(flat, 0, order)
+    return order, ordered, (ordered != manipulation.roll(ordered, 1)) | (positions(flat.shape, 0) == 0)
+
+
+@operation
+def _describe_runs(order: Array, ordered: Array, starts: Array, count: Size) -> tuple[Array, ...]:
+    firsts, _ = compact(manipulation.count_to(starts.size), starts, size=count)
+    runs = node_of(reductions.cumulative_sum(starts) - 1)
+    inverse = wrap(p.scatter(runs, runs, node_of(order), axes=(0,), combine=None, unique=True))
+    values, indices = (manipulation.along(x, 0, firsts) for x in (ordered, order))
+    return values, indices, inverse, reductions.diff(firsts, append=starts.size)
+
+
+def unique_all(x: Any, /) -> UniqueAll:
+    """The distinct values in order, where each first occurs, which of them each element is, and their counts.
+
+    Every NaN is distinct.
+    """
+    order, ordered, starts = _sorted_runs(x)
+    values, indices, inverse, counts = _describe_runs(order, ordered, starts, true_count(starts, "unique"))
+    return UniqueAll(values, indices, manipulation.reshape(inverse, form_of(x).shape), counts)
+
+
+def unique_counts(x: Any, /) -> UniqueCounts:
+    """The distinct values in order, and how often each occurs."""
+    found = unique_all(x)
+    return UniqueCounts(found.values, found.counts)
+
+
+def unique_inverse(x: Any, /) -> UniqueInverse:
+    """The distinct values in order, and which of them each element is."""
+    found = unique_all(x)
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+def unique_values(x: Any, /) -> Array:
+    """The distinct values in order."""
+    _, ordered, starts = _sorted_runs(x)
+    return compact(ordered, starts, size=true_count(starts, "unique"))[0]
+
+
+def unique(
+    x: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+) -> Any:
+    """NumPy's way to ask for some of `unique_all`."""
+    wanted = (True, return_index, return_inverse, return_counts)
+    if not any(wanted[1:]):
+        return unique_values(x)
+    return tuple(part for part, keep in zip(unique_all(x), wanted, strict=True) if keep)
+
+
+@operation
+def isin(x: Array, candidates: Array, /) -> Array:
+    """Whether each element of `x` is among the `candidates`."""
+    table = sort(candidates, None)
+    return (searchsorted(table, x, "right") > searchsorted(table, x)) & ~elementwise.isnan(x)
+
+
+@operation
+def median(x: Array, /, axis: Axis | None = None, *, keepdims: bool = False) -> Array:
+    """The middle element along `axis`, or the mean of the middle two. NaN if there is one."""
+    ordered, at = sort(x, axis), 0 if axis is None else one_axis(x, axis)
+    length = ordered.shape[at]
+    if length == 0:
+        return reductions.mean(x, axis, keepdims=keepdims)
+    middle = reductions.mean(manipulation.window(ordered, at, (length - 1) // 2, 2 - length % 2), at)
+    result = elementwise.where(reductions.any(elementwise.isnan(x), axis), math.nan, middle)
+    return (
+        manipulation.expand_dims(result, tuple(range(x.ndim)) if axis is None else at) if keepdims else result
+    )

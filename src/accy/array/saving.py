@@ -1,0 +1,157 @@
+"""Pytrees in safetensors files. Each array is stored under its path, and the containers as JSON."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accy.array import pytree
+from accy.array.context import as_dtype
+from accy.array.core import Array, from_numpy, to_host
+from accy.array.functions.manipulation import permute_dims
+from accy.array.tracing import require_operand
+from accy.base.errors import DTypeError, FileError, ShapeError
+
+_OUTLINE = "accy.tree"
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes `tree` to a safetensors file, which appears whole or not at all."""
+    from safetensors.numpy import save_file
+
+    arrays: dict[str, np.ndarray] = {}
+    outline = json.dumps(_outline(tree, (), arrays))
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("xb"):  # A folder that is missing or read-only raises its own OSError here.
+            save_file(arrays, partial, metadata={_OUTLINE: outline})
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _key(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def _outline(tree: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Describes `tree` for JSON, and adds its arrays to `arrays`."""
+    children, structure = pytree.flatten(tree, is_leaf=lambda x: x is not tree)
+    if tree is None or type(tree) in (bool, int, float, str):
+        return {"value": tree}
+    if structure.is_leaf():
+        require_operand(tree, "a saved tree must hold arrays, numbers or strings")
+        key = _key(path)
+        while key in arrays or key == "__metadata__":  # Different paths can spell the same.
+            key += "'"
+        arrays[key] = np.asarray(to_host(tree), order="C")
+        return {"array": key, "names": getattr(tree, "names", None) if isinstance(tree, Array) else None}
+    items = {
+        key: _outline(x, (*path, key), arrays) for key, x in zip(structure.entries(), children, strict=True)
+    }
+    kind = type(tree)
+    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+    meta = pytree.registered[name][2] if name in pytree.registered else ()
+    return {
+        "type": name,
+        "fields": getattr(tree, "_fields", None),
+        "items": [[_plain(key), items[key]] for key in (tree if isinstance(tree, dict) else items)],
+        "meta": {field: _plain(getattr(tree, field)) for field in meta},
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A static value for JSON. One that JSON cannot hold is marked with its text."""
+    if type(value) is tuple:
+        return list(map(_plain, value))
+    return value if value is None or type(value) in (bool, int, float, str) else {"text": str(value)}
+
+
+def _static(value: Any) -> Any:
+    if isinstance(value, dict):
+        raise FileError(f"the file only has the text of the static value {value['text']}; pass `like=`")
+    return tuple(map(_static, value)) if isinstance(value, list) else value
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Reads a tree from a safetensors file, onto the default device. No code in the file is ever run.
+
+    With `like`, the result has that tree's containers and devices, and the file must match its shapes and
+    dtypes. A file that another library wrote gives a flat dict.
+    """
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            text = (file.metadata() or {}).get(_OUTLINE)
+        flat = {"type": "dict", "items": [[key, {"array": key}] for key in arrays]}
+        outline = json.loads(text) if text else flat
+        return _rebuilt(outline, arrays) if like is None else _matched(outline, arrays, like, flat=not text)
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
+        raise FileError(f"{path} is not a whole safetensors file of arrays: {error}") from None
+
+
+def _leaf(outline: dict[str, Any], arrays: dict[str, np.ndarray], device: Any = None) -> Any:
+    if "value" in outline:
+        return outline["value"]
+    values, names = arrays[outline["array"]], outline.get("names")
+    return from_numpy(values.view(as_dtype(values.dtype)), device, names and tuple(names))
+
+
+def _rebuilt(outline: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
+    if "type" not in outline:
+        return _leaf(outline, arrays)
+    name, items = outline["type"], {_static(key): _rebuilt(x, arrays) for key, x in outline["items"]}
+    if name.startswith("accy."):  # accy's own dataclasses are registered when their package is imported.
+        importlib.import_module(".".join(name.split(".")[:2]))
+    if name in pytree.registered:
+        return pytree.registered[name][0](**items, **{key: _static(x) for key, x in outline["meta"].items()})
+    if outline.get("fields"):
+        return collections.namedtuple(name.rpartition(".")[2], outline["fields"])(*items.values())  # type: ignore[misc]
+    if name in ("dict", "collections.OrderedDict", "collections.defaultdict"):
+        return items
+    if name not in ("list", "tuple"):
+        raise FileError(f"the file holds a {name}, which is not registered; import it first, or pass `like=`")
+    return list(items.values()) if name == "list" else tuple(items.values())
+
+
+def _matched(outline: dict[str, Any], arrays: dict[str, np.ndarray], like: Any, flat: bool) -> Any:
+    def leaves(node: dict[str, Any], path: tuple[str, ...]) -> Any:
+        if "type" not in node:
+            yield from [(path, node)] * (node != {"value": None})
+        for key, child in node.get("items", ()):
+            yield from leaves(child, (*path, str(key)))
+
+    stored = dict(leaves(outline, ()))
+
+    def read(path: tuple[Any, ...], model: Any) -> Any:
+        node = stored.pop((_key(path),) if flat else tuple(str(_plain(key)) for key in path), None)
+        if node is None:
+            raise FileError(f"`like` has {_key(path)!r}, but the file does not")
+        x = _leaf(node, arrays, model.device if isinstance(model, Array) else None)
+        if not isinstance(x, Array) or not hasattr(model, "shape"):
+            return x
+        names = getattr(model, "names", None)
+        x = permute_dims(x, names) if names and set(names) == set(x.names or ()) else x
+        if (x.dtype, x.shape, x.names) != (model.dtype, model.shape, names):
+            error = DTypeError if x.dtype != model.dtype else ShapeError
+            raise error(
+                f"the file has {x._form} at {_key(path)!r}, but `like` has {model.dtype}{list(model.shape)}"
+            )
+        return x
+
+    tree = pytree.map_with_path(read, like)
+    if stored:
+        raise FileError(f"the file has {_key(next(iter(stored)))!r}, but `like` does not")
+    return tree
