@@ -1,5 +1,10 @@
+import shutil
+import subprocess
+
+import numpy as np
 import pytest
 
+import accy
 from accy.backends import get_device
 from accy.base.errors import DeviceError
 
@@ -21,3 +26,68 @@ def device(request):
     except DeviceError as error:
         pytest.skip(f"needs {request.param}: {error.args[0]}")
     return request.param
+
+
+@pytest.fixture
+def matches(device):
+    """Checks a function of random float32 arrays of the given shapes against its `meaning` in NumPy.
+
+    The value is compared in float64, and each operand's gradient with a central difference.
+    """
+
+    def check(function, meaning, *shapes):
+        rng = np.random.default_rng(0)
+        arrays = [rng.normal(size=shape).astype(np.float32).astype(float) for shape in shapes]
+        expected = meaning(*arrays)
+        cotangent = rng.normal(size=expected.shape).astype(np.float32)
+
+        def both(*operands):
+            value, backward = accy.vjp(function, *operands)
+            return value, backward(cotangent)
+
+        value, gradients = accy.jit(both)(*(accy.asarray(x, accy.float32, device) for x in arrays))
+        assert (value.shape, value.dtype) == (expected.shape, accy.float32)
+        np.testing.assert_allclose(value, expected, rtol=1e-5, atol=1e-5)
+        for at, gradient in enumerate(gradients):
+            step = 1e-6 * rng.normal(size=gradient.shape)
+            up, down = (meaning(*arrays[:at], arrays[at] + way, *arrays[at + 1 :]) for way in (step, -step))
+            terms = np.asarray(gradient) * step
+            assert np.sum((up - down) / 2 * cotangent) == pytest.approx(
+                terms.sum(), abs=1e-5 * abs(terms).sum()
+            )
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def card():
+    """The cuda Device."""
+    try:
+        return get_device("cuda")
+    except DeviceError as error:
+        pytest.skip(f"needs cuda: {error.args[0]}")
+
+
+@pytest.fixture
+def assemble(tmp_path):
+    """Emits a Kernel's PTX for an architecture, and gives it. Where there is a `ptxas`, that must accept it."""
+    from accy.backends.cuda.emitter import emit
+
+    def check(kernel, architecture):
+        ptx = emit(kernel, architecture).ptx().decode()
+        assert f".target {architecture.processor}" in ptx
+        if ptxas := shutil.which("ptxas"):
+            command = [
+                ptxas,
+                "-arch",
+                architecture.processor,
+                "-o",
+                tmp_path / "cubin",
+                tmp_path / "kernel.ptx",
+            ]
+            (tmp_path / "kernel.ptx").write_text(ptx)
+            finished = subprocess.run(command, capture_output=True, text=True)
+            assert (finished.returncode, finished.stderr) == (0, "")
+        return ptx
+
+    return check

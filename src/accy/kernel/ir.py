@@ -109,6 +109,7 @@ OPS: dict[str, Signature] = {
         if row.native
     },
     "fma": Signature("VVV", "a*b + c; rounded once if the target has the feature", lanewise=True),
+    "scale": Signature("VV", "optional: a * 2**floor(b), rounded once", lanewise=True),
     "select": Signature("VVV", "the second operand where the first holds, else the third", lanewise=True),
     "convert": Signature("V", "to the result's dtype; floats saturate to integers", lanewise=True),
     "bitcast": Signature("V", "the same bits as the result's dtype", lanewise=True),
@@ -134,6 +135,22 @@ OPS: dict[str, Signature] = {
     "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
+    "set_condition": Signature("VV", "steers the CUDA graph node with this handle", pure=False),
+    # The ops of optional features, which `accy.kernel.matrix` explains.
+    "subgroup_barrier": Signature("", "a barrier for one subgroup", pure=False),
+    "copy_async": Signature("AAV", "starts to copy `count` elements, or to write zeros", pure=False),
+    "commit_copies": Signature("", "closes the thread's group of copies", pure=False),
+    "await_copies": Signature("", "waits for all but the latest `pending` groups", pure=False),
+    "load_fragments": Signature("A", "a warp's four 8 by 8 matrices, maybe `transposed`", pure=False),
+    "warp_product": Signature("VVV", "a*b + c on a warp's fragments", pure=False),
+    "map_tiles": Signature("AVVVVV", "describes an array's tiles of `rows` rows", pure=False),
+    "open_gate": Signature("A", "readies a gate whose phases take `arrivals`", pure=False),
+    "arrive": Signature("A", "counts one arrival at a gate", pure=False),
+    "await_phase": Signature("AV", "waits for a gate's phase of this parity to end", pure=False),
+    "copy_tile": Signature("AAVVVV", "starts to copy a tile of `rows` rows, then arrives", pure=False),
+    "warpgroup_product": Signature("AAAV", "starts a product of swizzled tiles", pure=False),
+    "await_products": Signature("A", "waits for all but the latest `pending` products", pure=False),
+    "keep_registers": Signature("", "a hint: each thread of the warpgroup needs `count`", pure=False),
 }
 
 

@@ -168,7 +168,7 @@ class Emitter:
         type_ = Type(stored_type(memory.dtype), ir.lanes_of(op.results[0]))
         text = f"load {type_}, {pointer}, align {self.alignment(address)}"
         if mask and not self._in_registers(address, type_.lanes):
-            value = self._masked("load", type_, pointer, self.alignment(address), self.value(mask[0]))
+            value = self.masked("load", type_, pointer, self.alignment(address), self.value(mask[0]))
         elif memory.writable:
             value = code.effect(type_, text)
         else:
@@ -181,7 +181,7 @@ class Emitter:
         code, pointer, alignment = self.code, self.pointer(address), self.alignment(address)
         value = self.stored(x, op.attributes["lanes"])
         if mask and not self._in_registers(address, value.type.lanes):
-            self._masked("store", value.type, pointer, alignment, self.value(mask[0]), value)
+            self.masked("store", value.type, pointer, alignment, self.value(mask[0]), value)
             return
         if mask:
             old = code.effect(value.type, f"load {value.type}, {pointer}, align {alignment}")
@@ -192,15 +192,15 @@ class Emitter:
         (address, *mask), lanes, dtype = op.operands, ir.lanes_of(op.results[0]), ir.dtype_of(op.results[0])
         active = self.value(mask[0] if mask else Constant(dtypes.bool_, True), lanes)
         type_ = Type(stored_type(dtype), lanes)
-        return self.loaded(self._masked("gather", type_, self.value(address), dtype.itemsize, active), dtype)
+        return self.loaded(self.masked("gather", type_, self.value(address), dtype.itemsize, active), dtype)
 
     def op_scatter(self, op: Op) -> None:
         (address, x, *mask), lanes = op.operands, op.attributes["lanes"]
         active = self.value(mask[0] if mask else Constant(dtypes.bool_, True), lanes)
         value, pointers = self.stored(x, lanes), self.code.splat(self.value(address), lanes)
-        self._masked("scatter", value.type, pointers, ir.dtype_of(x).itemsize, active, value)
+        self.masked("scatter", value.type, pointers, ir.dtype_of(x).itemsize, active, value)
 
-    def _masked(self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None) -> Value:
+    def masked(self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None) -> Value:
         name = f"llvm.masked.{kind}.{type_.mangled}.{pointer.type.mangled}"
         arguments = (pointer, constant(I32, alignment), mask)
         if value is None:

@@ -13,7 +13,7 @@ from accy.base.errors import KernelError
 from accy.base.extents import Expr
 from accy.kernel import ir
 from accy.kernel.hardware import Target
-from accy.kernel.simulator.lockstep import Lockstep
+from accy.kernel.simulator.matrix import MatrixLockstep
 from accy.kernel.simulator.memory import Cells
 from accy.kernel.verify import verify
 
@@ -61,7 +61,7 @@ def simulate(
     step = _blocks_at_once(kernel)
     with np.errstate(all="ignore"):
         for first in range(0, blocks, step):
-            Lockstep(kernel, target, buffers, symbols, range(first, min(first + step, blocks))).block(
+            MatrixLockstep(kernel, target, buffers, symbols, range(first, min(first + step, blocks))).block(
                 kernel.body
             )
 

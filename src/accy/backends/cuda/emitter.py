@@ -1,0 +1,200 @@
+"""A Kernel as PTX: the shared LLVM emitter, with a GPU's threads, address spaces and calling convention."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from accy.backends.cuda.architecture import Architecture
+from accy.backends.cuda.assembly import GLOBAL, SHARED, assembly, lanes
+from accy.backends.cuda.matrix import MatrixOps
+from accy.backends.llvm.arithmetic import Arithmetic, stored_type
+from accy.backends.llvm.code import I32, I64, VOID, Type, Value, constant
+from accy.backends.llvm.machine import Machine
+from accy.base import dtypes
+from accy.base.dtypes import DType
+from accy.base.errors import KernelError
+from accy.kernel import ir
+from accy.kernel.ir import Address, Kernel, Memory, Op
+from accy.kernel.vectorize import vectorize
+
+# Swizzled tiles repeat every this many bytes, and must start where their pattern does.
+_SHARED_ALIGNMENT = 1024
+
+# A kernel with this much shared memory works on tiles, and wants registers. It gets as many as leave room
+# for this many threads on a multiprocessor, or for the blocks that shared memory allows if that is fewer.
+_TILED_BYTES, _TILED_THREADS = 16 * 1024, 512
+
+# A parameter's word, or what it points to if it is odd. With no branch, all the loads are in flight at once.
+_RESOLVE = """{ .reg .pred odd; .reg .b64 bit;
+    and.b64 bit, $1, 1; setp.ne.b64 odd, bit, 0; mov.b64 $0, $1; @odd ld.global.b64 $0, [$1+-1]; }"""
+
+
+@dataclass(frozen=True)
+class Module:
+    """One kernel in LLVM's text. Equal kernels give equal modules."""
+
+    architecture: Architecture
+    name: str
+    text: str
+    threads: int
+    shared_bytes: int
+    scratch_bytes: int
+    """Global memory that each block needs. If there is any, its address is one more parameter."""
+
+    def ptx(self) -> bytes:
+        processor, version = self.architecture.processor, self.architecture.ptx
+        return Machine("nvptx64-nvidia-cuda", processor, f"+ptx{version}", assembly=True).compile(self.text)
+
+
+def emit(kernel: Kernel, architecture: Architecture) -> Module:
+    return _PtxEmitter(architecture).module(vectorize(kernel))
+
+
+class _PtxArithmetic(Arithmetic):
+    def narrow_to_half(self, x: Value, dtype: DType) -> Value:
+        if dtype == dtypes.bfloat16:
+            return self.code.cast("bitcast", self.code.cast("fptrunc", x, "bfloat"), "i16")
+        return super().narrow_to_half(x, dtype)
+
+
+class _PtxEmitter(MatrixOps):
+    arithmetic_class = _PtxArithmetic
+    buffer_alignment = 16
+    atomic_ordering = 'syncscope("device") monotonic'
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture.target)
+        self.architecture = architecture
+
+    def module(self, kernel: Kernel) -> Module:
+        code = self.code
+        words = [Value(I64, f"%word{i}") for i in range(len(kernel.buffers) + len(kernel.symbols))]
+        self.block_number, self.thread_number = self.special("ctaid.x"), self.special("tid.x")
+        self.indices.bind(kernel.block, self.block_number)
+        self.indices.bind(kernel.thread, self.thread_number)
+        addresses = [self.resolved(word) for word in words[: len(kernel.buffers)]]
+        if self.architecture.starts_early:
+            self.await_earlier_kernels()
+            # Read-only loads can be moved above the wait, unless their addresses seem to come from after it.
+            addresses = [self.resolved(address) for address in addresses]
+        for memory, address in zip(kernel.buffers, addresses, strict=True):
+            self.memories[memory] = code.cast("inttoptr", address, GLOBAL.element)
+        for symbol, word in zip(kernel.symbols, words[len(kernel.buffers) :], strict=True):
+            self.indices.bind(symbol, code.binary("ashr", self.resolved(word), 1))
+        shared_bytes = self.place(kernel)
+        self.block(kernel.body)
+        code.line("ret void")
+
+        name = "accy_" + "".join(c if c.isascii() and c.isalnum() else "_" for c in kernel.name)
+        parameters = ", ".join(map(str, words + [self.scratch] * bool(self.scratch_bytes)))
+        header = f'define ptx_kernel void @{name}({parameters}) convergent "nvvm.reqntid"="{kernel.threads}"'
+        if shared_bytes >= _TILED_BYTES:
+            blocks = min(self.target.shared_bytes // shared_bytes, _TILED_THREADS // kernel.threads)
+            header += f' "nvvm.minctasm"="{max(1, blocks)}"'
+        return Module(
+            self.architecture, name, code.function(header), kernel.threads, shared_bytes, self.scratch_bytes
+        )
+
+    def special(self, register: str) -> Value:
+        return self.code.call(f"llvm.nvvm.read.ptx.sreg.{register}", I32)
+
+    def resolved(self, word: Value) -> Value:
+        return assembly(self.code, I64, _RESOLVE, word)
+
+    def await_earlier_kernels(self) -> None:
+        """The next kernel may get as far as its own wait while this one runs, which hides its launch."""
+        assembly(self.code, VOID, "griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+    def place(self, kernel: Kernel) -> int:
+        """Lays out shared memory, the most aligned first, and gives its size."""
+
+        def size(memory: Memory) -> int:
+            assert isinstance(memory.size, int)
+            return 16 * math.ceil(memory.size * memory.dtype.itemsize / 16)
+
+        self.code.declarations[
+            f"@tiles = external addrspace(3) global [0 x i8], align {_SHARED_ALIGNMENT}"
+        ] = None
+        total = 0
+        for memory in sorted(
+            [*kernel.shared, self.reserve_maps(kernel)],
+            key=lambda memory: -math.gcd(size(memory), _SHARED_ALIGNMENT),
+        ):
+            self.memories[memory] = self.code.offset(Value(SHARED, "@tiles"), "i8", total)
+            total += size(memory)
+        if total > self.target.shared_bytes:
+            limit = self.target.shared_bytes
+            raise KernelError(f"{kernel.name} needs {total} bytes of shared memory, but the card has {limit}")
+        return total
+
+    def op_barrier(self, op: Op) -> None:
+        self.code.call("llvm.nvvm.barrier.cta.sync.aligned.all", VOID, constant(I32, 0), pure=False)
+
+    def op_shuffle(self, op: Op) -> Value:
+        """The hardware moves 32 bits at a time."""
+        code, (x, source) = self.code, map(self.value, op.operands)
+
+        def moved(word: Value) -> Value:
+            everyone, last = constant(I32, -1), constant(I32, 31)
+            arguments = everyone, code.resize(word, "i32", signed=False), source, last
+            return code.call("llvm.nvvm.shfl.sync.idx.i32", I32, *arguments, pure=False)
+
+        width = 1 if x.type.element == "i1" else 8 * ir.dtype_of(op.operands[0]).itemsize
+        bits = code.cast("bitcast", x, f"i{width}")
+        result = code.resize(moved(bits), bits.type.element, signed=False)
+        if width == 64:
+            high = code.resize(moved(code.binary("lshr", bits, 32)), "i64")
+            result = code.binary("or", result, code.binary("shl", high, 32))
+        return code.cast("bitcast", result, x.type.element)
+
+    def op_gather(self, op: Op) -> Value:
+        """As ordinary loads, which can use the read-only cache and be moved ahead of stores."""
+        address, *mask = op.operands
+        assert isinstance(address, Address)
+        if mask or address.memory.writable:
+            return super().op_gather(op)
+        code, dtype, width = self.code, address.memory.dtype, ir.lanes_of(op.results[0])
+        each, type_ = lanes(code, code.splat(self.pointer(address), width)), Type(stored_type(dtype))
+        loads = [code.pure(type_, f"load {type_}, {p}, !invariant.load !{{}}", p, reads=True) for p in each]
+        return self.loaded(code.pack(loads, width), dtype)
+
+    def masked(
+        self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None
+    ) -> Value:
+        """Lane by lane: LLVM's masked loads for this target read the lanes that are off, or abort."""
+        code, element, results = self.code, Type(type_.element), []
+        pointers = lanes(code, pointer)
+        if len(pointers) < type_.lanes:
+            pointers = [
+                code.offset(pointer, type_.element, lane * (kind in ("load", "store")))
+                for lane in range(type_.lanes)
+            ]
+        for lane, (active, at) in enumerate(
+            zip(lanes(code, code.splat(mask, type_.lanes)), pointers, strict=True)
+        ):
+            if value:
+                code.branch(active, functools.partial(code.store, lanes(code, value)[lane], at))
+                continue
+            result = code.variable(element)
+            code.store(Value(element, "zeroinitializer"), result)
+            code.branch(active, lambda at=at, result=result: code.store(code.load(element, at), result))  # type: ignore[misc]
+            results.append(code.load(element, result))
+        return (
+            code.pack(results, type_.lanes)
+            if len(results) > 1
+            else results[0]
+            if results
+            else Value(VOID, "")
+        )
+
+    def op_prefetch(self, op: Op) -> None:
+        address = op.operands[0]
+        if isinstance(address, Address) and address.memory.space == "global":
+            assembly(self.code, VOID, "prefetch.global.L2 [$0];", self.pointer(address))
+
+    def op_set_condition(self, op: Op) -> None:
+        handle, value = map(self.value, op.operands)
+        truth = self.code.resize(value, "i32", signed=False)
+        self.code.call("cudaGraphSetConditional", VOID, handle, truth, pure=False)

@@ -1,0 +1,110 @@
+"""A plan's launches at one set of extents and addresses, as the words that the kernels take.
+
+Every parameter of a kernel is a 64-bit word: a buffer's address, or twice a symbol's value. An odd word
+is instead one more than the address at which the real word is stored. That lets one compiled kernel be
+launched directly, with its values, and from a graph, where values that change are read from a table.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from accy.backends.cuda.driver import checked, cuda, filled
+from accy.backends.cuda.memory import Memory
+from accy.backends.cuda.modules import Function
+from accy.backends.plan import Launch, Plan, Slot
+from accy.base import extents
+from accy.base.extents import Expr, Extent
+from accy.kernel.ir import Kernel
+
+WORD = 8
+FLAG_BYTES = 4
+
+
+class Entry(NamedTuple):
+    """Stands for an address that each call gives anew: the arguments are numbered first, then the outputs."""
+
+    number: int
+
+
+def entry(plan: Plan, slot: Slot) -> int:
+    assert isinstance(slot.at, int)
+    return slot.at + (plan.arguments if slot.kind == "output" else 0)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What stays the same among the calls of a plan that have equal extents."""
+
+    plan: Plan
+    functions: Mapping[Kernel, Function]
+    values: Mapping[Expr, Extent]
+    constants: Sequence[int]
+    flags: int
+    arena: int
+
+    def evaluate(self, e: Extent) -> int:
+        value = extents.substitute(e, self.values)
+        assert isinstance(value, int), f"{e} must be known before the launch"
+        return value
+
+    def word(self, slot: Slot) -> int | Entry:
+        match slot.kind:
+            case "arena":
+                return self.arena + self.evaluate(slot.at)
+            case "constant":
+                return self.constants[self.evaluate(slot.at)]
+            case "flag":
+                return self.flags + FLAG_BYTES * self.evaluate(slot.at)
+        return Entry(entry(self.plan, slot))
+
+    def words(self, launch: Launch, counters: Mapping[Expr, int]) -> list[int | Entry]:
+        """`counters` has the words of the enclosing Repeats' counters."""
+        symbols = (counters[s] if s in counters else 2 * self.evaluate(s) for s in launch.kernel.symbols)
+        return [*map(self.word, launch.buffers), *symbols]
+
+
+class Parameters:
+    """Words in host memory, behind the array of pointers by which the driver takes them."""
+
+    def __init__(self, function: Function, blocks: int, words: Sequence[int], memory: Memory) -> None:
+        if function.scratch_bytes:
+            self.scratch = memory.allocate(blocks * function.scratch_bytes)
+            words = [*words, self.scratch.address]
+        self.words = (ctypes.c_uint64 * len(words))(*words)
+        first = ctypes.addressof(self.words)
+        self._pointers = (ctypes.c_void_p * len(words))(*range(first, first + WORD * len(words), WORD))
+        self.address = ctypes.addressof(self._pointers)
+
+
+def with_geometry(struct: Any, function: Function, blocks: int) -> Any:
+    """Fills the fields that a direct launch and a graph's kernel node have in common."""
+    filled(struct, gridDimX=blocks, gridDimY=1, gridDimZ=1, sharedMemBytes=function.shared_bytes)
+    return filled(struct, blockDimX=function.threads, blockDimY=1, blockDimZ=1)
+
+
+class DirectLaunch:
+    """One kernel with everything packed but the call's own addresses. Use it inside the context."""
+
+    def __init__(self, function: Function, blocks: int, words: Sequence[int | Entry], memory: Memory) -> None:
+        self._function = function.handle
+        self._entries = [(at, word.number) for at, word in enumerate(words) if isinstance(word, Entry)]
+        fixed = [0 if isinstance(word, Entry) else word for word in words]
+        self._parameters = Parameters(function, blocks, fixed, memory)
+        self._config = with_geometry(cuda.CUlaunchConfig(), function, blocks)
+        self._config.hStream = memory.context.stream
+        if function.starts_early:
+            early = cuda.CUlaunchAttribute()
+            early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            filled(self._config, attrs=[early], numAttrs=1)
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        parameters = self._parameters
+        words = parameters.words
+        for at, number in self._entries:
+            words[at] = addresses[number]
+        checked(cuda.cuLaunchKernelEx(self._config, self._function, parameters.address, 0))

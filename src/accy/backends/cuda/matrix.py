@@ -1,0 +1,192 @@
+"""The PTX of the ops in `accy.kernel.matrix`."""
+
+from accy.backends.cuda.assembly import assembly, lanes, registers
+from accy.backends.llvm.arithmetic import element_type
+from accy.backends.llvm.code import I32, I64, VOID, Type, Value, constant
+from accy.backends.llvm.emitter import Emitter
+from accy.base import dtypes
+from accy.kernel import ir
+from accy.kernel.ir import Address, Op
+from accy.kernel.matrix import TILE_WIDTH, WARP
+
+_NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}
+_ROW_BYTES = 2 * TILE_WIDTH
+_MAP_BYTES = 128
+
+
+class MatrixOps(Emitter):
+    block_number: Value
+    thread_number: Value
+    scratch = Value(I64, "%scratch")
+
+    def reserve_maps(self, kernel: ir.Kernel) -> ir.Memory:
+        """A block's tile maps take `scratch_bytes` of global memory, and as much of shared for drafts."""
+        self.maps = [op for op in ir.walk(kernel.body) if isinstance(op, Op) and op.name == "map_tiles"]
+        self.scratch_bytes = _MAP_BYTES * len(self.maps)
+        self.drafts = ir.Memory("shared", dtypes.uint8, self.scratch_bytes)
+        return self.drafts
+
+    def run(self, text: str, *operands: Value) -> None:
+        assembly(self.code, VOID, text, *operands)
+
+    def word(self, x: ir.Operand) -> Value:
+        return self.code.resize(self.value(x), "i32", signed=False)
+
+    def reinterpreted(self, x: Value, type_: Type) -> Value:
+        return self.code.pure(type_, f"bitcast {x} to {type_}", x)
+
+    # Copies by threads
+
+    def op_copy_async(self, op: Op) -> None:
+        to, source, present = map(self.value, op.operands)
+        size = op.attributes["count"] * ir.dtype_of(op.operands[0]).itemsize
+        cache = "cg" if size == 16 else "ca"  # Only the widest copies can bypass the L1 cache.
+        read = self.code.select(present, size, constant(I32, 0))
+        self.run(f"cp.async.{cache}.shared.global [$0], [$1], {size}, $2;", to, source, read)
+
+    def op_commit_copies(self, op: Op) -> None:
+        self.run("cp.async.commit_group;")
+
+    def op_await_copies(self, op: Op) -> None:
+        self.run(f"cp.async.wait_group {op.attributes['pending']};")
+
+    # Products by warps
+
+    def op_subgroup_barrier(self, op: Op) -> None:
+        self.run("bar.warp.sync -1;")
+
+    def op_load_fragments(self, op: Op) -> Value:
+        order = ".trans" if op.attributes["transposed"] else ""
+        text = f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {registers(0, 4)}, [$4];"
+        words = assembly(self.code, Type("i32", 4), text, self.value(op.operands[0]))
+        return self.reinterpreted(words, Type(element_type(ir.dtype_of(op.results[0])), 8))
+
+    def op_warp_product(self, op: Op) -> Value:
+        code, dtype, (a, b, sums) = self.code, ir.dtype_of(op.operands[0]), map(self.value, op.operands)
+
+        def words(x: Value) -> Value:
+            if dtype in dtypes.HALVES:
+                return self.reinterpreted(x, Type("i32", x.type.lanes // 2))
+            return code.pack(
+                [code.call("llvm.nvvm.f2tf32.rna", I32, y) for y in lanes(code, x)], x.type.lanes
+            )
+
+        shape = f"m16n8k{32 // dtype.itemsize}.row.col.f32.{_NAMES[dtype]}.{_NAMES[dtype]}.f32"
+        operands = ", ".join([registers(0, 4), registers(4, 4), registers(8, 2), registers(10, 4)])
+        return assembly(code, sums.type, f"mma.sync.aligned.{shape} {operands};", words(a), words(b), sums)
+
+    # Copies by the copy engine
+
+    def op_map_tiles(self, op: Op) -> Value:
+        """The map is made on the card, so its addresses and lengths reach it as any kernel's do."""
+        code, (start, *shape, matrix_stride, row_stride) = self.code, op.operands
+        number = self.maps.index(op)
+        draft = code.offset(self.memories[self.drafts], "i8", number * _MAP_BYTES)
+        first = code.binary("mul", code.resize(self.block_number, "i64"), self.scratch_bytes)
+        handle = code.binary("add", code.binary("add", self.scratch, first), number * _MAP_BYTES)
+
+        def replace(field: str, x: Value | int, axis: int | None = None) -> None:
+            wide = field in ("global_address", "global_stride")
+            place = "" if axis is None else f"{axis}, "
+            head = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{64 if wide else 32} [$0], {place}"
+            self.run(f"{head}{x};", draft) if isinstance(x, int) else self.run(f"{head}$1;", draft, x)
+
+        def fill() -> None:
+            for piece in range(0, _MAP_BYTES, 16):
+                self.run(f"st.shared.v2.b64 [$0+{piece}], {{0, 0}};", draft)
+            replace("global_address", self.value(start))
+            for field, code_number in {
+                "rank": 2,
+                "elemtype": 1,
+                "swizzle_mode": 3,
+            }.items():  # 3-D, u16, 128 B
+                replace(field, code_number)
+            for axis, box in enumerate((TILE_WIDTH, op.attributes["rows"], 1)):
+                replace("box_dim", box, axis)
+                replace("global_dim", self.word(shape[-1 - axis]), axis)
+                replace("element_stride", 1, axis)
+            for axis, stride in enumerate((row_stride, matrix_stride)):
+                replace("global_stride", code.binary("mul", self.value(stride), 2), axis)
+
+        code.branch(code.binary("icmp eq", code.binary("and", self.thread_number, WARP - 1), 0), fill)
+        # Some assemblers drop part of the acquiring fence unless a bulk wait follows it.
+        self.run(
+            f"""bar.warp.sync -1;
+            tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned
+                [$0], [$1], {_MAP_BYTES};
+            fence.proxy.tensormap::generic.acquire.gpu [$0], {_MAP_BYTES};
+            cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;""",
+            handle,
+            draft,
+        )
+        return handle
+
+    def op_open_gate(self, op: Op) -> None:
+        text = (
+            f"mbarrier.init.shared::cta.b64 [$0], {op.attributes['arrivals']}; fence.proxy.async.shared::cta;"
+        )
+        self.run(text, self.value(op.operands[0]))
+
+    def op_arrive(self, op: Op) -> None:
+        self.run("mbarrier.arrive.shared::cta.b64 _, [$0];", self.value(op.operands[0]))
+
+    def op_await_phase(self, op: Op) -> None:
+        text = """{ .reg .pred over; again:
+            mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1; @!over bra again; }"""
+        self.run(text, *map(self.value, op.operands))
+
+    def op_copy_tile(self, op: Op) -> None:
+        text = f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {op.attributes["rows"] * _ROW_BYTES};
+            cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes
+                [$0], [$2, {{$5, $4, $3}}], [$1];"""
+        self.run(text, *map(self.value, op.operands))
+
+    # Products by warpgroups
+
+    def updating(self, sums: ir.Operand, text: str, *operands: Value) -> None:
+        assert isinstance(sums, Address)
+        assert isinstance(sums.memory.size, int)
+        code, type_, pointer = self.code, Type("float", sums.memory.size), self.pointer(sums)
+        before = code.effect(type_, f"load {type_}, {pointer}, align 16")
+        code.line(
+            f"store {assembly(code, type_, text, *operands, before, updates=True)}, {pointer}, align 16"
+        )
+
+    def descriptor(self, tile: ir.Operand, k_major: bool, step: int) -> Value:
+        """How the tensor cores are told of 16 steps of k in a swizzled tile. It counts in 16 bytes."""
+        code, square = self.code, TILE_WIDTH * _ROW_BYTES
+        start = code.binary("lshr", code.cast("ptrtoint", self.value(tile), "i32"), 4)
+        onward = 2 * step if k_major else _ROW_BYTES * step
+        low = code.binary(
+            "add", code.binary("and", start, 0x3FFF), onward // 16 | (1 if k_major else square // 16) << 16
+        )
+        eight_rows, swizzled = 8 * _ROW_BYTES // 16, 1 << 62
+        return code.binary("or", code.resize(low, "i64", signed=False), eight_rows << 32 | swizzled)
+
+    def op_warpgroup_product(self, op: Op) -> None:
+        (sums, a, b, keep), k_major = op.operands, op.attributes["k_major"]
+        assert isinstance(sums, Address)
+        count, name = sums.memory.size, _NAMES[ir.dtype_of(a)]
+        assert isinstance(count, int)
+        transposes = ", ".join(str(int(not flag)) for flag in k_major)
+        lines, operands = (
+            [f"{{ .reg .pred keep; setp.ne.b32 keep, ${count}, 0; wgmma.fence.sync.aligned;"],
+            [self.word(keep)],
+        )
+        for step in range(0, TILE_WIDTH, 16):
+            first = count + len(operands)
+            operands += [
+                self.descriptor(tile, flag, step) for tile, flag in zip((a, b), k_major, strict=True)
+            ]
+            lines.append(
+                f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} {registers(0, count)}, "
+                f"${first}, ${first + 1}, {1 if step else 'keep'}, 1, 1, {transposes};"
+            )
+        self.updating(sums, " ".join([*lines, "wgmma.commit_group.sync.aligned; }"]), *operands)
+
+    def op_await_products(self, op: Op) -> None:
+        self.updating(op.operands[0], f"wgmma.wait_group.sync.aligned {op.attributes['pending']};")
+
+    def op_keep_registers(self, op: Op) -> None:
+        direction = "inc" if op.attributes["more"] else "dec"
+        self.run(f"setmaxnreg.{direction}.sync.aligned.u32 {op.attributes['count']};")

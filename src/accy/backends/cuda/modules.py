@@ -1,0 +1,72 @@
+"""Kernels assembled for one card and loaded onto it, each once."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from accy.backends.cache import cached
+from accy.backends.cuda.architecture import Architecture
+from accy.backends.cuda.driver import Context, checked, cuda
+from accy.backends.cuda.emitter import Module, emit
+from accy.kernel.ir import Kernel
+
+
+@dataclass(frozen=True)
+class Function:
+    handle: Any
+    threads: int
+    shared_bytes: int
+    scratch_bytes: int
+    starts_early: bool
+
+
+class Modules:
+    """Use it inside the context."""
+
+    def __init__(self, context: Context, architecture: Architecture) -> None:
+        self._context, self._architecture = context, architecture
+        self._loaded: dict[Module, Function] = {}
+        self._steering: dict[Kernel, Function] = {}
+
+    def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, Function]:
+        modules = {kernel: emit(kernel, self._architecture) for kernel in dict.fromkeys(kernels)}
+        new = [module for module in dict.fromkeys(modules.values()) if module not in self._loaded]
+        # The driver assembles without the GIL, while LLVM goes on to the next kernel.
+        with ThreadPoolExecutor() as pool:
+            binaries = [pool.submit(self._assemble, module.ptx()) for module in new]
+        for module, binary in zip(new, binaries, strict=True):
+            self._loaded[module] = _load(module, binary.result())
+        return {kernel: self._loaded[module] for kernel, module in modules.items()}
+
+    def steering(self, kernel: Kernel) -> Function:
+        """These call into the driver, which supplies that function when it is given PTX."""
+        if kernel not in self._steering:
+            module = emit(kernel, self._architecture)
+            self._steering[kernel] = _load(module, module.ptx() + b"\0")
+        return self._steering[kernel]
+
+    def _assemble(self, ptx: bytes) -> bytes:
+        def link() -> bytes:
+            checked(cuda.cuCtxSetCurrent(self._context.handle))
+            state = checked(cuda.cuLinkCreate(0, [], []))
+            try:
+                kind = cuda.CUjitInputType.CU_JIT_INPUT_PTX
+                checked(cuda.cuLinkAddData(state, kind, ptx + b"\0", len(ptx) + 1, b"kernel", 0, [], []))
+                return ctypes.string_at(*checked(cuda.cuLinkComplete(state)))
+            finally:
+                cuda.cuLinkDestroy(state)
+
+        return cached(f"{self._context.capability} {cuda.cuDriverGetVersion()[1]}\n{ptx.decode()}", link)
+
+
+def _load(module: Module, image: bytes) -> Function:
+    handle = checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(image)), module.name.encode()))
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(cuda.cuFuncSetAttribute(handle, limit, module.shared_bytes))
+    return Function(
+        handle, module.threads, module.shared_bytes, module.scratch_bytes, module.architecture.starts_early
+    )

@@ -1,0 +1,139 @@
+"""Matrix instructions, and the asynchronous copies that feed them. Each needs a feature of the Target.
+
+A *warp* is a subgroup of 32 threads, and a *warpgroup* is four warps in a row, starting at a multiple of
+four. Their matrices are spread over the threads in *fragments*: of an 8 by 8 matrix of 16-bit elements or
+of sums, thread `t` of the warp holds row `t // 4`, columns `2 * (t % 4)` and the next.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accy.base import dtypes
+from accy.base.extents import Extent
+from accy.kernel.buffers import Buffer
+from accy.kernel.builder import current, error, target
+from accy.kernel.ir import Address, Operand
+from accy.kernel.values import Scalar, Value, operand
+
+WARP, WARPGROUP = 32, 128
+
+TILE_WIDTH = 64
+"""A swizzled tile has rows of this many 16-bit elements, and a multiple of 8 rows. Row `r` has its
+16-byte piece `p` in place `p ^ r % 8`, so that columns spread over the banks as well as rows do."""
+
+
+def _require(feature: str) -> None:
+    if feature not in target().features:
+        raise error(f"this needs the feature {feature!r}, which the target lacks")
+
+
+def _effect(feature: str, name: str, *operands: Operand, **attributes: Any) -> None:
+    _require(feature)
+    current().effect(name, *operands, **attributes)
+
+
+# Feature "copy_async": each thread copies a few bytes from global to shared memory, past its registers.
+
+
+def copy_async(to: Address, source: Address, count: int, present: Scalar = True) -> None:
+    """Starts to copy `count` elements: 4, 8 or 16 aligned bytes. Unless `present`, it writes zeros."""
+    _effect("copy_async", "copy_async", to, source, operand(present, dtypes.bool_), count=count)
+
+
+def commit_copies() -> None:
+    """Makes a group of the copies that this thread has started since the last group. It may be empty."""
+    _effect("copy_async", "commit_copies")
+
+
+def await_copies(pending: int) -> None:
+    """Waits for all but this thread's latest `pending` groups. Other threads see them after a barrier."""
+    _effect("copy_async", "await_copies", pending=pending)
+
+
+# Feature "warp_product": a warp multiplies fragments. All its threads must take part.
+
+
+def subgroup_barrier() -> None:
+    """Waits until every thread of the warp is here; each then sees what the others wrote."""
+    _effect("warp_product", "subgroup_barrier")
+
+
+def load_fragments(row: Address, transposed: bool) -> Value:
+    """Four 8 by 8 matrices of halves, two lanes each. Thread `8*i + r` gives row `r` of matrix `i`."""
+    _require("warp_product")
+    return Value(current().value("load_fragments", row.memory.dtype, 8, row, transposed=transposed))
+
+
+def warp_product(a: Value, b: Value, sums: Value) -> Value:
+    """`sums + a @ b.T`, where `sums` is 16 by 8 in float32: its top fragment, then its bottom one.
+
+    `a` has 16 rows and `b` has 8, of 32 bytes each. A fragment of theirs is 8 rows of 16 bytes, of which a
+    thread holds 4 bytes; they go down first, then across. Float32 operands are rounded to TF32.
+    """
+    _require("warp_product")
+    return Value(current().value("warp_product", dtypes.float32, 4, a.operand, b.operand, sums.operand))
+
+
+# Feature "copy_tile": one thread has the copy engine fetch a whole tile, and a gate tells when it is there.
+
+
+@dataclass(frozen=True)
+class TileMap:
+    handle: Value
+    rows: int
+
+
+def map_tiles(start: Address, shape: Sequence[Extent], strides: Sequence[Extent], rows: int) -> TileMap:
+    """Describes a stack of matrices of halves, to be copied in swizzled tiles of `rows` rows.
+
+    `strides` are those of the matrices and of their rows; they and `start` are multiples of 16 bytes. The
+    three lengths in `shape` are positive and below 2**31. One warp runs this, and only it may use the map.
+    """
+    _require("copy_tile")
+    numbers = (operand(x, dtypes.int64) for x in (*shape, *strides))
+    return TileMap(Value(current().value("map_tiles", dtypes.uint64, 1, start, *numbers, rows=rows)), rows)
+
+
+def open_gate(gate: Address, arrivals: int) -> None:
+    """Makes a gate of a shared uint64. It ends a phase at every `arrivals` arrivals. A barrier follows."""
+    _effect("copy_tile", "open_gate", gate, arrivals=arrivals)
+
+
+def arrive(gate: Address) -> None:
+    _effect("copy_tile", "arrive", gate)
+
+
+def await_phase(gate: Address, phase: Scalar) -> None:
+    """Waits for the end of a phase: the gate's current one, or the one before. The first is number 0."""
+    _effect("copy_tile", "await_phase", gate, operand(phase % 2, dtypes.int32))
+
+
+def copy_tile(to: Address, gate: Address, tiles: TileMap, at: Sequence[Scalar]) -> None:
+    """Starts to copy the tile whose corner is `at`, with zeros beyond the edges; then arrives at `gate`."""
+    corner = (operand(x, dtypes.int32) for x in at)
+    _effect("copy_tile", "copy_tile", to, gate, tiles.handle.operand, *corner, rows=tiles.rows)
+
+
+# Feature "warpgroup_product": a warpgroup multiplies tiles straight from shared memory.
+
+
+def warpgroup_product(sums: Buffer, a: Address, b: Address, keep: Scalar, k_major: tuple[bool, bool]) -> None:
+    """Starts `sums = a @ b.T`, or `+=` if `keep` holds, for 64 rows of `a` and TILE_WIDTH steps of k.
+
+    A k-major operand is one swizzled tile. Any other is transposed: square swizzled tiles, one after
+    another. `sums` is a local float32 array. In it each warp has 16 rows, as `warp_product` has them, for
+    each 8 columns in turn, so that its size says how many rows `b` has.
+    """
+    operands = Address(sums.memory, 0), a, b, operand(keep, dtypes.bool_)
+    _effect("warpgroup_product", "warpgroup_product", *operands, k_major=k_major)
+
+
+def await_products(sums: Buffer, pending: int) -> None:
+    """Waits for all but the latest `pending` products. Only when none is pending may `sums` be read."""
+    _effect("warpgroup_product", "await_products", Address(sums.memory, 0), pending=pending)
+
+
+def keep_registers(count: int, more: bool) -> None:
+    """Gives up all but `count` registers a thread, or takes `more`, which another warpgroup gave up."""
+    _effect("warpgroup_product", "keep_registers", count=count, more=more)

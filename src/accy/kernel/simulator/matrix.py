@@ -1,0 +1,199 @@
+"""The meaning of the ops in `accy.kernel.matrix`.
+
+What is asynchronous does its harm as early, and its good as late, as it may: a copy spoils its destination
+when it starts and delivers when it is awaited, and a product reads its tiles only when it is awaited.
+"""
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from accy.base import dtypes
+from accy.kernel.ir import Address, Op
+from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP
+from accy.kernel.simulator.lockstep import Lockstep
+
+Action = Callable[[], None]
+
+
+@dataclass
+class _Gate:
+    needed: int
+    arrivals: int = 0
+    deliveries: list[Action] = field(default_factory=list)
+
+    def has_ended(self, parity: int) -> bool:
+        return self.arrivals // self.needed % 2 != parity
+
+
+class MatrixLockstep(Lockstep):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.copies: list[list[Action]] = [[]]
+        self.products: list[Action] = []
+        self.maps: list[tuple[Address, list[np.ndarray]]] = []
+        self.gates: dict[tuple[object, ...], _Gate] = {}
+        self.backlog: defaultdict[int, deque[Callable[[], bool]]] = defaultdict(deque)
+        """For each producer thread, what it will do once a gate lets it. Each says whether it is done."""
+
+    def each(self, x: np.ndarray, every: int = 1) -> np.ndarray:
+        """A scalar in each active thread, or in the first of `every` so many."""
+        return self.spread(x)[self.active][::every]
+
+    def positions(self, address: Address) -> np.ndarray:
+        """Where a shared address is, among the copies that the blocks have."""
+        return self.index(address.offset) + self.size(address.memory) * self.slots
+
+    # Copies by threads
+
+    def copy_async(self, op: Op, to: Address, source: Address, present: np.ndarray) -> None:
+        count = op.attributes["count"]
+        if any((self.each(self.index(address.offset)) % count).any() for address in (to, source)):
+            self.fail(int(self.active.argmax()), f"copies {count} elements that are not aligned")
+        values, taking_part = self.load(op, source, present, count), self.spread(self.active, count)
+        offsets = self.offsets(op, to, count)
+
+        def write(arrived: bool) -> None:
+            with self.access("writes", to.memory, offsets, taking_part) as (cells, access):
+                cells.write(access, values[taking_part])
+                assert cells.written is not None
+                cells.written[access.at] *= arrived
+
+        write(arrived=False)
+        self.copies[-1].append(functools.partial(write, arrived=True))
+
+    def commit_copies(self, op: Op) -> None:
+        self.copies.append([])
+
+    def await_copies(self, op: Op) -> None:
+        while len(self.copies) > op.attributes["pending"] + 1:
+            for deliver in self.copies.pop(0):
+                deliver()
+
+    # Products by warps
+
+    def subgroup_barrier(self, op: Op) -> None:
+        self.converged(op, WARP)
+        self.epochs = self.epochs + self.active
+
+    def load_fragments(self, op: Op, row: Address) -> np.ndarray:
+        self.converged(op, WARP)
+        matrices = self.load(op, row, lanes=8).reshape(-1, 4, 8, 8)
+        matrices = matrices.swapaxes(2, 3) if op.attributes["transposed"] else matrices
+        return matrices.reshape(-1, 4, WARP, 2).swapaxes(1, 2).reshape(-1, 8)
+
+    def warp_product(self, op: Op, a: np.ndarray, b: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        self.converged(op, WARP)
+
+        def whole(x: np.ndarray, down: int) -> np.ndarray:
+            x = np.ascontiguousarray(self.spread(x, x.shape[1]))
+            if x.dtype == dtypes.float32:
+                x = ((x.view(dtypes.uint32) + 0x1000) & 0xFFFFE000).view(dtypes.float32)
+            fragments = x.astype(dtypes.float32).reshape(-1, 8, 4, 2, down, 4 // x.itemsize)
+            return fragments.transpose(0, 4, 1, 3, 2, 5).reshape(-1, 8 * down, 32 // x.itemsize)
+
+        return sums + _as_fragments(whole(a, 2) @ whole(b, 1).swapaxes(1, 2))
+
+    # Copies by the copy engine
+
+    def map_tiles(self, op: Op, start: Address, *numbers: np.ndarray) -> np.ndarray:
+        self.converged(op, WARP)
+        self.maps.append((start, [self.spread(x) for x in (self.index(start.offset), *numbers)]))
+        return np.array([[len(self.maps) - 1]], dtypes.uint64)
+
+    def gate_keys(self, gate: Address) -> list[tuple[object, ...]]:
+        return [(gate.memory, at) for at in self.each(self.positions(gate))]
+
+    def open_gate(self, op: Op, gate: Address) -> None:
+        self.gates.update((key, _Gate(op.attributes["arrivals"])) for key in self.gate_keys(gate))
+
+    def arrive(self, op: Op, gate: Address) -> None:
+        for key in self.gate_keys(gate):
+            self.gates[key].arrivals += 1
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        for actions in self.backlog.values():
+            while actions and actions[0]():
+                actions.popleft()
+
+    def await_phase(self, op: Op, gate: Address, parity: np.ndarray) -> None:
+        """A thread that is alone in its block is a producer: it runs ahead, and its effects queue up."""
+        rows, keys = self.each(self.rows), self.gate_keys(gate)
+        alone = len(set(rows // self.kernel.threads)) == len(rows)
+        for (key, wanted), row in dict(
+            zip(zip(keys, self.each(parity), strict=True), rows, strict=True)
+        ).items():
+            state = self.gates[key]
+            if alone:
+                self.backlog[row].append(functools.partial(state.has_ended, wanted))
+            elif not state.has_ended(wanted):
+                self.fail(row, "waits for a phase that nothing ends")
+            while not alone and state.deliveries:
+                state.deliveries.pop()()
+        self.catch_up()
+
+    def copy_tile(self, op: Op, to: Address, gate: Address, handle: np.ndarray, *corner: np.ndarray) -> None:
+        start, numbers = self.maps[handle.item()]
+        source, cells, rows = self.memories[start.memory], self.memories[to.memory], op.attributes["rows"]
+
+        def begin(row: int, state: _Gate, position: int, matrix: int, top: int, left: int) -> bool:
+            first, matrices, height, width, matrix_stride, row_stride = (x[row, 0] for x in numbers)
+            i, j = top + np.arange(rows)[:, None], left + np.arange(TILE_WIDTH)
+            inside, tile = (i < height) & (j < width) & (matrix < matrices), position + _swizzled(rows)
+            values = np.zeros(inside.shape, source.data.dtype)
+            values[inside] = source.data[(first + matrix * matrix_stride + i * row_stride + j)[inside]]
+            cells.data[tile] = np.nan
+            state.deliveries.append(lambda: cells.data.put(tile, values))
+            state.arrivals += 1
+            return True
+
+        places = map(self.each, (self.positions(to), *corner))
+        for row, key, *place in zip(self.each(self.rows), self.gate_keys(gate), *places, strict=True):
+            self.backlog[row].append(functools.partial(begin, row, self.gates[key], *place))
+        self.catch_up()
+
+    # Products by warpgroups
+
+    def warpgroup_product(self, op: Op, sums: Address, a: Address, b: Address, keep: np.ndarray) -> None:
+        self.converged(op, WARPGROUP)
+        count, rows, kept = self.size(sums.memory), self.each(self.rows), self.each(keep)[:, None]
+        starts = [self.each(self.positions(tile), WARPGROUP)[:, None, None] for tile in (a, b)]
+        totals, at = self.memories[sums.memory], rows[:, None] * count + np.arange(count)
+
+        def whole(tile: Address, start: np.ndarray, length: int, k_major: bool) -> np.ndarray:
+            stored = self.memories[tile.memory].data[start + _swizzled(length)].astype(dtypes.float32)
+            squares = stored.reshape(len(start), -1, TILE_WIDTH, TILE_WIDTH)
+            return stored if k_major else squares.swapaxes(2, 3).reshape(stored.shape)
+
+        def finish() -> None:
+            left, right = map(whole, (a, b), starts, (64, 2 * count), op.attributes["k_major"])
+            product = _as_fragments((left @ right.swapaxes(1, 2)).reshape(-1, 16, 2 * count))
+            totals.data[at] = product + np.where(kept, totals.data[at], 0)
+            assert totals.written is not None
+            totals.written[at] = totals.whole
+
+        self.products.append(finish)
+
+    def await_products(self, op: Op, sums: Address) -> None:
+        while len(self.products) > op.attributes["pending"]:
+            self.products.pop(0)()
+
+    def keep_registers(self, op: Op) -> None:
+        self.converged(op, WARPGROUP)
+
+
+def _as_fragments(matrices: np.ndarray) -> np.ndarray:
+    """Each warp's 16 rows of sums, as a row of lanes for each thread."""
+    warps, _, columns = matrices.shape
+    return matrices.reshape(warps, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(-1, columns // 2)
+
+
+def _swizzled(rows: int) -> np.ndarray:
+    """Where each element of a swizzled tile is stored."""
+    row = np.arange(rows)[:, None]
+    return row * TILE_WIDTH + (np.arange(TILE_WIDTH) ^ row % 8 * 8)

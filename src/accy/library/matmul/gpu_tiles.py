@@ -1,0 +1,280 @@
+"""What the GPU products share: which tile is whose, the pipeline that brings operands in, and the way out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from accy import kernel as k
+from accy.base import extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent
+from accy.kernel import matrix
+from accy.kernel.ir import Address
+from accy.kernel.matrix import WARP
+from accy.library.family import Sink, Source
+
+# Blocks that run together cover about a square of this many rows, and so share operands in the L2 cache.
+_BAND_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block sums a `rows` by `columns` tile in steps of `depth` along k, `stages` of them at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+
+    def count(self, batch: Extent, m: Extent, n: Extent) -> Extent:
+        return batch * extents.ceil_div(m, self.rows) * extents.ceil_div(n, self.columns)
+
+    def corner(self, number: k.Scalar, a: Factor, b: Factor) -> Corner:
+        """Tiles are numbered down the columns of one band of rows after another."""
+        down = k.lift(extents.ceil_div(a.length, self.rows))
+        across = k.lift(extents.ceil_div(b.length, self.columns))
+        batch, within = divmod(number, down * across)
+        tallest = _BAND_ROWS // self.rows
+        band, place = divmod(within, tallest * across)
+        column, row = divmod(place, k.minimum(tallest, down - band * tallest))
+        row, column = k.assume(band * tallest + row, 0, down - 1), k.assume(column, 0, across - 1)
+        return Corner(k.assume(batch, 0, a.batch - 1), row * self.rows, column * self.columns)
+
+
+@dataclass(frozen=True)
+class Corner:
+    batch: k.Scalar
+    row: k.Scalar
+    column: k.Scalar
+
+    def moved(self, rows: k.Scalar, columns: k.Scalar) -> Corner:
+        return Corner(self.batch, self.row + rows, self.column + columns)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`a` or `b`, with its free axis (m or n) and k in whichever order they are stored."""
+
+    source: Source
+    k_axis: int
+
+    @property
+    def batch(self) -> Extent:
+        return self.source.extents[0]
+
+    @property
+    def length(self) -> Extent:
+        return self.source.extents[3 - self.k_axis]
+
+    @property
+    def depth(self) -> Extent:
+        return self.source.extents[self.k_axis]
+
+    @cached_property
+    def inner_axis(self) -> int:
+        """The axis along which neighbours are stored together."""
+        return max((2, 1), key=lambda axis: (self.run(axis), self._adjacent(axis, 2) is not None))
+
+    @property
+    def k_major(self) -> bool:
+        return self.inner_axis == self.k_axis
+
+    def stored(self, free: Any, along_k: Any) -> tuple[Any, Any]:
+        """The two in storage order, the outer first. Given them in that order, it swaps them back."""
+        return (free, along_k) if self.k_major else (along_k, free)
+
+    def at(self, batch: Any, free: Any, along_k: Any) -> tuple[Any, ...]:
+        return (batch, free, along_k) if self.k_axis == 2 else (batch, along_k, free)
+
+    def run(self, axis: int) -> int:
+        """How many elements along `axis` make up one aligned access; 0 if they have no addresses."""
+        width = k.target().lanes(self.source.dtype.itemsize)
+        while width:
+            start = self._adjacent(axis, width)
+            if (
+                start is not None
+                and extents.multiple(start) % width == self.source.extents[axis] % width == 0
+            ):
+                break
+            width //= 2
+        return width
+
+    def _adjacent(self, axis: int, width: int) -> Extent | None:
+        """Where any run of `width` elements along `axis` starts, if they are stored side by side."""
+        lane = extents.symbol("%lane", 0, width - 1)
+        index: list[Extent] = [
+            extents.symbol(f"%axis{i}", 0, n - 1) for i, n in enumerate(self.source.extents)
+        ]
+        index[axis] = width * extents.symbol("%run", 0, self.source.extents[axis] // width - 1) + lane
+        address = self.source.address(tuple(index))
+        if address is None or (width > 1 and extents.stride(address.offset, lane) != 1):
+            return None
+        return extents.substitute(address.offset, {lane: 0})
+
+
+def factors(a: Source, b: Source) -> tuple[Factor, Factor]:
+    return Factor(a, k_axis=2), Factor(b, k_axis=1)
+
+
+@k.loop
+def shared_out(
+    thread: k.Scalar, threads: int, rows: int, columns: int, width: int, rolled: bool = False
+) -> Iterator[Any]:
+    """The corners of one thread's share of a tile's runs of `width`. Neighbours take neighbouring runs."""
+    runs = rows * columns // width
+    for turn in (k.serial if rolled else k.unrolled)(math.ceil(runs / threads)):
+        for run in k.below(turn * threads + thread, runs):
+            row, column = divmod(run, columns // width)
+            yield row, column * width
+
+
+class Panel:
+    """The strip of a factor that one block multiplies, passing through a ring of stages in shared memory.
+
+    A stage keeps the factor's own order. Its rows are padded, which spreads a column over the banks.
+    """
+
+    def __init__(self, factor: Factor, length: int, tiling: Tiling, dtype: DType) -> None:
+        self.factor, self.length, self.depth, self.dtype = factor, length, tiling.depth, dtype
+        steps = extents.ceil_div(factor.depth, tiling.depth)
+        outer, inner = factor.stored(length, tiling.depth)
+        padding = k.target().lanes(dtype.itemsize) if factor.k_major else 8
+        self.shape = min(tiling.stages, extents.bounds(steps)[1]), outer, inner + padding
+        self.size = math.prod(self.shape)
+
+    def place(self, room: k.Buffer, offset: int, batch: k.Scalar, first: k.Scalar) -> None:
+        self.stages, self.batch, self.first = k.Buffer(room.memory, self.shape, offset), batch, first
+
+    def at(self, stage: k.Scalar, free: k.Scalar, along_k: k.Scalar) -> tuple[k.Scalar, ...]:
+        return stage, *self.factor.stored(free, along_k)
+
+    def fill(self, step: k.Scalar, stage: k.Scalar, thread: k.Scalar, threads: int) -> None:
+        """Past the end of k it writes zeros. Past the end of m or n it repeats the edge, to no effect."""
+        factor, source = self.factor, self.factor.source
+        run = factor.run(factor.inner_axis)
+        direct = (
+            "copy_async" in k.target().features
+            and source.dtype == self.dtype
+            and run * self.dtype.itemsize >= 4
+        )
+        width = run or math.gcd(
+            extents.multiple(source.extents[factor.inner_axis]), k.target().lanes(self.dtype.itemsize)
+        )
+        free_width, k_width = factor.stored(1, width)
+        for place in shared_out(thread, threads, *factor.stored(self.length, self.depth), width):
+            free, along_k = factor.stored(*place)
+            present = step * self.depth + along_k < k.lift(factor.depth)
+            free = _clamped(self.first + free, factor.length, free_width)
+            along_k = _clamped(step * self.depth + along_k, factor.depth, k_width)
+            if direct:
+                address = source.address(factor.at(self.batch, free, along_k))
+                assert isinstance(address, Address)
+                matrix.copy_async(self.stages.address((stage, *place)), address, width, present)
+                continue
+            for lane in k.lanes(width):
+                free_lane, k_lane = factor.stored(0, lane)
+                element = source[factor.at(self.batch, free + free_lane, along_k + k_lane)]
+                self.stages[stage, place[0], place[1] + lane] = k.where(present, element, 0)
+
+
+def _clamped(start: k.Scalar, length: Extent, width: int) -> k.Scalar:
+    """The start of a run of `width`, or of the last run if that is beyond `length`."""
+    return k.minimum(start // width, k.lift(length // width - 1)) * width
+
+
+def panels(
+    tiling: Tiling, a: Factor, b: Factor, corner: Corner, dtype: DType, least: int = 0
+) -> tuple[Panel, Panel, k.Buffer]:
+    """A block's two panels, and the shared memory that holds them, of at `least` so many elements."""
+    left, right = Panel(a, tiling.rows, tiling, dtype), Panel(b, tiling.columns, tiling, dtype)
+    room = k.shared(max(left.size + right.size, least), dtype)
+    left.place(room, 0, corner.batch, corner.row)
+    right.place(room, left.size, corner.batch, corner.column)
+    return left, right, room
+
+
+@k.loop
+def pipeline(tiling: Tiling, left: Panel, right: Panel, thread: k.Scalar, threads: int) -> Iterator[k.Scalar]:
+    """The steps along k. Gives the stage that holds each, while the later stages are on their way."""
+    steps, ahead = k.lift(extents.ceil_div(left.factor.depth, tiling.depth)), tiling.stages - 1
+    asynchronous = "copy_async" in k.target().features
+
+    def fetch(wanted: k.Scalar) -> None:
+        for step in k.below(wanted, steps):
+            for panel in (left, right):
+                panel.fill(step, step % tiling.stages, thread, threads)
+        if asynchronous:
+            matrix.commit_copies()
+
+    for step in k.serial(ahead):
+        fetch(step)
+    for step in k.serial(steps):
+        if asynchronous:
+            matrix.await_copies(pending=ahead - 1)
+        k.barrier()  # This step's stage is full, and everyone has finished with the one before.
+        fetch(step + ahead)
+        yield step % tiling.stages
+
+
+def write_out(
+    out: Sink,
+    m: Extent,
+    n: Extent,
+    corner: Corner,
+    staged: k.Buffer,
+    columns: int,
+    thread: k.Scalar,
+    threads: int,
+) -> None:
+    """Gives `out` the sum of the layers of `staged`, in wide runs along n. The epilogue is built once."""
+    layers, rows, _ = staged.shape
+    width = math.gcd(extents.multiple(n), k.target().lanes(staged.dtype.itemsize))
+    for row, column in shared_out(thread, threads, rows, columns, width, rolled=True):
+        for i in k.below(corner.row + row, m):
+            for run in k.below((corner.column + column) // width, n // width):
+                for lane in k.lanes(width):
+                    first, *rest = (staged[layer, row, column + lane] for layer in range(layers))
+                    out[corner.batch, i, run * width + lane] = sum(rest, first)
+
+
+FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
+
+
+def fragment_staging(warps: int, columns: int, dtype: DType) -> k.Buffer:
+    return k.shared((warps, FRAGMENT_ROWS, columns + FRAGMENT_COLUMNS), dtype)
+
+
+def write_fragments(
+    out: Sink, m: Extent, n: Extent, corner: Corner, sums: k.Buffer, staging: k.Buffer, thread: k.Scalar
+) -> None:
+    """Writes a warp's `sums[down, across, 4]`, a strip at a time, each turned into rows in `staging`."""
+    down, across, _ = sums.shape
+    warp, lane = divmod(thread, WARP)
+    columns = staging.shape[2] - FRAGMENT_COLUMNS
+    own = k.Buffer(staging.memory, (1, *staging.extents[1:]), staging.address((warp, 0, 0)).offset)
+    per_strip = columns // FRAGMENT_COLUMNS
+    strips = across // per_strip
+    for strip in k.serial(down * strips):
+        for candidate in range(down * strips):  # Registers can be named only at compile time.
+            for _ in k.when(strip == candidate):
+                i, first = candidate // strips, candidate % strips * per_strip
+                for j, half in itertools.product(range(per_strip), range(2)):
+                    pair = sums.vector((i, first + j, 2 * half), 2)
+                    own[0, 8 * half + lane // 4, FRAGMENT_COLUMNS * j + 2 * (lane % 4)] = pair
+        matrix.subgroup_barrier()
+        write_out(
+            out,
+            m,
+            n,
+            corner.moved(strip // strips * FRAGMENT_ROWS, strip % strips * columns),
+            own,
+            columns,
+            lane,
+            WARP,
+        )
+        matrix.subgroup_barrier()

@@ -1,0 +1,161 @@
+"""The product of half types on Hopper, whose tensor cores read shared memory themselves.
+
+One block stays on each multiprocessor and takes tile after tile. Its warpgroups have roles. In the
+*producer*, one thread has the copy engine fill a ring of stages; each *consumer* multiplies 64 rows of
+every stage. Two gates a stage tell each side when it is the other's no longer. Nobody waits at a barrier,
+so the next tile's operands arrive while this one's sums are being written.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.kernel import matrix
+from accy.kernel.hardware import Target
+from accy.kernel.ir import Address
+from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP
+from accy.library.family import Sink, strides
+from accy.library.matmul import gpu_tiles
+from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, Tiling
+
+_CONSUMER_ROWS = 64
+_STRIP_BYTES = 128
+# Three warpgroups start with 168 registers a thread, which is too few for the consumers' sums and epilogue.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+
+
+@dataclass(frozen=True)
+class WarpgroupTiling(Tiling):
+    def fits(self, dtype: DType, target: Target) -> bool:
+        return (
+            self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
+            + self.rows * 2 * _STRIP_BYTES
+            <= target.shared_bytes
+        )
+
+
+def can_map(factor: Factor) -> bool:
+    """Whether the copy engine can read the factor: its rows are dense, aligned and steadily spaced."""
+    if factor.run(factor.inner_axis) != k.target().lanes(2):
+        return False
+    lengths = factor.source.extents
+    # The engine counts in 32 bits. A longer axis, beside 64 elements on the others, fits on no Hopper card.
+    least = math.prod(max(1, extents.bounds(length)[0]) for length in lengths)
+    if any(high >= 2**31 and least < 64 * max(1, low) for low, high in map(extents.bounds, lengths)):
+        return False
+    if not extents.at_most(1, factor.depth):
+        return False
+    steps = strides(factor.source)
+    if steps[factor.inner_axis] != 1 or any(step is None or not extents.at_most(0, step) for step in steps):
+        return False
+    return steps[3 - factor.inner_axis] != 0
+
+
+class _Ring:
+    """One factor's stages in shared memory, and how the copy engine fills them."""
+
+    def __init__(self, factor: Factor, length: int, stages: int) -> None:
+        self.factor = factor
+        self.tiles, self.rows = (1, length) if factor.k_major else (length // TILE_WIDTH, TILE_WIDTH)
+        self.stages = k.shared((stages, length, TILE_WIDTH), factor.source.dtype)
+
+    def address(self, stage: k.Scalar, free: k.Scalar = 0) -> Address:
+        return self.stages.address((stage, free, 0))
+
+    def map(self) -> matrix.TileMap:
+        factor, source = self.factor, self.factor.source
+        start, steps = source.address((0, 0, 0)), strides(source)
+        matrix_stride, row_stride = steps[0], steps[3 - factor.inner_axis]
+        assert start is not None and matrix_stride is not None and row_stride is not None
+        self.repeats = matrix_stride == 0
+        shape = 1 if self.repeats else factor.batch, *factor.stored(factor.length, factor.depth)
+        return matrix.map_tiles(start, shape, (matrix_stride, row_stride), self.rows)
+
+    def fill(
+        self,
+        tiles: matrix.TileMap,
+        stage: k.Scalar,
+        gate: Address,
+        batch: k.Scalar,
+        first: k.Scalar,
+        along_k: k.Scalar,
+    ) -> None:
+        for free in range(0, self.tiles * self.rows, self.rows):
+            corner = 0 if self.repeats else batch, *self.factor.stored(first + free, along_k)
+            matrix.copy_tile(self.address(stage, free), gate, tiles, corner)
+
+
+@k.loop
+def _own_tiles(tiling: Tiling, a: Factor, b: Factor) -> Iterator[tuple[Any, Corner]]:
+    """This block's tiles, each with the number of steps that the block has taken before it."""
+    count = k.lift(tiling.count(a.batch, a.length, b.length))
+    blocks = k.minimum(count, k.target().cores)
+    block = k.blocks(blocks)
+    for turn in k.serial((count - block + k.target().cores - 1) // k.target().cores):
+        number = k.assume(turn * k.target().cores + block, 0, count - 1)
+        yield turn * _steps(a), tiling.corner(number, a, b)
+
+
+def _steps(a: Factor) -> k.Scalar:
+    return k.lift(extents.ceil_div(a.depth, TILE_WIDTH))
+
+
+@k.inline
+def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Factor) -> None:
+    stages, steps, consumers = tiling.stages, _steps(a), tiling.rows // _CONSUMER_ROWS
+    left, right = _Ring(a, tiling.rows, stages), _Ring(b, tiling.columns, stages)
+    full, empty = k.shared(stages, dtypes.uint64), k.shared(stages, dtypes.uint64)
+    consumer_warps = consumers * WARPGROUP // WARP
+    staging = gpu_tiles.fragment_staging(
+        consumer_warps, min(tiling.columns, _STRIP_BYTES // result.itemsize), result
+    )
+    thread = k.threads((consumers + 1) * WARPGROUP)
+
+    def produce() -> None:
+        left_tiles, right_tiles = left.map(), right.map()
+        if thread % WARP == 0:
+            for taken, corner in _own_tiles(tiling, a, b):
+                for step in range(steps):
+                    lap, stage = divmod(taken + step, stages)
+                    matrix.await_phase(empty.address(stage), lap + 1)  # The lap before; the first passes.
+                    gate, along_k = full.address(stage), step * TILE_WIDTH
+                    left.fill(left_tiles, stage, gate, corner.batch, corner.row, along_k)
+                    right.fill(right_tiles, stage, gate, corner.batch, corner.column, along_k)
+
+    def release(step: k.Scalar) -> None:
+        if thread % WARP == 0:
+            matrix.arrive(empty.address(step % stages))
+
+    def consume(thread: k.Scalar) -> None:
+        sums = k.local((1, tiling.columns // FRAGMENT_COLUMNS, 4), dtypes.float32)
+        for taken, corner in _own_tiles(tiling, a, b):
+            for step in range(steps):
+                lap, stage = divmod(taken + step, stages)
+                matrix.await_phase(full.address(stage), lap)
+                rows = left.address(stage, thread // WARPGROUP * _CONSUMER_ROWS)
+                matrix.warpgroup_product(sums, rows, right.address(stage), step > 0, (a.k_major, b.k_major))
+                matrix.await_products(sums, pending=1)
+                if step > 0:
+                    release(taken + step - 1)
+            matrix.await_products(sums, pending=0)
+            release(taken + steps - 1)
+            own = corner.moved(thread // WARP * FRAGMENT_ROWS, 0)
+            gpu_tiles.write_fragments(out, a.length, b.length, own, sums, staging, thread)
+
+    for stage in k.below(thread, stages):
+        matrix.open_gate(full.address(stage), arrivals=left.tiles + right.tiles)
+        matrix.open_gate(empty.address(stage), arrivals=consumer_warps)
+    k.barrier()
+    if thread >= consumers * WARPGROUP:
+        if consumers > 1:
+            matrix.keep_registers(_PRODUCER_REGISTERS, more=False)
+        if thread < consumers * WARPGROUP + WARP:
+            produce()
+    else:
+        if consumers > 1:
+            matrix.keep_registers(_CONSUMER_REGISTERS, more=True)
+        consume(k.assume(thread, 0, consumers * WARPGROUP - 1))

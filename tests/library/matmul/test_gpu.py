@@ -1,0 +1,157 @@
+"""Every GPU product kernel, in the simulator and on a card. Small integers make the sums exact."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from accy import kernel as k
+from accy.backends.cuda.architecture import A100, H100
+from accy.backends.plan import Launch, Plan, Slot
+from accy.base import extents
+from accy.base.dtypes import bfloat16, float16, float32, float64, int8, int64
+from accy.kernel.hardware import Target
+from accy.kernel.simulator import simulate
+from accy.library.matmul import gpu
+from accy.library.matmul.query import MatrixProduct
+
+PORTABLE = Target(gpu=True, cores=2, vector_bytes=16, shared_bytes=48 * 1024)
+LAYOUTS = ["nn", "tt", "nt", "tn"]
+RAGGED, ODD = (2, 136, 264, 200), (1, 37, 41, 67)
+
+
+class View:
+    """An operand that is stored plainly (n), transposed (t), once for the batch (b), or is computed (c)."""
+
+    def __init__(self, layout, dtype, shape):
+        self.layout, self.dtype, self.extents = layout, dtype, shape
+        self.buffer = k.parameter(dtype, self.stored(shape, 1))
+
+    def stored(self, at, batch=0):
+        return {"t": (at[0], at[2], at[1]), "b": (batch, *at[1:])}.get(self.layout, tuple(at))
+
+    def address(self, at):
+        return None if self.layout == "c" else self.buffer.address(self.stored(at))
+
+    def __getitem__(self, at):
+        return self.buffer[self.stored(at)]
+
+
+def build(query, target, layouts="nn", tiling=None):
+    instance = gpu.instance(query, target)
+    with k.Builder("product", target) as builder:
+        out = k.parameter(query.result_dtype, query.result.shape, writable=True)
+        a = View(layouts[0], query.dtype, (query.batch, query.m, query.k))
+        b = View(layouts[1], query.dtype, (query.batch, query.k, query.n))
+        instance.body(tiling or instance.schedule, out, a, b)
+    return builder.kernel()
+
+
+@pytest.fixture(params=["simulator", "cuda"])
+def check(request):
+    """Compares one kernel with NumPy. With two multiprocessors, each persistent block takes several tiles."""
+    card = request.getfixturevalue("card") if request.param == "cuda" else None
+
+    def run(kernel, target, out, operands, values):
+        if not card:
+            simulate(kernel, [out, *operands], values, target)
+            return out
+        launch = Launch(kernel, tuple(Slot("argument", i) for i in range(3)))
+        executable = card.load(Plan(tuple(values), 3, (), (), (), 0, (launch,), (Slot("argument", 0),)))
+        (result,) = executable([card.upload(x) for x in (out, *operands)], list(values.values()))
+        return card.download(result, out.dtype, out.shape)
+
+    def compare(query, layouts, tiling=None, target=H100.target, values=None):
+        target, values = dataclasses.replace(target, cores=2), values or {}
+        if card and not target.features <= card.target.features:
+            target = dataclasses.replace(card.target, cores=2)
+            if tiling and (isinstance(tiling, gpu.WarpgroupTiling) or not tiling.fits(query.dtype, target)):
+                pytest.skip("needs a Hopper card")
+        batch, m, n, depth = (extents.substitute(e, values) for e in (query.batch, query.m, query.n, query.k))
+        rng = np.random.default_rng(0)
+        a, b = (
+            rng.integers(-3, 4, (1 if layout == "b" else batch, *shape)).astype(float)
+            for layout, shape in zip(layouts, ((m, depth), (depth, n)), strict=True)
+        )
+        stored = [
+            (x.swapaxes(1, 2) if layout == "t" else x).astype(query.dtype, order="C")
+            for layout, x in zip(layouts, (a, b), strict=True)
+        ]
+        out = np.full((batch, m, n), 77, query.result_dtype)
+        found = run(build(query, target, layouts, tiling), target, out, stored, values)
+        np.testing.assert_array_equal(
+            found.astype(float), (a @ b).astype(int).astype(out.dtype).astype(float)
+        )
+
+    return compare
+
+
+def tilings():
+    groups = (gpu.SCALAR, float32), (gpu.WARP, bfloat16), (gpu.WARPGROUP, bfloat16)
+    return [
+        pytest.param(c.tiling, dtype, id=str(c.tiling)) for candidates, dtype in groups for c in candidates
+    ]
+
+
+@pytest.mark.parametrize(("tiling", "dtype"), tilings())
+def test_each_tiling_in_each_layout(check, thorough, tiling, dtype):
+    shape = RAGGED if thorough or tiling.rows * tiling.columns > 128**2 else (2, 72, 40, 136)
+    for layouts in LAYOUTS if thorough else LAYOUTS[:2]:
+        check(MatrixProduct(dtype, dtype, *shape), layouts, tiling)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result", "tf32"),
+    [(x, x, False) for x in (float32, float64, float16, int8, int64)]
+    + [(bfloat16, float32, False), (float32, float32, True)],
+)
+def test_each_dtype_with_odd_and_even_lengths(check, dtype, result, tf32):
+    for shape, layouts in ((ODD, "nt"), ((3, 34, 18, 70), "tn"), ((1, 16, 32, 48), "cc")):
+        check(MatrixProduct(dtype, result, *shape, tf32=tf32), layouts)
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+def test_a_target_with_no_optional_ops(check, dtype):
+    check(MatrixProduct(dtype, dtype, *ODD), "nn", target=PORTABLE)
+    check(MatrixProduct(dtype, dtype, 2, 40, 48, 104), "tc", target=PORTABLE)
+
+
+@pytest.mark.parametrize(
+    ("layouts", "shape"), [("nb", RAGGED), ("bt", RAGGED), ("nn", ODD), ("cn", (1, 64, 64, 64))]
+)
+def test_what_the_copy_engine_can_and_cannot_read(check, layouts, shape):
+    check(MatrixProduct(float16, float32, *shape), layouts, gpu.WARPGROUP[0].tiling)
+
+
+@pytest.mark.parametrize(("dtype", "unit", "least"), [(float32, 1, 0), (bfloat16, 1, 0), (bfloat16, 16, 1)])
+def test_lengths_known_only_at_run_time(check, dtype, unit, least):
+    symbols = [extents.symbol(name, least, 2**20, 4096 // unit) for name in "mnk"]
+    query = MatrixProduct(dtype, dtype, 1, *(unit * s for s in symbols))
+    for lengths in (5, 19, 7), (3, 2, least):
+        check(query, "nn", values=dict(zip(symbols, lengths, strict=True)))
+
+
+def test_many_rows_come_in_bands(check):
+    check(MatrixProduct(bfloat16, bfloat16, 1, 2048 + 200, 264, 64), "nt", gpu.WARPGROUP[1].tiling)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "tf32", "instructions"),
+    [
+        (A100, float32, False, ["cp.async.cg", "fma.rn.f32"]),
+        (A100, float32, True, ["tf32.tf32"]),
+        (A100, bfloat16, False, ["ldmatrix", "bf16.bf16"]),
+        (H100, float16, False, ["cp.async.bulk.tensor", "wgmma.mma_async"]),
+    ],
+)
+def test_large_products_assemble_to_the_right_instructions(assemble, architecture, dtype, tf32, instructions):
+    kernel = build(MatrixProduct(dtype, dtype, 1, 4096, 4096, 4096, tf32), architecture.target)
+    ptx = assemble(kernel, architecture)
+    assert [name for name in instructions if name not in ptx] == []
+    assert ".local" not in ptx
+    assert "st.global.v" in ptx
+
+
+def test_only_long_products_with_few_tiles_are_split():
+    assert gpu.splits(MatrixProduct(float32, float32, 1, 128, 128, 16384), H100.target) >= 8
+    assert gpu.splits(MatrixProduct(float32, float32, 1, 4096, 4096, 4096), H100.target) == 1
