@@ -64,7 +64,8 @@ class _Call:
                     ]
                     simulate(kernel, [x for x, _ in found], self.symbols, GPU, [flags for _, flags in found])
                 case Repeat(counter, count, body):
-                    for self.symbols[counter] in range(self.known(count)):
+                    for iteration in range(self.known(count)):
+                        self.symbols[counter] = iteration
                         self.run(body)
                 case While(test, condition, body):
                     self.run(test)

@@ -104,6 +104,24 @@ def repeat_while(test: Callable[[], Scalar], body: Callable[[], None]) -> None:
     builder.statements.append(While(tuple(testing), condition, tuple(statements)))
 
 
+def cut_short(statement: Statement, going_on: Callable[[], Scalar]) -> None:
+    """Adds a statement; if it is a counted loop, as one that also ends once `going_on` fails."""
+    builder = current()
+    if not isinstance(statement, For) or statement.lanes:
+        builder.statements.append(statement)
+        return
+    narrow = max(map(abs, extents.bounds(statement.count))) < 2**31
+    counter = buffers.local(1, dtypes.int32 if narrow else dtypes.int64)
+    counter[0] = 0
+
+    def body() -> None:
+        step = counter[0]
+        counter[0] = step + 1
+        builder.statements += [Op("bind", (statement.counter,), (step.operand,)), *statement.body]
+
+    repeat_while(lambda: (counter[0] < convert(statement.count, counter.dtype)) & going_on(), body)
+
+
 class Loop:
     """A run-time loop. Iterating over it runs the Python body once for each copy that the kernel gets."""
 

@@ -11,6 +11,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 from accy.kernel import buffers, control, syntax, values
@@ -194,14 +195,20 @@ class _Frame:
             return self.finish(statement)
 
         def build(load: Callable[[], None], store: Callable[[], None]) -> None:
-            copies = iter(items)
-            try:
+            def going_on() -> Any:
+                load()
+                return self.names[_FLOW] == _ONWARD
+
+            with current().collecting() as loops, closing(iter(items)) as copies:  # type: ignore[type-var]
                 for item in copies:
                     load()
                     self.step(statement, item)
                     store()
-            finally:
-                copies.close()  # type: ignore[attr-defined]
+            for loop in loops:
+                if statement.jumps - {ast.Continue}:
+                    control.cut_short(loop, going_on)
+                else:
+                    current().statements.append(loop)
 
         return self.carrying(statement, build)
 

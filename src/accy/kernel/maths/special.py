@@ -64,8 +64,10 @@ def lgamma(x: Value) -> Value:
     far = k.fma(inverse, polynomial(inverse * inverse, tables.LGAMMA_TAIL), math.log(2 * math.pi) / 2 - 0.5)
     right = k.where(large, k.fma(a - 0.5, logarithm - 1, far), near)
 
-    (result,) = rarely(x < -(2.0**-60), lambda: (-log(a * abs_sin_pi(a) / math.pi) - right,), right)
-    return k.where(a == math.inf, a, result)
+    def left() -> tuple[Value]:
+        return (k.where(a == nearest, math.inf, -log(a * abs_sin_pi(a) / math.pi) - right),)
+
+    return rarely(x < -(2.0**-60), left, right)[0]
 
 
 def digamma(x: Value) -> Value:

@@ -42,7 +42,7 @@ def _reduced_huge(x: Value) -> tuple[Value, Value]:
     width, raw = form.width, x.bitcast(form.unsigned)
     mantissa = raw & (1 << form.fraction) - 1 | 1 << form.fraction
 
-    # x = mantissa 2ᵉ, and the first e bits of 1/2π only add whole turns. One word of zeros lets e be negative.
+    # x = mantissa 2ᵉ, and the first e bits of 1/2π only add whole turns. A word of zeros allows e < 0.
     skipped = (raw >> form.fraction) - (form.bias + form.fraction - width)
     count = (form.bias - form.fraction) // width + 5
     digits = int(2 ** (width * (count - 1)) / (2 * _pi()))

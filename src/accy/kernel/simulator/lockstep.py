@@ -73,7 +73,9 @@ class Lockstep:
         return x if isinstance(x, Address) else self.index(x) if isinstance(x, Expr) else self.values[x]
 
     def index(self, e: Extent) -> np.ndarray:
-        terms = (math.prod(map(self.atom, atoms), start=factor) for atoms, factor in extents.terms(e).items())
+        terms: Iterator[Any] = (
+            math.prod(map(self.atom, atoms), start=factor) for atoms, factor in extents.terms(e).items()
+        )
         return sum(terms, np.zeros((1, 1), dtypes.int64))
 
     def atom(self, atom: Atom) -> np.ndarray:
@@ -185,7 +187,7 @@ class Lockstep:
             outside = (at < 0) | (at >= size)
             if outside.any():
                 raise Fault(f"which is out of range: there are {size} elements", int(outside.argmax()))
-            copies = {"global": 0, "shared": rows // self.kernel.threads, "private": rows}[memory.space]
+            copies = {"global": 0 * rows, "shared": self.slots[rows, 0], "private": rows}[memory.space]
             cells = self.memories[memory]
             stamps = stamp(self.blocks, self.epochs, self.threads)[rows, 0] if cells.contended else rows
             yield cells, Access(at + size * copies, stamps)

@@ -1,0 +1,41 @@
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+from accy.backends import get_device
+from accy.backends.plan import Launch, Plan, Slot
+from accy.base.errors import DeviceError, KernelError
+
+
+@pytest.fixture(scope="session", params=["simulator", "cpu", "cuda"])
+def run(request):
+    """Runs a kernel on each kind of device in turn, and gives what its first buffer then holds."""
+    try:
+        device = get_device(request.param)
+    except DeviceError as error:
+        pytest.skip(f"needs {request.param}: {error.args[0]}")
+
+    def run(definition, *arguments):
+        kernel = definition.instantiate(device.target, *arguments)
+        arrays = [np.asarray(x) for x in arguments if isinstance(x, np.ndarray | np.generic)]
+        slots = tuple(Slot("argument", position) for position in range(len(arrays)))
+        plan = Plan((), len(arrays), (), (), (), 0, (Launch(kernel, slots),), slots[:1])
+        (result,) = device.load(plan)([device.upload(x) for x in arrays], [])
+        return device.download(result, arrays[0].dtype, arrays[0].shape)
+
+    return run
+
+
+@pytest.fixture
+def raises_at_comment():
+    """Expects an error at the one line of a function that has a comment, which its message must match."""
+
+    def raises(function):
+        lines, first = inspect.getsourcelines(function)
+        ((number, line),) = ((number, line) for number, line in enumerate(lines, first) if "#" in line)
+        place = re.escape(f"{inspect.getfile(function)}:{number}")
+        return pytest.raises(KernelError, match=f"{line.partition('# ')[2].strip()}.*\n  at {place}$")
+
+    return raises
