@@ -1,0 +1,13 @@
+"""The `accy` command. Each subcommand is a module here."""
+
+import typer
+
+from accy.cli import demo
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo.demo)
+
+
+@app.callback()
+def main() -> None:
+    """A tensor compiler: NumPy-style Python to fused kernels for CPUs and GPUs."""
