@@ -33,7 +33,11 @@ class Case:
     answer: str = "numpy"
     """The library whose run in float64 every result is checked against."""
     libraries: tuple[str, ...] | None = None
-    """The only libraries to time, when not the usual ones."""
+    """The only libraries to time, when not the usual ones. The first is measured against the rest."""
+
+    @property
+    def subject(self) -> str:
+        return self.libraries[0] if self.libraries else "accy"
 
     @property
     def group(self) -> str:

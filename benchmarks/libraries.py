@@ -167,9 +167,9 @@ class Jax(Library):
 class Accy(Library):
     family = "accy"
 
-    def __init__(self, device: str, dtype: str, exact: bool, eager: bool = False) -> None:
+    def __init__(self, device: str, dtype: str, exact: bool, mode: str = "static") -> None:
         super().__init__(device, dtype, exact)
-        self.eager = eager
+        self.mode = mode
         self.xp = importlib.import_module("accy")
         self.nn = self.xp.nn
 
@@ -177,7 +177,9 @@ class Accy(Library):
         return self.xp.asarray(host, device=self.device)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return function if self.eager else self.xp.jit(function, **options)
+        if self.mode == "eager":
+            return function
+        return self.xp.jit(function, dynamic=self.mode == "dynamic", **options)
 
     def wait(self, results: Any) -> None:
         if self.device != "cpu":
@@ -186,7 +188,8 @@ class Accy(Library):
 
 LIBRARIES: dict[str, Callable[[str, str, bool], Library]] = {
     "accy": Accy,
-    "accy.eager": functools.partial(Accy, eager=True),
+    "accy.eager": functools.partial(Accy, mode="eager"),
+    "accy.dynamic": functools.partial(Accy, mode="dynamic"),
     "numpy": NumPy,
     "numba": Numba,
     "torch": Torch,

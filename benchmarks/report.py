@@ -21,8 +21,9 @@ def ours(library: str) -> bool:
 
 def ratio(row: Row) -> float | None:
     """How many times faster accy is than the fastest peer."""
-    own, peers = ([t for library, t in times(row).items() if ours(library) == side] for side in (True, False))
-    return min(peers) / min(own) if own and peers else None
+    peers = times(row)
+    own = peers.pop(CASES[row.case].subject, None)
+    return min(peers.values()) / own if own and peers else None
 
 
 def limits(rows: Sequence[Row]) -> dict[str, float]:
@@ -36,10 +37,10 @@ def limits(rows: Sequence[Row]) -> dict[str, float]:
 
 def share(row: Row, rates: dict[str, float]) -> float | None:
     """The least time that the copy rate and the FLOP peak allow, over accy's time."""
-    own = [t for library, t in times(row).items() if ours(library)]
+    own = times(row).get(CASES[row.case].subject)
     needs = [(row.bytes, rates.get("copy")), (row.flops, rates.get(CASES[row.case].dtype))]
     floors = [amount / rate for amount, rate in needs if rate]
-    return max(floors) / min(own) if own and floors else None
+    return max(floors) / own if own and floors else None
 
 
 def duration(seconds: float) -> str:

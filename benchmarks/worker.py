@@ -92,6 +92,7 @@ class Bench:
 
 def serve(pipe: Connection, library: str, device: str, caches: str | None) -> None:
     os.setpgid(0, 0)  # The compilers that a library starts are stopped and ended along with it.
+    multiprocessing.set_start_method("fork", force=True)  # Its locks leave nothing behind when killed.
     if caches:
         os.environ.update({name: os.path.join(caches, str(os.getpid()), name) for name in CACHE_VARIABLES})
     bench = Bench(library, device)
