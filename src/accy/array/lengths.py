@@ -25,7 +25,7 @@ class Retrace(BaseException):
 
 def _arithmetic(name: str) -> Callable[[Length, Any], Any]:
     def method(self: Length, other: Any) -> Any:
-        if not isinstance(other, Length) and not (type(other) is not bool and _is_integer(other)):
+        if not isinstance(other, Length) and not _is_integer(other):
             return _as_value(name)(self, other)
         operands = (self.extent, extent_of(other))
         a, b = operands[::-1] if name.startswith("r") else operands
@@ -99,8 +99,8 @@ class Length:
     __mul__, __rmul__, __mod__, __rmod__ = map(_arithmetic, ("mul", "rmul", "mod", "rmod"))
     __floordiv__, __rfloordiv__ = map(_arithmetic, ("floordiv", "rfloordiv"))
     __truediv__, __rtruediv__, __pow__, __rpow__ = map(_as_value, ("truediv", "rtruediv", "pow", "rpow"))
-    __eq__ = _comparison("eq", lambda e: _is_zero(e))  # type: ignore[assignment]
-    __ne__ = _comparison("ne", lambda e: not _is_zero(e))  # type: ignore[assignment]
+    __eq__ = _comparison("eq", lambda e: _is_zero(e))
+    __ne__ = _comparison("ne", lambda e: not _is_zero(e))
     __ge__ = _comparison("ge", lambda e: _is_nonnegative(e))
     __gt__ = _comparison("gt", lambda e: _is_nonnegative(e - 1))
     __le__ = _comparison("le", lambda e: _is_nonnegative(-e))
@@ -183,5 +183,5 @@ def _is_zero(e: Extent) -> bool:
     # Primitives compare shapes by structure, so lengths found equal have to become one expression.
     for symbol in reversed(extents.symbols(e)):
         if (slope := extents.stride(e, symbol)) in (1, -1):
-            raise Retrace({symbol: symbol - e * slope})  # type: ignore[operator]
+            raise Retrace({symbol: symbol - e * slope})
     return True

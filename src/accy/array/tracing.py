@@ -31,6 +31,7 @@ from accy.tensor import build, interpreter
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
 from accy.tensor.program import Program, record_open
+from accy.transforms.rewrite import substituted
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,8 @@ def apply(program: Program, operands: Sequence[Any], device: Device | None = Non
     types = program.parameter_types
     if is_tracing():
         nodes = [node_of(x, type_.dtype) for x, type_ in zip(operands, types, strict=True)]
-        return [wrap(node) for node in interpreter.inline(program, nodes)]
+        lengths = _solve(program, list(map(wrap, nodes)))
+        return [wrap(node) for node in interpreter.inline(substituted(program, lengths), nodes)]
     device = as_device(device or common_device(list(operands)))
     arrays = [
         moved(x, device)
@@ -154,11 +156,11 @@ def _solve(program: Program, arrays: list[Array]) -> dict[Expr, Extent]:
     """The value of each symbol, read from the arguments' shapes, which must fit the parameters'."""
     values: dict[Expr, Extent] = {}
     for node, x in zip(program.parameters, arrays, strict=True):
-        for length, actual in zip(node.shape, x.shape, strict=False):
+        for length, actual in zip(node.shape, x._form.shape, strict=False):
             if isinstance(length, Expr) and length in program.symbols:
                 values.setdefault(length, actual)
     for position, (node, x) in enumerate(zip(program.parameters, arrays, strict=True)):
-        if node.dtype != x.dtype or tuple(extents.substitute(n, values) for n in node.shape) != x.shape:
+        if node.dtype != x.dtype or tuple(extents.substitute(n, values) for n in node.shape) != x._form.shape:
             given = "".join(f", with {symbol} = {value}" for symbol, value in values.items())
             error = DTypeError if node.dtype != x.dtype else ShapeError
             raise error(f"argument {position} must be {node.type}{given}, but got {x._form}")

@@ -1,19 +1,20 @@
-"""Rewrites of loops and branches that leave a Program's results as they are: pruning and unrolling."""
+"""Rewrites that leave a Program's results as they are: pruning, unrolling and filling in symbols."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from accy.base import location
-from accy.base.extents import Extent
+from accy.base import extents, location
+from accy.base.extents import Expr, Extent
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, inline, rebuild
-from accy.tensor.node import Node
+from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, is_ordered, record
 from accy.transforms import control
 from accy.transforms.control import Nodes, Step
 from accy.transforms.flags import Flags, pick, spread
+from accy.transforms.rules import Rule
 
 
 def prune(program: Program) -> Program:
@@ -138,3 +139,32 @@ class Unroller(Rewriter):
         step = control.step_of(lambda *nodes: inline(inner, [*nodes, *whole]))
         final, ys = unrolled_scan(step, init, xs, length, reverse, self.factor)
         return [*final, *ys]
+
+
+def substituted(program: Program, values: Mapping[Expr, Extent]) -> Program:
+    """`program`, with other extents in the place of some symbols."""
+    return _Substituter(values).rewrite(program) if values else program
+
+
+class _Substituter(Rewriter):
+    def __init__(self, values: Mapping[Expr, Extent]) -> None:
+        self.values = values
+
+    def rewrite(self, program: Program) -> Program:
+        types = [Type(x.dtype, self.param(x.shape)) for x in program.parameters]
+        return record(lambda *nodes: self.run(program, nodes), types)
+
+    def default(self, node: Node, *operands: Node) -> Any:
+        return rebuild(node, *operands, **{key: self.param(value) for key, value in node.params.items()})
+
+    def param(self, value: Any) -> Any:
+        match value:
+            case Expr():
+                return extents.substitute(value, self.values)
+            case tuple():
+                return tuple(map(self.param, value))
+            case Program():
+                return self.rewrite(value)
+            case Rule():
+                return Rule(lambda: [self.rewrite(program) for program in value.programs])
+        return value

@@ -11,6 +11,7 @@ import numpy as np
 from accy.array import context, pytree, tracing
 from accy.array.context import Trace, as_device, current, is_tracing
 from accy.array.core import common_device, to_numpy
+from accy.array.transforms.trees import Statics
 from accy.tensor.node import Node
 from accy.tensor.program import Program
 from accy.tensor.reference import Reference
@@ -51,11 +52,20 @@ def staged(function: F) -> F:
         if is_tracing():
             return function(*args, **kwargs)
         device = common_device(pytree.leaves((args, kwargs))) or current().device
+        statics = []
+
+        def arrays() -> Any:
+            rest, found = Statics.split(function(*args, **kwargs))
+            statics.append(rest)
+            return found
+
         with context.changed(trace=Trace(device, peek=Peeker())):
-            recorded = tracing.trace(lambda: function(*args, **kwargs))
+            recorded = tracing.trace(arrays)
         program, constants = _family(_structure(recorded.program, False)).member(recorded.program)
         device = as_device(device or common_device(recorded.captured[:1]))
-        return recorded.unflatten(tracing.apply(program, [*recorded.captured, *constants], device))
+        return statics[0].join(
+            recorded.unflatten(tracing.apply(program, [*recorded.captured, *constants], device))
+        )
 
     return call  # type: ignore[return-value]
 
