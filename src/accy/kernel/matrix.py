@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accy.base import dtypes
+from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel.buffers import Buffer
 from accy.kernel.builder import current, error, target
@@ -65,14 +66,19 @@ def load_fragments(row: Address, transposed: bool) -> Value:
     return Value(current().value("load_fragments", row.memory.dtype, 8, row, transposed=transposed))
 
 
-def warp_product(a: Value, b: Value, sums: Value) -> Value:
-    """`sums + a @ b.T`, where `sums` is 16 by 8 in float32: its top fragment, then its bottom one.
+def product_depth(dtype: DType) -> int:
+    """The steps of k in one `warp_product`."""
+    return 16 if dtype in dtypes.HALVES else 8
 
-    `a` has 16 rows and `b` has 8, of 32 bytes each. A fragment of theirs is 8 rows of 16 bytes, of which a
-    thread holds 4 bytes; they go down first, then across. Float32 operands are rounded to TF32.
+
+def warp_product(a: Value, b: Value, sums: Value) -> Value:
+    """`sums + a @ b.T`, where `sums` is 16 by 8: its top fragment, then its bottom one.
+
+    `a` has 16 rows and `b` has 8, each two fragments long; the fragments go down first, then across. One of
+    float32 or float64 is 8 by 4, an element to a thread. Float32 operands are rounded to TF32.
     """
     _require("warp_product")
-    return Value(current().value("warp_product", dtypes.float32, 4, a.operand, b.operand, sums.operand))
+    return Value(current().value("warp_product", sums.dtype, 4, a.operand, b.operand, sums.operand))
 
 
 # Feature "copy_tile": one thread has the copy engine fetch a whole tile, and a gate tells when it is there.
@@ -105,7 +111,7 @@ def arrive(gate: Address) -> None:
 
 
 def await_phase(gate: Address, phase: Scalar) -> None:
-    """Waits for the end of a phase: the gate's current one, or the one before. The first is number 0."""
+    """Waits for the end of a phase: the gate's current one, or the one before. The first is 0; -1 is over."""
     _effect("copy_tile", "await_phase", gate, operand(phase % 2, dtypes.int32))
 
 

@@ -140,6 +140,8 @@ def test_many_rows_come_in_bands(check):
     [
         (A100, float32, False, ["cp.async.cg", "fma.rn.f32"]),
         (A100, float32, True, ["tf32.tf32"]),
+        (A100, float64, False, ["m8n8k4"]),
+        (H100, float64, False, ["m16n8k8"]),
         (A100, bfloat16, False, ["ldmatrix", "bf16.bf16"]),
         (H100, float16, False, ["cp.async.bulk.tensor", "wgmma.mma_async"]),
     ],

@@ -24,7 +24,7 @@ Run = Callable[[Sequence[int]], None]
 """Starts a plan's work, given the addresses of its arguments and outputs."""
 
 # This many launches cost the host no more than uploading a table and launching a graph.
-_MOST_DIRECT = 2
+_MOST_DIRECT = 1
 _MOST_LAYOUTS = 64
 
 

@@ -1,5 +1,8 @@
 """The PTX of the ops in `accy.kernel.matrix`."""
 
+import itertools
+
+from accy.backends.cuda.architecture import Architecture
 from accy.backends.cuda.assembly import assembly, lanes, registers
 from accy.backends.llvm.arithmetic import element_type
 from accy.backends.llvm.code import I32, I64, VOID, Type, Value, constant
@@ -7,14 +10,15 @@ from accy.backends.llvm.emitter import Emitter
 from accy.base import dtypes
 from accy.kernel import ir
 from accy.kernel.ir import Address, Op
-from accy.kernel.matrix import TILE_WIDTH, WARP
+from accy.kernel.matrix import TILE_WIDTH, WARP, product_depth
 
-_NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}
+_NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32", dtypes.float64: "f64"}
 _ROW_BYTES = 2 * TILE_WIDTH
 _MAP_BYTES = 128
 
 
 class MatrixOps(Emitter):
+    architecture: Architecture
     block_number: Value
     thread_number: Value
     scratch = Value(I64, "%scratch")
@@ -63,17 +67,25 @@ class MatrixOps(Emitter):
 
     def op_warp_product(self, op: Op) -> Value:
         code, dtype, (a, b, sums) = self.code, ir.dtype_of(op.operands[0]), map(self.value, op.operands)
+        name, total = _NAMES[dtype], "f64" if dtype == dtypes.float64 else "f32"
 
-        def words(x: Value) -> Value:
-            if dtype in dtypes.HALVES:
-                return self.reinterpreted(x, Type("i32", x.type.lanes // 2))
-            return code.pack(
-                [code.call("llvm.nvvm.f2tf32.rna", I32, y) for y in lanes(code, x)], x.type.lanes
-            )
+        def product(rows: int, depth: int, a: Value, b: Value, sums: Value) -> Value:
+            counts = [x.type.lanes for x in (sums, a, b, sums)]
+            operands = ", ".join(map(registers, itertools.accumulate(counts, initial=0), counts))
+            text = f"mma.sync.aligned.m{rows}n8k{depth}.row.col.{total}.{name}.{name}.{total} {operands};"
+            return assembly(code, sums.type, text, a, b, sums)
 
-        shape = f"m16n8k{32 // dtype.itemsize}.row.col.f32.{_NAMES[dtype]}.{_NAMES[dtype]}.f32"
-        operands = ", ".join([registers(0, 4), registers(4, 4), registers(8, 2), registers(10, 4)])
-        return assembly(code, sums.type, f"mma.sync.aligned.{shape} {operands};", words(a), words(b), sums)
+        if dtype in dtypes.HALVES:
+            a, b = (self.reinterpreted(x, Type("i32", x.type.lanes // 2)) for x in (a, b))
+        elif dtype == dtypes.float32:
+            rounded = ([code.call("llvm.nvvm.f2tf32.rna", I32, y) for y in lanes(code, x)] for x in (a, b))
+            a, b = (code.pack(words, len(words)) for words in rounded)
+        elif self.architecture.processor == "sm_80":  # It multiplies float64 a fragment at a time.
+            halves = [code.shuffle(sums, sums, pair) for pair in ((0, 1), (2, 3))]
+            for i, fragment in enumerate(lanes(code, a)):
+                halves[i % 2] = product(8, 4, fragment, lanes(code, b)[i // 2], halves[i % 2])
+            return code.shuffle(halves[0], halves[1], range(4))
+        return product(16, product_depth(dtype), a, b, sums)
 
     # Copies by the copy engine
 
@@ -122,9 +134,7 @@ class MatrixOps(Emitter):
         return handle
 
     def op_open_gate(self, op: Op) -> None:
-        text = (
-            f"mbarrier.init.shared::cta.b64 [$0], {op.attributes['arrivals']}; fence.proxy.async.shared::cta;"
-        )
+        text = f"mbarrier.init.shared::cta.b64 [$0], {op.attributes['arrivals']}; fence.mbarrier_init.release.cluster;"
         self.run(text, self.value(op.operands[0]))
 
     def op_arrive(self, op: Op) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from accy.base import dtypes
 from accy.kernel.ir import Address, Op
-from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP
+from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP, product_depth
 from accy.kernel.simulator.lockstep import Lockstep
 
 Action = Callable[[], None]
@@ -88,13 +88,14 @@ class MatrixLockstep(Lockstep):
 
     def warp_product(self, op: Op, a: np.ndarray, b: np.ndarray, sums: np.ndarray) -> np.ndarray:
         self.converged(op, WARP)
+        depth = product_depth(a.dtype)
 
         def whole(x: np.ndarray, down: int) -> np.ndarray:
             x = np.ascontiguousarray(self.spread(x, x.shape[1]))
             if x.dtype == dtypes.float32:
                 x = ((x.view(dtypes.uint32) + 0x1000) & 0xFFFFE000).view(dtypes.float32)
-            fragments = x.astype(dtypes.float32).reshape(-1, 8, 4, 2, down, 4 // x.itemsize)
-            return fragments.transpose(0, 4, 1, 3, 2, 5).reshape(-1, 8 * down, 32 // x.itemsize)
+            fragments = x.astype(sums.dtype).reshape(-1, 8, 4, 2, down, depth // 8)
+            return fragments.transpose(0, 4, 1, 3, 2, 5).reshape(-1, 8 * down, depth)
 
         return sums + _as_fragments(whole(a, 2) @ whole(b, 1).swapaxes(1, 2))
 

@@ -36,7 +36,7 @@ class Candidate:
 
 
 SCALAR = (
-    Candidate(ScalarTiling(128, 128, 16, 3, patch=(8, 8)), 170, 4000),
+    Candidate(ScalarTiling(128, 128, 16, 3, patch=(8, 8), by_step=True), 170, 4000),
     Candidate(ScalarTiling(64, 64, 32, 3, patch=(8, 8), slices=4), 150, 2500),
     Candidate(ScalarTiling(32, 32, 32, 4, patch=(4, 4), slices=4), 90, 1500),
 )
@@ -47,7 +47,7 @@ WARP = (
 )
 WARPGROUP = (
     Candidate(WarpgroupTiling(128, 256, 64, 4), 2700, 6000),
-    Candidate(WarpgroupTiling(128, 128, 64, 6), 2400, 5000),
+    Candidate(WarpgroupTiling(64, 256, 64, 5, teams=2), 2400, 5000),
     Candidate(WarpgroupTiling(64, 128, 64, 8), 1700, 4500),
 )
 
@@ -90,7 +90,7 @@ def _best(query: MatrixProduct, target: Target, mappable: bool = True) -> Candid
 
 
 def _suits_tensor_cores(dtype: DType, tf32: bool) -> bool:
-    return dtype in dtypes.HALVES or (tf32 and dtype == dtypes.float32)
+    return dtype in dtypes.FLOATS and (tf32 or dtype != dtypes.float32)
 
 
 def _body(

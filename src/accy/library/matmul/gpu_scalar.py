@@ -23,6 +23,8 @@ _TEAM = (4, 8)
 class ScalarTiling(Tiling):
     patch: tuple[int, int]
     slices: int = 1
+    by_step: bool = False
+    """Whether operands that run along k are transposed on the way in: slower copies, faster arithmetic."""
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -48,7 +50,7 @@ def product(tiling: ScalarTiling, out: Sink, a: Factor, b: Factor) -> None:
     slice_, team_y, team_x, y, x = k.threads(tiling.slices, down // _TEAM[0], across // _TEAM[1], *_TEAM)
 
     staged_shape = tiling.slices, tiling.rows, tiling.columns + width
-    left, right, room = panels(tiling, a, b, corner, dtype, least=math.prod(staged_shape))
+    left, right, room = panels(tiling, a, b, corner, dtype, math.prod(staged_shape), tiling.by_step)
     rows = _places(left, team_y * _TEAM[0] + y, down, tall, width)
     columns = _places(right, team_x * _TEAM[1] + x, across, wide, width)
     sums = k.local((tall, wide), dtype)
@@ -68,7 +70,7 @@ def product(tiling: ScalarTiling, out: Sink, a: Factor, b: Factor) -> None:
 
     staged = k.Buffer(room.memory, staged_shape)
     k.barrier()
-    run = 1 if b.k_major else width
+    run = 1 if right.k_major else width
     for i, row in enumerate(rows):
         for j in range(0, wide, run):
             staged[slice_, row, columns[j]] = sums.vector((i, j), run)
@@ -78,7 +80,7 @@ def product(tiling: ScalarTiling, out: Sink, a: Factor, b: Factor) -> None:
 
 def _places(panel: Panel, position: k.Scalar, threads: int, count: int, width: int) -> list[k.Scalar]:
     """A thread's rows or columns. They interleave with its neighbours', so that loads use every bank."""
-    run = 1 if panel.factor.k_major else width
+    run = 1 if panel.k_major else width
     return [(i // run * threads + position) * run + i % run for i in range(count)]
 
 
@@ -86,7 +88,7 @@ def _read(
     panel: Panel, stage: k.Scalar, places: list[k.Scalar], along_k: k.Scalar, width: int
 ) -> list[list[k.Value]]:
     """The elements at `places` for each of `width` steps of k, by the widest loads."""
-    if panel.factor.k_major:
+    if panel.k_major:
         runs = [panel.stages.vector((stage, place, along_k), width) for place in places]
         return [[run[step] for run in runs] for step in range(width)]
     by_step = (

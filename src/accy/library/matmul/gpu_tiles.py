@@ -136,50 +136,50 @@ def shared_out(
 class Panel:
     """The strip of a factor that one block multiplies, passing through a ring of stages in shared memory.
 
-    A stage keeps the factor's own order. Its rows are padded, which spreads a column over the banks.
+    A stage keeps the factor's own order, unless it is to be `by_step`: a row for each step along k. Rows are
+    padded, which spreads a column over the banks.
     """
 
-    def __init__(self, factor: Factor, length: int, tiling: Tiling, dtype: DType) -> None:
+    def __init__(self, factor: Factor, length: int, tiling: Tiling, dtype: DType, by_step: bool) -> None:
         self.factor, self.length, self.depth, self.dtype = factor, length, tiling.depth, dtype
+        self.k_major = factor.k_major and not by_step
         steps = extents.ceil_div(factor.depth, tiling.depth)
-        outer, inner = factor.stored(length, tiling.depth)
-        padding = k.target().lanes(dtype.itemsize) if factor.k_major else 8
-        self.shape = min(tiling.stages, extents.bounds(steps)[1]), outer, inner + padding
+        stages, outer, inner = self.at(min(tiling.stages, extents.bounds(steps)[1]), length, tiling.depth)
+        self.shape = stages, outer, inner + (4 if dtype.itemsize >= (4 if factor.k_major else 8) else 8)
         self.size = math.prod(self.shape)
 
     def place(self, room: k.Buffer, offset: int, batch: k.Scalar, first: k.Scalar) -> None:
         self.stages, self.batch, self.first = k.Buffer(room.memory, self.shape, offset), batch, first
 
     def at(self, stage: k.Scalar, free: k.Scalar, along_k: k.Scalar) -> tuple[k.Scalar, ...]:
-        return stage, *self.factor.stored(free, along_k)
+        return (stage, free, along_k) if self.k_major else (stage, along_k, free)
 
     def fill(self, step: k.Scalar, stage: k.Scalar, thread: k.Scalar, threads: int) -> None:
-        """Past the end of k it writes zeros. Past the end of m or n it repeats the edge, to no effect."""
-        factor, source = self.factor, self.factor.source
-        run = factor.run(factor.inner_axis)
-        direct = (
-            "copy_async" in k.target().features
-            and source.dtype == self.dtype
-            and run * self.dtype.itemsize >= 4
-        )
-        width = run or math.gcd(
-            extents.multiple(source.extents[factor.inner_axis]), k.target().lanes(self.dtype.itemsize)
-        )
-        free_width, k_width = factor.stored(1, width)
+        """Copies one step's elements, and zeros for those beyond the edges."""
+        factor, source, itemsize = self.factor, self.factor.source, self.dtype.itemsize
+        run, widest = factor.run(factor.inner_axis), k.target().lanes(itemsize)
+        width = min(run or math.gcd(extents.multiple(source.extents[factor.inner_axis]), widest), widest)
+        width = width if self.k_major == factor.k_major else 1
+        asynchronous = "copy_async" in k.target().features and run and source.dtype == self.dtype
         for place in shared_out(thread, threads, *factor.stored(self.length, self.depth), width):
-            free, along_k = factor.stored(*place)
-            present = step * self.depth + along_k < k.lift(factor.depth)
-            free = _clamped(self.first + free, factor.length, free_width)
-            along_k = _clamped(step * self.depth + along_k, factor.depth, k_width)
-            if direct:
+            i, j = factor.stored(*place)
+            free, along_k = self.first + i, step * self.depth + j
+            present = (free < k.lift(factor.length)) & (along_k < k.lift(factor.depth))
+            if asynchronous and width * itemsize >= 4:
                 address = source.address(factor.at(self.batch, free, along_k))
-                assert isinstance(address, Address)
-                matrix.copy_async(self.stages.address((stage, *place)), address, width, present)
+                assert address is not None
+                matrix.copy_async(self.stages.address(self.at(stage, i, j)), address, width, present)
                 continue
+            # Reading at the edge instead of branching lets all the loads be in flight together.
+            free_width, k_width = factor.stored(1, width)
+            free, along_k = (
+                _clamped(free, factor.length, free_width),
+                _clamped(along_k, factor.depth, k_width),
+            )
             for lane in k.lanes(width):
-                free_lane, k_lane = factor.stored(0, lane)
-                element = source[factor.at(self.batch, free + free_lane, along_k + k_lane)]
-                self.stages[stage, place[0], place[1] + lane] = k.where(present, element, 0)
+                di, dj = factor.stored(0, lane)
+                element = source[factor.at(self.batch, free + di, along_k + dj)]
+                self.stages[self.at(stage, i + di, j + dj)] = k.where(present, element, 0)
 
 
 def _clamped(start: k.Scalar, length: Extent, width: int) -> k.Scalar:
@@ -188,10 +188,13 @@ def _clamped(start: k.Scalar, length: Extent, width: int) -> k.Scalar:
 
 
 def panels(
-    tiling: Tiling, a: Factor, b: Factor, corner: Corner, dtype: DType, least: int = 0
+    tiling: Tiling, a: Factor, b: Factor, corner: Corner, dtype: DType, least: int = 0, by_step: bool = False
 ) -> tuple[Panel, Panel, k.Buffer]:
     """A block's two panels, and the shared memory that holds them, of at `least` so many elements."""
-    left, right = Panel(a, tiling.rows, tiling, dtype), Panel(b, tiling.columns, tiling, dtype)
+    left, right = (
+        Panel(a, tiling.rows, tiling, dtype, by_step),
+        Panel(b, tiling.columns, tiling, dtype, by_step),
+    )
     room = k.shared(max(left.size + right.size, least), dtype)
     left.place(room, 0, corner.batch, corner.row)
     right.place(room, left.size, corner.batch, corner.column)

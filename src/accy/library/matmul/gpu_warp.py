@@ -1,7 +1,7 @@
-"""The product on tensor cores, for half types and TF32, on any card that has them.
+"""The product on tensor cores, for half types, TF32 and float64, on any card that has them.
 
 A block brings panels of both operands through shared memory. Each warp keeps a patch of the tile as
-fragments in registers; for every 32 bytes of k it loads its rows of `a` and columns of `b` once, and
+fragments in registers; for every few steps of k it loads its rows of `a` and columns of `b` once, and
 multiplies each with each. Fragments are transposed as they are loaded, so operands may lie either way.
 """
 
@@ -26,11 +26,9 @@ class WarpTiling(Tiling):
     warps: tuple[int, int]
 
     def fits(self, dtype: DType, target: Target) -> bool:
-        staging = self.warps[0] * self.warps[1] * FRAGMENT_ROWS * (_STRIP_COLUMNS + FRAGMENT_COLUMNS) * 4
-        return (
-            self.stages * (self.rows + self.columns) * (self.depth * dtype.itemsize + 16) + staging
-            <= target.shared_bytes
-        )
+        panels = self.stages * (self.rows + self.columns) * (self.depth + 8) * dtype.itemsize
+        staging = self.warps[0] * self.warps[1] * FRAGMENT_ROWS * (_STRIP_COLUMNS + FRAGMENT_COLUMNS)
+        return panels + staging * dtypes.widened(dtype).itemsize <= target.shared_bytes
 
 
 def product(tiling: WarpTiling, result: DType, out: Sink, a: Factor, b: Factor) -> None:
@@ -42,13 +40,13 @@ def product(tiling: WarpTiling, result: DType, out: Sink, a: Factor, b: Factor) 
     top, side = warp_y * tall, warp_x * wide
 
     left, right, _ = gpu_tiles.panels(tiling, a, b, corner, a.source.dtype)
-    sums = k.local((tall // FRAGMENT_ROWS, wide // FRAGMENT_COLUMNS, 4), dtypes.float32)
+    sums = k.local((tall // FRAGMENT_ROWS, wide // FRAGMENT_COLUMNS, 4), dtypes.widened(a.source.dtype))
     places = list(itertools.product(*map(range, sums.shape[:2])))
     for i, j in places:
-        sums[i, j, 0] = k.pack([0.0] * 4)
+        sums[i, j, 0] = k.pack([k.convert(0, sums.dtype)] * 4)
 
     for stage in gpu_tiles.pipeline(tiling, left, right, thread, warps * WARP):
-        for along_k in range(0, tiling.depth, 32 // a.source.dtype.itemsize):
+        for along_k in range(0, tiling.depth, matrix.product_depth(a.source.dtype)):
             from_a = [_fragments(left, stage, top + i, along_k, lane, False) for i in range(0, tall, 16)]
             pairs = [_fragments(right, stage, side + j, along_k, lane, True) for j in range(0, wide, 16)]
             from_b = [half for pair in pairs for half in _halves(pair)]
@@ -62,13 +60,13 @@ def product(tiling: WarpTiling, result: DType, out: Sink, a: Factor, b: Factor) 
 def _fragments(
     panel: Panel, stage: k.Scalar, free: k.Scalar, along_k: int, lane: k.Scalar, k_first: bool
 ) -> k.Value:
-    """The four fragments of 16 rows of `a`, or columns of `b`, for 32 bytes of k."""
+    """The four fragments of 16 rows of `a`, or columns of `b`, for one product's steps of k."""
 
     def corner(fragment: k.Scalar) -> tuple[k.Scalar, k.Scalar]:
         down, across = divmod(fragment, 2) if k_first else divmod(fragment, 2)[::-1]
-        return free + 8 * down, along_k + 16 // panel.dtype.itemsize * across
+        return free + 8 * down, along_k + matrix.product_depth(panel.dtype) // 2 * across
 
-    if panel.dtype == dtypes.float32:
+    if panel.dtype not in dtypes.HALVES:
         places = (panel.at(stage, i + lane // 4, j + lane % 4) for i, j in map(corner, range(4)))
         return k.pack([panel.stages[place] for place in places])
     outer, inner = panel.factor.stored(*corner(lane // 8))

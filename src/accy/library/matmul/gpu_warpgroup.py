@@ -3,13 +3,13 @@
 One block stays on each multiprocessor and takes tile after tile. Its warpgroups have roles. In the
 *producer*, one thread has the copy engine fill a ring of stages; each *consumer* multiplies 64 rows of
 every stage. Two gates a stage tell each side when it is the other's no longer. Nobody waits at a barrier,
-so the next tile's operands arrive while this one's sums are being written.
+so the next tile's operands arrive while this one's sums are being written. If the consumers form two
+*teams*, these take the tiles in turn, and one's epilogue hides behind the other's multiplying.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
@@ -30,10 +30,12 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 
 @dataclass(frozen=True)
 class WarpgroupTiling(Tiling):
+    teams: int = 1
+
     def fits(self, dtype: DType, target: Target) -> bool:
         return (
             self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
-            + self.rows * 2 * _STRIP_BYTES
+            + self.teams * self.rows * 2 * _STRIP_BYTES
             <= target.shared_bytes
         )
 
@@ -90,72 +92,78 @@ class _Ring:
 
 
 @k.loop
-def _own_tiles(tiling: Tiling, a: Factor, b: Factor) -> Iterator[tuple[Any, Corner]]:
-    """This block's tiles, each with the number of steps that the block has taken before it."""
-    count = k.lift(tiling.count(a.batch, a.length, b.length))
-    blocks = k.minimum(count, k.target().cores)
-    block = k.blocks(blocks)
-    for turn in k.serial((count - block + k.target().cores - 1) // k.target().cores):
-        number = k.assume(turn * k.target().cores + block, 0, count - 1)
-        yield turn * _steps(a), tiling.corner(number, a, b)
-
-
-def _steps(a: Factor) -> k.Scalar:
-    return k.lift(extents.ceil_div(a.depth, TILE_WIDTH))
+def _own_tiles(tiling: Tiling, a: Factor, b: Factor) -> Iterator[tuple[k.Scalar, Corner]]:
+    """This block's tiles, numbered from 0."""
+    count, cores = k.lift(tiling.count(a.batch, a.length, b.length)), k.target().cores
+    block = k.blocks(k.minimum(count, cores))
+    for turn in k.serial((count - block + cores - 1) // cores):
+        yield turn, tiling.corner(k.assume(turn * cores + block, 0, count - 1), a, b)
 
 
 @k.inline
 def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Factor) -> None:
-    stages, steps, consumers = tiling.stages, _steps(a), tiling.rows // _CONSUMER_ROWS
+    stages, teams, steps = tiling.stages, tiling.teams, k.lift(extents.ceil_div(a.depth, TILE_WIDTH))
+    team_threads = tiling.rows // _CONSUMER_ROWS * WARPGROUP
+    consumers = teams * team_threads
+    thread = k.threads(consumers + WARPGROUP)
     left, right = _Ring(a, tiling.rows, stages), _Ring(b, tiling.columns, stages)
-    full, empty = k.shared(stages, dtypes.uint64), k.shared(stages, dtypes.uint64)
-    consumer_warps = consumers * WARPGROUP // WARP
-    staging = gpu_tiles.fragment_staging(
-        consumer_warps, min(tiling.columns, _STRIP_BYTES // result.itemsize), result
-    )
-    thread = k.threads((consumers + 1) * WARPGROUP)
+    full, empty, go = (k.shared(count, dtypes.uint64) for count in (stages, stages, teams))
+    strip = min(tiling.columns, _STRIP_BYTES // result.itemsize)
+    staging = gpu_tiles.fragment_staging(consumers // WARP, strip, result)
 
     def produce() -> None:
         left_tiles, right_tiles = left.map(), right.map()
         if thread % WARP == 0:
-            for taken, corner in _own_tiles(tiling, a, b):
+            for turn, corner in _own_tiles(tiling, a, b):
                 for step in range(steps):
-                    lap, stage = divmod(taken + step, stages)
-                    matrix.await_phase(empty.address(stage), lap + 1)  # The lap before; the first passes.
+                    lap, stage = divmod(turn * steps + step, stages)
+                    matrix.await_phase(empty.address(stage), lap - 1)
                     gate, along_k = full.address(stage), step * TILE_WIDTH
                     left.fill(left_tiles, stage, gate, corner.batch, corner.row, along_k)
                     right.fill(right_tiles, stage, gate, corner.batch, corner.column, along_k)
 
-    def release(step: k.Scalar) -> None:
+    def warp_arrives(gates: k.Buffer, number: k.Scalar) -> None:
         if thread % WARP == 0:
-            matrix.arrive(empty.address(step % stages))
+            matrix.arrive(gates.address(number % gates.shape[0]))
+
+    def multiply(sums: k.Buffer, turn: k.Scalar, top: k.Scalar) -> None:
+        if teams > 1:
+            matrix.await_phase(go.address(turn % teams), (turn - 1) // teams)
+        for step in range(steps):
+            lap, stage = divmod(turn * steps + step, stages)
+            matrix.await_phase(full.address(stage), lap)
+            tiles = left.address(stage, top), right.address(stage)
+            matrix.warpgroup_product(sums, *tiles, step > 0, (a.k_major, b.k_major))
+            matrix.await_products(sums, pending=1)
+            if step > 0:
+                warp_arrives(empty, turn * steps + step - 1)
+        if teams > 1:
+            warp_arrives(go, turn + 1)
+        matrix.await_products(sums, pending=0)
+        warp_arrives(empty, turn * steps + steps - 1)
 
     def consume(thread: k.Scalar) -> None:
-        sums = k.local((1, tiling.columns // FRAGMENT_COLUMNS, 4), dtypes.float32)
-        for taken, corner in _own_tiles(tiling, a, b):
-            for step in range(steps):
-                lap, stage = divmod(taken + step, stages)
-                matrix.await_phase(full.address(stage), lap)
-                rows = left.address(stage, thread // WARPGROUP * _CONSUMER_ROWS)
-                matrix.warpgroup_product(sums, rows, right.address(stage), step > 0, (a.k_major, b.k_major))
-                matrix.await_products(sums, pending=1)
-                if step > 0:
-                    release(taken + step - 1)
-            matrix.await_products(sums, pending=0)
-            release(taken + steps - 1)
-            own = corner.moved(thread // WARP * FRAGMENT_ROWS, 0)
-            gpu_tiles.write_fragments(out, a.length, b.length, own, sums, staging, thread)
+        team, member = divmod(thread, team_threads)
+        for turn, corner in _own_tiles(tiling, a, b):
+            if turn % teams == team:
+                sums = k.local((1, tiling.columns // FRAGMENT_COLUMNS, 4), dtypes.float32)
+                multiply(sums, turn, member // WARPGROUP * _CONSUMER_ROWS)
+                own = corner.moved(member // WARP * FRAGMENT_ROWS, 0)
+                gpu_tiles.write_fragments(out, a.length, b.length, own, sums, staging, thread)
 
-    for stage in k.below(thread, stages):
-        matrix.open_gate(full.address(stage), arrivals=left.tiles + right.tiles)
-        matrix.open_gate(empty.address(stage), arrivals=consumer_warps)
+    if thread == 0:
+        for stage in k.unrolled(stages):
+            matrix.open_gate(full.address(stage), arrivals=left.tiles + right.tiles)
+            matrix.open_gate(empty.address(stage), arrivals=team_threads // WARP)
+        for team in k.unrolled(teams):
+            matrix.open_gate(go.address(team), arrivals=team_threads // WARP)
     k.barrier()
-    if thread >= consumers * WARPGROUP:
-        if consumers > 1:
+    if thread >= consumers:
+        if consumers > WARPGROUP:
             matrix.keep_registers(_PRODUCER_REGISTERS, more=False)
-        if thread < consumers * WARPGROUP + WARP:
+        if thread < consumers + WARP:
             produce()
     else:
-        if consumers > 1:
+        if consumers > WARPGROUP:
             matrix.keep_registers(_CONSUMER_REGISTERS, more=True)
-        consume(k.assume(thread, 0, consumers * WARPGROUP - 1))
+        consume(k.assume(thread, 0, consumers - 1))
