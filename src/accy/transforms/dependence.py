@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from accy.base import dtypes
 from accy.tensor.interpreter import inline
 from accy.tensor.node import Node
-from accy.tensor.program import Program, record
+from accy.tensor.program import Program
 from accy.transforms.flags import Flags, floats, pick
 from accy.transforms.rules import has_rule, is_composite
 
@@ -94,10 +94,3 @@ def replay(targets: Sequence[Node], given: Mapping[Node, Node], effects: Sequenc
     """Builds `targets` and `effects` again, with other values for the `given` nodes."""
     nodes = upstream([*targets, *effects], given)
     return inline(Program(tuple(given), tuple(nodes), tuple(targets)), list(given.values()))
-
-
-def with_parameters(program: Program, nodes: Sequence[Node]) -> Program:
-    """`program`, with more parameters that take the place of `nodes`."""
-    inputs, replaced = (*program.parameters, *nodes), set(nodes)
-    opened = Program(inputs, tuple(node for node in program.nodes if node not in replaced), program.results)
-    return record(lambda *parameters: inline(opened, parameters), opened.parameter_types)

@@ -100,6 +100,7 @@ def test_a_gradient_has_its_primals_names():
         (lambda x: accy.sqrt(accy.maximum(x, 0)), [-1, 4], [0, 0.25]),
         (lambda x: accy.zeros(2).at[np.array([1, 1, 0])].set(x), [1, 2, 3], [0, 1, 1]),
         (lambda x: x[np.array([2, 2, 0])], [1, 2, 3], [1, 0, 2]),
+        (lambda x: x[x > 1], [3, 1, 2], [1, 0, 1]),
         (accy.exp, [], []),
     ],
 )

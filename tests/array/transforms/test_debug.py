@@ -8,13 +8,13 @@ import accy
 
 def test_prints_run_in_order_each_time(capsys):
     def step(total, x):
-        accy.debug_print("{{{name}}} {:.1f} {n}", x, name="x", n=total)
+        accy.debug_print("{{{name}}} {:.1f} {n}", x, name="x", n={"n": [total]})
         return total + 1, x * x
 
     f = accy.jit(accy.grad(lambda xs: accy.scan(step, 0, xs)[1].sum()))
     for _ in range(2):
         accy.block_until_ready(f(np.float32([1, 2])))
-    assert capsys.readouterr().out == "{x} 1.0 0\n{x} 2.0 1\n" * 2
+    assert capsys.readouterr().out == "{x} 1.0 {'n': [0]}\n{x} 2.0 {'n': [1]}\n" * 2
 
 
 def test_only_active_lanes_print(capsys):

@@ -6,7 +6,6 @@ import math
 from typing import Any, NamedTuple
 
 from accy.array import lengths, named
-from accy.array.context import is_tracing
 from accy.array.core import Array, form_of, node_of, wrap
 from accy.array.functions import elementwise, manipulation, reductions
 from accy.array.functions.creation import asarray, full, positions
@@ -110,8 +109,8 @@ def compact(
     def definition(rows: Array, mask: Array, fill: Array) -> tuple[Array, Array]:
         places = reductions.cumulative_sum(mask, dtype=lengths.index_dtype(mask.size)) - 1
         empty = node_of(full((room, *rows.shape[1:]), fill))
-        places = node_of(elementwise.where(mask, places, -1))
-        values = p.scatter(empty, node_of(rows), places, axes=(0,), combine=None, unique=True)
+        index = node_of(elementwise.where(mask, places, -1))
+        values = p.scatter(empty, node_of(rows), index, axes=(0,), combine=None, unique=True)
         return wrap(values), reductions.sum(mask)
 
     rows = manipulation.reshape(x, (mask.size, *x.shape[mask.ndim :]))
@@ -120,12 +119,13 @@ def compact(
 
 def true_count(x: Any, function: str) -> int:
     """How many elements of `x` are not zero, for a function whose result has that length."""
-    if is_tracing():
+    try:
+        return int(reductions.count_nonzero(x))
+    except TracingError:
         raise TracingError(
             f"the shape of {function} depends on the elements of {form_of(x)}, which a traced function does "
             "not know; use accy.compact, which pads its result to a fixed size"
-        )
-    return int(reductions.count_nonzero(x))
+        ) from None
 
 
 def nonzero(x: Any, /) -> tuple[Array, ...]:

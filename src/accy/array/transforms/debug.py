@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from accy.array import context
+from accy.array import context, pytree
 from accy.array.core import Array, node_of
 from accy.backends.device import Device, Executable, Storage
 from accy.base import dtypes
@@ -19,6 +19,19 @@ from accy.tensor import primitives as p
 from accy.tensor.node import Node
 from accy.tensor.program import Program
 from accy.tensor.reference import Reference
+
+_FIELD = "\0"
+
+
+class _Field:
+    """Stands in for an array within a container, and becomes an operand when its turn comes to be shown."""
+
+    def __init__(self, x: Array, operands: list[Node]) -> None:
+        self.x, self.operands = x, operands
+
+    def __repr__(self) -> str:
+        self.operands.append(node_of(self.x))
+        return _FIELD
 
 
 class _Template(string.Formatter):
@@ -35,7 +48,8 @@ class _Template(string.Formatter):
 
     def format_field(self, value: Any, specification: str) -> str:
         if not isinstance(value, Array):
-            return _escaped(format(value, specification))
+            value = pytree.map(lambda x: _Field(x, self.operands) if isinstance(x, Array) else x, value)
+            return _escaped(format(value, specification)).replace(_FIELD, "{}")
         format(np.zeros((1,) * value.ndim, value.dtype), specification)  # Fails now if it would at run time.
         self.operands.append(node_of(value))
         return f"{{:{specification}}}"

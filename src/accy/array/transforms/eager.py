@@ -12,10 +12,13 @@ from accy.array import context, pytree, tracing
 from accy.array.context import Trace, as_device, current, is_tracing
 from accy.array.core import common_device, to_numpy
 from accy.array.transforms.trees import Statics
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.interpreter import Rewriter
 from accy.tensor.node import Node
 from accy.tensor.program import Program
 from accy.tensor.reference import Reference
-from accy.transforms.dependence import upstream, with_parameters
+from accy.transforms.dependence import upstream
 from accy.transforms.rules import Rule
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,6 +73,14 @@ def staged(function: F) -> F:
     return call  # type: ignore[return-value]
 
 
+class _WithoutRules(Rewriter):
+    """A rule that was never needed would keep the arrays of its call alive."""
+
+    def composite(self, node: Node, *operands: Node, definition: Program, **attributes: Any) -> list[Node]:
+        kept = {key: value for key, value in attributes.items() if not isinstance(value, Rule)}
+        return build.results(p.composite(*operands, definition=self.rewrite(definition), **kept))
+
+
 class _Family:
     """Programs that differ only in their constants. Those that have ever differed become arguments."""
 
@@ -86,7 +97,9 @@ class _Family:
             contents = [new if new == old else None for new, old in zip(contents, state[1], strict=True)]
         varying = [node for node, content in zip(constants, contents, strict=True) if content is None]
         if not state or contents != state[1]:
-            state = self.state = with_parameters(program, varying), contents
+            rest = tuple(sorted({*program.nodes} - {*varying}, key=lambda node: node.serial))
+            opened = Program((*program.parameters, *varying), rest, program.results)
+            state = self.state = _WithoutRules().rewrite(opened), contents
         return state[0], [node.params["value"] for node in varying]
 
 
