@@ -86,6 +86,8 @@ class NumPy(Library):
         arrays, scipy = ("numpy", "scipy") if device == "cpu" else ("cupy", "cupyx.scipy")
         self.xp = importlib.import_module(arrays)
         self.special = importlib.import_module(f"{scipy}.special")
+        if device != "cpu":
+            self.xp.get_default_memory_pool().free_all_blocks()  # The card is shared with the other workers.
 
     def download(self, x: Any) -> np.ndarray:
         return np.asarray(x) if self.device == "cpu" else self.xp.asnumpy(x)
@@ -120,6 +122,7 @@ class Torch(Library):
         self.xp.backends.cudnn.benchmark = True
         if mode:
             self.xp.compiler.reset()
+        self.xp.cuda.empty_cache()
 
     def upload(self, host: np.ndarray) -> Any:
         if host.dtype == ml_dtypes.bfloat16:

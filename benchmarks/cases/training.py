@@ -74,7 +74,7 @@ def jax_step(lib, head_size, weights, text):
     return lib.carrying(step, (weights, *moments, xp.ones((), "float32")), text)
 
 
-@case(small=(16, 64, 4, 2), large=(8, 256, 12, 4), large_on_gpu=(32, 512, 16, 4), answer="torch")
+@case(small=(16, 64, 4, 2), large=(8, 256, 12, 4), large_on_gpu=(32, 256, 16, 4), answer="torch")
 def training_step(lib, batch, context, heads, layers):
     """The small size is the demo's own."""
     from accy.cli import transformer

@@ -19,7 +19,7 @@ from accy.base.errors import DeviceError
 from accy.cli import transformer
 from accy.cli.transformer import Config, Weights
 
-PEAK_RATE = 6e-3
+PEAK_RATE = 3e-3
 TEMPERATURE = 0.7
 SAMPLE_LENGTH = 400
 STEPS_PER_REPORT = 20  # Reading a loss waits for the device, so it is not done at every step.
