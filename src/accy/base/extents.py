@@ -8,6 +8,7 @@ Divisors are taken to be positive; a division by 0 evaluates to 0.
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -287,9 +288,12 @@ def _range(kind: str, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]
 
 def at_most(a: Extent, b: Extent) -> bool:
     """Whether `a <= b` can be proved. False means "not known"."""
-    return _nonnegative(b - a, steps=8)
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    return bounds(a)[1] <= bounds(b)[0] or _nonnegative(b - a, 8)
 
 
+@functools.lru_cache(maxsize=2**13)
 def _nonnegative(e: Extent, steps: int) -> bool:
     """Replaces the most derived atom by the bound that makes `e` least, until plain ranges decide."""
     low, high = bounds(e)
@@ -363,6 +367,7 @@ def _long_division(a: Extent, b: Extent) -> tuple[Extent, Extent]:
     return quotient, a - quotient * b
 
 
+@functools.lru_cache(maxsize=2**13)
 def _divide(a: Extent, b: Extent) -> tuple[Extent, Extent]:
     """Python's `divmod`."""
     if b == 0:

@@ -17,7 +17,7 @@ from typing import Any
 from accy.base.elementwise import ELEMENTWISE
 from accy.kernel.buffers import Buffer, barrier, local, parameter, shared, shuffle
 from accy.kernel.builder import Builder, target
-from accy.kernel.control import below, branch, chunk, lanes, loop, serial, unrolled, vectorized, when
+from accy.kernel.control import below, branch, chunk, lanes, loop, serial, strips, unrolled, vectorized, when
 from accy.kernel.definition import In, Out, define
 from accy.kernel.frontend import inline
 from accy.kernel.schedules import blocks, parallel, thread_blocks, threads

@@ -26,6 +26,7 @@ class Builder:
         self.buffers: list[Memory] = []
         self.shared: list[Memory] = []
         self.statements: list[Statement] = []
+        self._enclosing: list[list[Statement]] = []
         self.location: Location | None = None
         self.grid: dict[str, tuple[Extent, Expr]] = {}
         self._symbols = 0
@@ -66,11 +67,16 @@ class Builder:
     @contextmanager
     def collecting(self, statements: list[Statement] | None = None) -> Iterator[list[Statement]]:
         """Diverts what is built inside into a list of its own."""
-        outer, self.statements = self.statements, [] if statements is None else statements
+        self._enclosing.append(self.statements)
+        self.statements = [] if statements is None else statements
         try:
             yield self.statements
         finally:
-            self.statements = outer
+            self.statements = self._enclosing.pop()
+
+    def is_open(self, statements: object) -> bool:
+        """Whether what was built into a list of statements is visible from here."""
+        return statements is self.statements or any(statements is outer for outer in self._enclosing)
 
 
 def current() -> Builder:

@@ -202,16 +202,21 @@ def lanes(width: int, count: Scalar = None) -> Iterator[Scalar]:
 
 
 @loop
-def vectorized(count: Scalar, *widths: int) -> Iterator[Scalar]:
-    """`count` independent iterations, in vectors of each descending width in turn, then a masked tail."""
-    left, done = lift(index(count)), 0
-    for width in widths:
-        for vector in serial(left // width):
-            for lane in lanes(width):
-                yield done + width * vector + lane
-        left, done = left % width, done + left // width * width
-    for lane in lanes(widths[-1], left):
-        yield done + lane
+def strips(count: Scalar, width: int) -> Iterator[tuple[Scalar, Scalar]]:
+    """`count` independent iterations, `width` at a time and then a masked tail; each with its lane."""
+    whole, left = divmod(lift(index(count)), width)
+    for vector in serial(whole):
+        for lane in lanes(width):
+            yield width * vector + lane, lane
+    narrowest = 1 << (extents.bounds(index(left))[1] - 1).bit_length()
+    for lane in lanes(min(width, narrowest), left):
+        yield width * whole + lane, lane
+
+
+@loop
+def vectorized(count: Scalar, width: int) -> Iterator[Scalar]:
+    """`range(count)`, for independent iterations that run `width` at a time."""
+    yield from (i for i, _ in strips(count, width))
 
 
 @loop

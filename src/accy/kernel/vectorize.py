@@ -16,7 +16,20 @@ from accy.base.dtypes import DType
 from accy.base.errors import KernelError
 from accy.base.extents import Expr, Extent
 from accy.kernel import ir
-from accy.kernel.ir import Address, Block, Constant, For, If, Kernel, Memory, Op, Operand, Register, Statement, While
+from accy.kernel.ir import (
+    Address,
+    Block,
+    Constant,
+    For,
+    If,
+    Kernel,
+    Memory,
+    Op,
+    Operand,
+    Register,
+    Statement,
+    While,
+)
 
 _FALSE = Constant(dtypes.bool_, False)
 
@@ -65,7 +78,9 @@ class _Lanes:
 
     # Building blocks
 
-    def vector(self, name: str, dtype: DType, *operands: Operand, lanes: int = 0, **attributes: Any) -> Register:
+    def vector(
+        self, name: str, dtype: DType, *operands: Operand, lanes: int = 0, **attributes: Any
+    ) -> Register:
         result = Register(dtype, lanes or self.width)
         self.statements.append(Op(name, (result,), operands, attributes))
         return result
@@ -79,7 +94,11 @@ class _Lanes:
         return inner
 
     def within_mask(self, condition: Operand) -> Operand:
-        return condition if self.mask is None else self.vector("select", dtypes.bool_, self.mask, condition, _FALSE)
+        return (
+            condition
+            if self.mask is None
+            else self.vector("select", dtypes.bool_, self.mask, condition, _FALSE)
+        )
 
     def any(self, mask: Operand) -> Register:
         return self.vector("reduce_lanes", dtypes.bool_, mask, lanes=1)
@@ -124,22 +143,30 @@ class _Lanes:
     def branch(self, statement: If) -> None:
         condition = self.rewritten(statement.condition)
         if not self.varies(condition):
-            arms = (self.nested(lambda arm=arm: self.block(arm), self.mask) for arm in ir.blocks_of(statement))  # type: ignore[misc]
+            arms = (
+                self.nested(lambda arm=arm: self.block(arm), self.mask) for arm in ir.blocks_of(statement)
+            )  # type: ignore[misc]
             self.statements.append(If(condition, *arms))
             return
         self.masked(condition, lambda: self.block(statement.then))
         if statement.otherwise:
-            self.masked(self.vector("invert", dtypes.bool_, condition), lambda: self.block(statement.otherwise))
+            self.masked(
+                self.vector("invert", dtypes.bool_, condition), lambda: self.block(statement.otherwise)
+            )
 
     def count(self, loop: For) -> None:
         """A loop whose length varies runs as long as its longest lane."""
         if not self.varies(loop.count):
-            self.statements.append(For(loop.counter, loop.count, self.nested(lambda: self.block(loop.body), self.mask)))
+            self.statements.append(
+                For(loop.counter, loop.count, self.nested(lambda: self.block(loop.body), self.mask))
+            )
             return
         count, everyone = ir.index_operand(loop.count), Constant(dtypes.bool_, True)
         counts = self.vector("select", dtypes.int64, self.mask or everyone, count, ir.index_operand(0))
         longest = extents.symbol(f"{loop.counter}.longest", *extents.bounds(extents.maximum(loop.count, 0)))
-        self.statements.append(Op("bind", (longest,), (self.vector("reduce_lanes", dtypes.int64, counts, lanes=1),)))
+        self.statements.append(
+            Op("bind", (longest,), (self.vector("reduce_lanes", dtypes.int64, counts, lanes=1),))
+        )
 
         def step() -> None:
             self.masked(self.vector("less", dtypes.bool_, loop.counter, count), lambda: self.block(loop.body))
@@ -174,11 +201,15 @@ class _Lanes:
             assert isinstance(op.operands[0], Address)
             memory = op.operands[0].memory
             self.widened[memory] = dataclasses.replace(memory, size=memory.size * self.width)
-            return self.statements.append(dataclasses.replace(op, operands=(Address(self.widened[memory], 0),)))
+            return self.statements.append(
+                dataclasses.replace(op, operands=(Address(self.widened[memory], 0),))
+            )
         operands = self.same_in_all_lanes(op) or tuple(map(self.rewritten, op.operands))
         op = Op(op.name, op.results, operands, op.attributes, op.location)
         signature = ir.OPS[op.name]
-        if not any(map(self.varies, operands)) and (signature.pure or op.name in ("load", "store", "prefetch")):
+        if not any(map(self.varies, operands)) and (
+            signature.pure or op.name in ("load", "store", "prefetch")
+        ):
             self.statements.append(op)
         elif op.name == "bind":
             (symbol,) = op.results
@@ -222,16 +253,22 @@ class _Lanes:
             message = "the iterations of a vectorized or parallel loop must be independent, but they share a variable"
             raise KernelError(message, op.location)
         if stride == 1:
-            self.statements.append(self.widen(op, operands=(Address(memory, first), *value, *mask), attributes=attributes))
+            self.statements.append(
+                self.widen(op, operands=(Address(memory, first), *value, *mask), attributes=attributes)
+            )
         elif stride == -1 and not value and not mask:
             backwards = self.vector("load", memory.dtype, Address(memory, first - (self.width - 1)))
             pattern = {"pattern": tuple(reversed(range(self.width)))}
-            self.statements.append(self.widen(op, name="permute", operands=(backwards, backwards), attributes=pattern))
+            self.statements.append(
+                self.widen(op, name="permute", operands=(backwards, backwards), attributes=pattern)
+            )
         elif stride is not None and memory.space != "global":
             self.lane_by_lane(op)
         else:
             name = "scatter" if value else "gather"
-            self.statements.append(self.widen(op, name=name, operands=(*op.operands, *mask), attributes=attributes))
+            self.statements.append(
+                self.widen(op, name=name, operands=(*op.operands, *mask), attributes=attributes)
+            )
 
     def lane_by_lane(self, op: Op) -> None:
         """Runs an op that has no vector form once for each active lane, in order."""
@@ -241,7 +278,10 @@ class _Lanes:
             results = tuple(Register(memory.dtype) for memory in spills)
             operands = tuple(self.in_lane(x, lane) for x in op.operands)
             body = [dataclasses.replace(op, results=results, operands=operands)]
-            body += [Op("store", (), (Address(m, lane), x), {"lanes": 1}) for m, x in zip(spills, results, strict=True)]
+            body += [
+                Op("store", (), (Address(m, lane), x), {"lanes": 1})
+                for m, x in zip(spills, results, strict=True)
+            ]
             self.statements += body if self.mask is None else [If(self.in_lane(self.mask, lane), tuple(body))]
         for memory, result in zip(spills, op.results, strict=True):
             assert isinstance(result, Register)

@@ -344,6 +344,12 @@ def composite(*operands: Node, name: str, definition: Program, **attributes: Any
 
 
 @primitive
+def custom_call(*operands: Node, instance: Any) -> Types:
+    """One kernel of the catalog: `instance` is an `accy.library.family.Instance`."""
+    return instance.results
+
+
+@primitive
 def scan(*operands: Node, body: Program, length: Extent, carries: int, mapped: int, reverse: bool) -> Types:
     """Runs `body` `length` times.
 

@@ -71,7 +71,9 @@ class Code:
 
     def function(self, header: str) -> str:
         """The text of a module that holds the function and what it declared."""
-        return "\n".join([f"{header} {{", *self._variables, *self._scopes[0].lines, "}", *self.declarations, ""])
+        return "\n".join(
+            [f"{header} {{", *self._variables, *self._scopes[0].lines, "}", *self.declarations, ""]
+        )
 
     # Instructions
 
@@ -92,9 +94,13 @@ class Code:
                 return scope.known[text]
         home = level = len(self._scopes) - 1
         deepest = max([x.depth for x in operands], default=0)
-        while level > deepest and (kind := self._scopes[level].kind) != "branch" and not (reads and kind == "guard"):
+        while (
+            level > deepest
+            and (kind := self._scopes[level].kind) != "branch"
+            and not (reads and kind == "guard")
+        ):
             level -= 1
-            home = level if kind == "loop" or home == level + 1 < len(self._scopes) - 1 else home
+            home = level if kind == "loop" else home
         value = self._scopes[home].known[text] = self._define(type_, text, home)
         return value
 
@@ -135,7 +141,9 @@ class Code:
         if len(pattern) == 1:
             source, lane = (a, b)[pattern[0] // a.type.lanes], pattern[0] % a.type.lanes
             return self.pure(Type(a.type.element), f"extractelement {source}, i32 {lane}", source)
-        return self.pure(Type(a.type.element, len(pattern)), f"shufflevector {a}, {b}, {integers('i32', pattern)}", a, b)
+        return self.pure(
+            Type(a.type.element, len(pattern)), f"shufflevector {a}, {b}, {integers('i32', pattern)}", a, b
+        )
 
     def pack(self, scalars: Sequence[Value], lanes: int) -> Value:
         vector = Value(Type(scalars[0].type.element, lanes), "poison")
@@ -180,7 +188,13 @@ class Code:
         inner = self._scopes.pop()
         self._scopes[-1].lines += inner.lines
 
-    def branch(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] | None = None, kind: Literal["branch", "guard"] = "branch") -> None:
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], None],
+        otherwise: Callable[[], None] | None = None,
+        kind: Literal["branch", "guard"] = "branch",
+    ) -> None:
         yes, no, end = self._labels(3)
         with self._scope(kind):
             self.line(f"br {condition}, label %{yes}, label %{no}\n{yes}:")

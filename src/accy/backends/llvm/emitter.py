@@ -47,7 +47,11 @@ class Emitter:
                     self.repeat(statement)
 
     def branch(self, branch: If) -> None:
-        self.code.branch(self.value(branch.condition), lambda: self.block(branch.then), lambda: self.block(branch.otherwise))
+        self.code.branch(
+            self.value(branch.condition),
+            lambda: self.block(branch.then),
+            lambda: self.block(branch.otherwise),
+        )
 
     def count(self, loop: For) -> None:
         def body(counter: Value) -> None:
@@ -96,11 +100,15 @@ class Emitter:
 
     def op_convert(self, op: Op) -> Value:
         (result,), (x,) = op.results, op.operands
-        return self.arithmetic.convert(self.value(x, ir.lanes_of(result)), ir.dtype_of(x), ir.dtype_of(result))
+        return self.arithmetic.convert(
+            self.value(x, ir.lanes_of(result)), ir.dtype_of(x), ir.dtype_of(result)
+        )
 
     def op_bitcast(self, op: Op) -> Value:
         (result,), (x,) = op.results, op.operands
-        return self.code.cast("bitcast", self.value(x, ir.lanes_of(result)), element_type(ir.dtype_of(result)))
+        return self.code.cast(
+            "bitcast", self.value(x, ir.lanes_of(result)), element_type(ir.dtype_of(result))
+        )
 
     def op_bind(self, op: Op) -> Value:
         (x,) = op.operands
@@ -119,7 +127,11 @@ class Emitter:
     def op_permute(self, op: Op) -> Value:
         a, b = (self.value(x) for x in op.operands)
         pattern = op.attributes["pattern"]
-        return self.code.shuffle(a, b, pattern) if a.type.lanes > 1 else self.code.splat((a, b)[pattern[0]], len(pattern))
+        return (
+            self.code.shuffle(a, b, pattern)
+            if a.type.lanes > 1
+            else self.code.splat((a, b)[pattern[0]], len(pattern))
+        )
 
     def op_reduce_lanes(self, op: Op) -> Value:
         x, dtype = self.value(op.operands[0]), ir.dtype_of(op.operands[0])
@@ -159,7 +171,11 @@ class Emitter:
     def _in_registers(self, address: Address, lanes: int) -> bool:
         """Whether a masked access may touch every lane. Masked intrinsics would force it into memory."""
         memory, offset = address
-        return memory.space == "private" and extents.at_most(0, offset) and extents.at_most(offset + lanes, memory.size)
+        return (
+            memory.space == "private"
+            and extents.at_most(0, offset)
+            and extents.at_most(offset + lanes, memory.size)
+        )
 
     def op_load(self, op: Op) -> Value:
         address, *mask = op.operands
@@ -200,7 +216,9 @@ class Emitter:
         value, pointers = self.stored(x, lanes), self.code.splat(self.value(address), lanes)
         self.masked("scatter", value.type, pointers, ir.dtype_of(x).itemsize, active, value)
 
-    def masked(self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None) -> Value:
+    def masked(
+        self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None
+    ) -> Value:
         name = f"llvm.masked.{kind}.{type_.mangled}.{pointer.type.mangled}"
         arguments = (pointer, constant(I32, alignment), mask)
         if value is None:
@@ -214,16 +232,23 @@ class Emitter:
         kind = 0 if dtype in dtypes.FLOATS else 1 if dtype in dtypes.SIGNED else 2
         instruction = "" if dtype in dtypes.HALVES else _ATOMICS.get(combine, ("",) * 3)[kind]
         if instruction:
-            return self.loaded(code.effect(value.type, f"atomicrmw {instruction} {pointer}, {value} {ordering}"), dtype)
+            return self.loaded(
+                code.effect(value.type, f"atomicrmw {instruction} {pointer}, {value} {ordering}"), dtype
+            )
 
         # No single instruction does it: compute from the last value seen, until a swap finds that still there.
         bits, working = Type(f"i{8 * dtype.itemsize}"), dtypes.widened(dtype)
         seen = code.variable(bits)
-        code.store(code.effect(bits, f"load atomic {bits}, {pointer} {ordering}, align {dtype.itemsize}"), seen)
+        code.store(
+            code.effect(bits, f"load atomic {bits}, {pointer} {ordering}, align {dtype.itemsize}"), seen
+        )
 
         def swap_fails() -> Value:
             old = code.load(bits, seen)
-            a, b = (self.arithmetic.convert(code.cast("bitcast", v, value.type.element), dtype, working) for v in (old, value))
+            a, b = (
+                self.arithmetic.convert(code.cast("bitcast", v, value.type.element), dtype, working)
+                for v in (old, value)
+            )
             new = self.arithmetic.convert(self.arithmetic.apply(combine, working, a, b), working, dtype)
             swap = f"cmpxchg {pointer}, {old}, {code.cast('bitcast', new, bits.element)} {ordering} monotonic"
             found = code.effect(bits, f"extractvalue {code.effect(Type(f'{{{bits}, i1}}'), swap)}, 0")

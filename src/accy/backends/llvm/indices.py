@@ -18,7 +18,9 @@ class Indices:
     def type(self, *parts: Extent) -> Type:
         """A type in which all the parts, and every partial sum of their terms, can be computed."""
         found = (atom for e in parts for atom in extents.atoms(e))
-        lanes = max((self.symbols[s].type.lanes for atom in found for s in atom.symbols or (atom,)), default=1)
+        lanes = max(
+            (self.symbols[s].type.lanes for atom in found for s in atom.symbols or (atom,)), default=1
+        )
         narrow = (self.narrow_scalars or lanes > 1) and all(_reach(e) < 2**31 for e in parts)
         return Type("i32" if narrow else "i64", lanes)
 
@@ -60,7 +62,9 @@ class Indices:
         else:  # For a < 0, floor(a / b) is ~(~a / b).
             sign = code.binary("ashr", a, int(type_.element[1:]) - 1)
             quotient = code.binary("xor", code.binary("udiv", code.binary("xor", a, sign), divisor), sign)
-        result = quotient if atom.kind == "//" else code.binary("sub", a, code.binary("mul", quotient, divisor))
+        result = (
+            quotient if atom.kind == "//" else code.binary("sub", a, code.binary("mul", quotient, divisor))
+        )
         if extents.bounds(atom.b)[0] > 0:
             return result
         return code.select(code.binary("icmp eq", b, 0), 0, result)

@@ -1,0 +1,1 @@
+"""The CPU backend: SIMD kernels on a native thread pool, one native call for each program."""

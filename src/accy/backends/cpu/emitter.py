@@ -1,0 +1,77 @@
+"""A Kernel as a native function that runs a range of its blocks.
+
+    void kernel(int64 *arguments, int64 first, int64 stop, char *scratch)
+
+`arguments` holds the buffers' addresses, then the symbols' values. `scratch` is the calling thread's own,
+and stands in for shared memory.
+"""
+
+from accy.backends.llvm.arithmetic import Arithmetic
+from accy.backends.llvm.code import I32, I64, POINTER, Type, Value, constant
+from accy.backends.llvm.emitter import Emitter
+from accy.backends.plan import ALIGNMENT
+from accy.base import extents
+from accy.base.dtypes import DType
+from accy.kernel.hardware import Target
+from accy.kernel.ir import Kernel
+from accy.kernel.serialize import serialize
+from accy.kernel.vectorize import vectorize
+
+
+class X86Arithmetic(Arithmetic):
+    def float_extreme(self, name: str, a: Value, b: Value) -> Value:
+        """x86's own instruction passes on a NaN in one operand, which leaves only the other to test."""
+        code = self.code
+        a, b = (b, a) if not b.name.startswith("%") else (a, b)
+        extreme = code.select(code.binary("fcmp ogt" if name == "maximum" else "fcmp olt", a, b), a, b)
+        return code.select(code.binary("fcmp uno", a, a), a, extreme)
+
+    def scale(self, dtype: DType, x: Value, n: Value) -> Value:
+        """AVX-512's vscalef, on as many whole registers as the operands reach into."""
+        code, lanes, width = self.code, x.type.lanes, 64 // dtype.itemsize
+        name = f"llvm.x86.avx512.mask.scalef.p{'s' if width == 16 else 'd'}.512"
+        every_lane, usual_rounding = constant(Type(f"i{width}"), -1), constant(I32, 4)
+        x, n = (code.splat(v, max(lanes, 2)) for v in (x, n))
+        total = x
+        for first in range(0, lanes, width):
+            a, b = (code.shuffle(v, v, [(first + i) % lanes for i in range(width)]) for v in (x, n))
+            part = code.call(name, a.type, a, b, a, every_lane, usual_rounding)
+            part = code.shuffle(part, part, [i % width for i in range(x.type.lanes)])
+            total = code.shuffle(total, part, [i + x.type.lanes * (i >= first) for i in range(lanes)])
+        return total
+
+
+class CpuEmitter(Emitter):
+    def __init__(self, target: Target, triple: str) -> None:
+        super().__init__(target)
+        if triple.startswith("x86_64"):
+            self.arithmetic = X86Arithmetic(self.code, target.features)
+
+    def module(self, kernel: Kernel) -> tuple[str, int]:
+        """The LLVM text, and the bytes of scratch that it needs."""
+        symbols, kernel = kernel.symbols, serialize(kernel, self.target.lanes(4))
+        code, arguments, scratch_bytes = self.code, Value(POINTER, "%arguments"), 0
+        for position, memory in enumerate(kernel.buffers):
+            self.memories[memory] = code.load(POINTER, code.offset(arguments, "i64", position))
+        for position, symbol in enumerate(symbols, len(kernel.buffers)):
+            self.indices.bind(symbol, code.load(I64, code.offset(arguments, "i64", position)))
+        for memory in kernel.shared:
+            self.memories[memory] = code.offset(Value(POINTER, "%scratch"), "i8", scratch_bytes)
+            scratch_bytes += (
+                extents.bounds(extents.ceil_div(memory.size * memory.dtype.itemsize, ALIGNMENT))[1]
+                * ALIGNMENT
+            )
+        body = vectorize(kernel).body
+
+        def run(block: Value) -> None:
+            self.indices.bind(kernel.block, block)
+            self.indices.bind(kernel.thread, Value(I64, "0"))
+            self.block(body)
+
+        code.count(Value(I64, "%first"), Value(I64, "%stop"), run, surely=True)
+        code.line("ret void")
+        bits = 8 * self.target.vector_bytes
+        header = "define void @kernel(ptr %arguments, i64 %first, i64 %stop, ptr %scratch) nounwind"
+        return code.function(
+            f'{header} "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        ), scratch_bytes

@@ -1,0 +1,80 @@
+"""Host buffers, kept for reuse: fresh pages would cost more than most kernels that fill them."""
+
+import functools
+
+import numpy as np
+
+from accy.backends.plan import ALIGNMENT
+
+IDLE_BYTES = 2 * 2**30
+"""The most memory kept in large unused buffers."""
+
+_LARGE = 2**16
+_SMALL_KEPT = 1024
+
+Block = tuple[int, np.ndarray]
+
+
+class Shelf:
+    """The unused blocks of one size. Its list is shared among threads through atomic operations alone."""
+
+    __slots__ = ("blocks", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.blocks: list[Block] = []
+
+    def fresh(self) -> Block:
+        try:
+            memory = np.empty(self.size + ALIGNMENT, np.uint8)  # NumPy asks for huge pages.
+        except MemoryError:
+            empty_cache()
+            memory = np.empty(self.size + ALIGNMENT, np.uint8)
+        return -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT, memory
+
+    def put_large(self, block: Block) -> None:
+        if self.size + sum(shelf.size * len(shelf.blocks) for shelf in _large) > IDLE_BYTES:
+            empty_cache()
+        if self.size <= IDLE_BYTES:
+            self.blocks.append(block)
+
+
+_shelves: dict[int, Shelf] = {}
+_large: list[Shelf] = []
+
+
+@functools.lru_cache(maxsize=4096)
+def shelf_for(nbytes: int) -> Shelf:
+    """Sizes are rounded up by at most an eighth, so that nearby ones share blocks."""
+    step = max(ALIGNMENT, 1 << max(0, nbytes.bit_length() - 4))
+    size = max(1, -(-nbytes // step)) * step
+    if size not in _shelves:
+        _shelves[size] = Shelf(size)
+        _large.extend([_shelves[size]] * (size >= _LARGE))
+    return _shelves[size]
+
+
+def empty_cache() -> None:
+    for shelf in list(_shelves.values()):
+        shelf.blocks.clear()
+
+
+class PooledStorage:
+    __slots__ = ("address", "block", "shelf")
+    borrowed = False
+
+    def __init__(self, shelf: Shelf) -> None:
+        try:
+            block = shelf.blocks.pop()
+        except IndexError:
+            self.shelf = None
+            block = shelf.fresh()
+        self.address, self.block, self.shelf = block[0], block, shelf
+
+    def __del__(self, large: int = _LARGE, kept: int = _SMALL_KEPT) -> None:
+        if (shelf := self.shelf) is None:
+            return
+        if shelf.size >= large:
+            shelf.put_large(self.block)
+        elif len(shelf.blocks) < kept:
+            shelf.blocks.append(self.block)

@@ -1,0 +1,44 @@
+"""What the host's processor can do, and how many of its cores this process may use."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from accy.backends.llvm.machine import Machine
+from accy.base.errors import DeviceError
+from accy.kernel.hardware import Target
+
+
+def host_machine() -> Machine:
+    return Machine(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    )
+
+
+def target_of(machine: Machine, cores: int) -> Target:
+    has = {feature[1:] for feature in machine.features.split(",") if feature.startswith("+")}
+    if not machine.triple.startswith("x86_64"):
+        return Target(False, cores, 16, 2**20, vector_registers=32, features=frozenset({"fma"}))
+    features = frozenset(has & {"fma"})
+    if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
+        return Target(False, cores, 64, 2**20, vector_registers=32, features=features | {"scale"})
+    return Target(False, cores, 32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
+
+
+def usable_cores() -> int:
+    if setting := os.environ.get("ACCY_NUM_THREADS", "").strip():
+        if not setting.isdecimal() or not 1 <= int(setting) <= 4096:
+            raise DeviceError(f"ACCY_NUM_THREADS must be a whole number from 1 to 4096, but is {setting!r}")
+        return int(setting)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # A container's quota.
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(
+                int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
+            )
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores

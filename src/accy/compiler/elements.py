@@ -1,0 +1,199 @@
+"""Builds the kernel code for one element of a node, from the elements of whatever is inlined into it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.elementwise import ELEMENTWISE
+from accy.base.extents import Shape
+from accy.compiler import indexing
+from accy.compiler.indexing import Index, Range
+from accy.kernel import Scalar, builder, values
+from accy.kernel.ir import Address
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+
+# Index arithmetic with more terms than this is done on plain integers instead.
+_MOST_TERMS = 8
+
+
+class Elements:
+    """An int64 stays an index for as long as it can, so that gathers by `iota` turn back into plain loads."""
+
+    def __init__(
+        self, buffers: Mapping[Node, k.Buffer], flags: Mapping[Node, k.Buffer], contracted: Container[Node]
+    ) -> None:
+        self.buffers, self.flags = buffers, flags
+        self.contracted = contracted
+        """The products that have one use, and may be contracted into it."""
+        self.at_hand: dict[Node, Callable[[], Scalar]] = {}
+        """The group's own values: any read of one is known to be for the element being worked on."""
+        self._known: dict[tuple[Node, Index], tuple[Scalar, object]] = {}
+
+    def get(self, node: Node, index: Index) -> Scalar:
+        if node in self.at_hand:
+            return self.at_hand[node]()
+        code = builder.current()
+        value, block = self._known.get((node, index), (None, None))
+        if not code.is_open(block):
+            value = self.buffers[node][index] if node in self.buffers else self.compute(node, index)
+            self._known[node, index] = value, code.statements
+        return value
+
+    def address(self, node: Node, index: Index) -> Address | None:
+        while node not in self.buffers:
+            if node.op not in p.VIEWS and node.op != "after":
+                return None
+            node, index = (
+                node.operands[0],
+                index if node.op == "after" else indexing.through_view(node, index),
+            )
+        return self.buffers[node].address(index)
+
+    def compute(self, node: Node, index: Index) -> Scalar:
+        if node.op in p.VIEWS:
+            return self.get(node.operands[0], indexing.through_view(node, index))
+        if node.op in ELEMENTWISE:
+            return self.elementwise(node, index)
+        return getattr(self, node.op)(node, index, *node.operands)
+
+    def accumulate(self, total: Scalar, combine: str, term: Node, index: Index) -> Scalar:
+        if combine == "add" and term in self.contracted:
+            return k.fma(*(self.get(x, index) for x in term.operands), total)
+        return k.apply(combine, total, k.convert(self.get(term, index), dtypes.widened(term.dtype)))
+
+    # Sources
+
+    def constant(self, node: Node, index: Index) -> Scalar:
+        value = node.params["value"].item()
+        return value if node.dtype in (dtypes.int64, dtypes.bool_) else k.convert(value, node.dtype)
+
+    def iota(self, node: Node, index: Index) -> Scalar:
+        return k.lift(index[node.params["axis"]])
+
+    def extent(self, node: Node, index: Index) -> Scalar:
+        return k.lift(node.params["value"])
+
+    # Pointwise
+
+    def elementwise(self, node: Node, index: Index) -> Scalar:
+        if node.op in ("add", "subtract") and (fused := self.multiply_add(node, index)) is not None:
+            return fused
+        operands = [self.get(x, index) for x in node.operands]
+        builder.current().location = node.location
+        if node.operands[0].dtype != dtypes.int64:
+            return k.apply(node.op, *operands)
+        if node.op in ("minimum", "maximum") and any(values.as_extent(x) is not None for x in operands):
+            operands = [k.lift(k.index(x)) for x in operands]  # A clamped integer is likely to be an index.
+        result = k.apply(node.op, *operands)
+        e = values.as_extent(result)
+        if e is None or (max(map(abs, extents.bounds(e))) < 2**62 and len(extents.terms(e)) <= _MOST_TERMS):
+            return result
+        opaque = (
+            values.emit("add", node.dtype, k.convert(x, node.dtype), k.convert(0, node.dtype))
+            for x in operands
+        )
+        return result if node.op in ("minimum", "maximum") else k.apply(node.op, *opaque)
+
+    def multiply_add(self, node: Node, index: Index) -> Scalar | None:
+        for side, product in enumerate(node.operands):
+            if product in self.contracted:
+                a, b, c = (self.get(x, index) for x in (*product.operands, node.operands[1 - side]))
+                return k.fma(a, b, c) if node.op == "add" else k.fma(-a, b, c) if side else k.fma(a, b, -c)
+        return None
+
+    def select(self, node: Node, index: Index, *operands: Node) -> Scalar:
+        return k.where(*(self.get(x, index) for x in operands))
+
+    def convert(self, node: Node, index: Index, x: Node) -> Scalar:
+        return k.convert(k.convert(self.get(x, index), x.dtype), node.dtype)
+
+    def bitcast(self, node: Node, index: Index, x: Node) -> Scalar:
+        return k.convert(self.get(x, index), x.dtype).bitcast(node.dtype)
+
+    def check(self, node: Node, index: Index, x: Node, holds: Node) -> Scalar:
+        for _ in k.when(k.logical_not(self.get(holds, index))):
+            self.flags[node][()] = 1
+        return self.get(x, index)
+
+    def after(self, node: Node, index: Index, x: Node, *_: Node) -> Scalar:
+        return self.get(x, index)
+
+    # Several elements
+
+    def pad(self, node: Node, index: Index, x: Node, value: Node) -> Scalar:
+        inner, conditions = indexing.through_pad(node, index)
+        filler = self.get(value, ())
+        return k.branch(all_hold(conditions), lambda: self.get(x, within(inner, x.shape)), lambda: filler)
+
+    def concatenate(self, node: Node, index: Index, *_: Node) -> Scalar:
+        def search(parts: Sequence[tuple[Node, Index]]) -> Scalar:
+            middle = len(parts) // 2
+            part, inner = parts[middle]
+            if not middle:
+                return self.get(part, within(inner, part.shape))
+            earlier = k.lift(inner[node.params["axis"]]) < 0
+            return k.branch(earlier, lambda: search(parts[:middle]), lambda: search(parts[middle:]))
+
+        return search(list(indexing.through_concatenate(node, index)))
+
+    def gather(self, node: Node, index: Index, x: Node, *indices: Node) -> Scalar:
+        axes, rank = node.params["axes"], indices[0].ndim
+        lengths, wanted = p.lengths(x, axes), [k.index(self.get(i, index[:rank])) for i in indices]
+
+        def element() -> Scalar:
+            clamped = tuple(
+                extents.minimum(extents.maximum(i, 0), n - 1) for i, n in zip(wanted, lengths, strict=True)
+            )
+            return self.get(x, indexing.merged(axes, within(clamped, lengths), index[rank:]))
+
+        return k.branch(all_hold([Range(0, n) for n in lengths]), element, lambda: k.convert(0, node.dtype))
+
+    def reduce(self, node: Node, index: Index, x: Node) -> Scalar:
+        first, *rest = indexing.through_reduce(node, index)
+        total = k.convert(self.get(x, first), dtypes.widened(x.dtype))
+        for term in rest:
+            total = self.accumulate(total, node.params["combine"], x, term)
+        return k.convert(total, node.dtype)
+
+
+def all_hold(conditions: Sequence[Range]) -> Scalar:
+    tests = (
+        test for value, stop in conditions for test in (k.lift(value) >= 0, k.lift(value) < k.lift(stop))
+    )
+    return functools.reduce(lambda a, b: a & b, tests, True)
+
+
+def within(index: Sequence[Scalar], shape: Shape) -> Index:
+    """An index that is known, at this point in the kernel, to lie within `shape`."""
+    return tuple(0 if n == 1 else k.index(k.assume(i, 0, n - 1)) for i, n in zip(index, shape, strict=True))
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """An operand of a family, as the Source that its kernel reads."""
+
+    elements: Elements
+    node: Node
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.node.dtype
+
+    @property
+    def extents(self) -> Shape:
+        return self.node.shape
+
+    def __getitem__(self, at: Any) -> k.Value:
+        return k.convert(self.elements.get(self.node, self._index(at)), self.dtype)
+
+    def address(self, at: Any) -> Address | None:
+        return self.elements.address(self.node, tuple(map(k.index, at if isinstance(at, tuple) else (at,))))
+
+    def _index(self, at: Any) -> Index:
+        return within(at if isinstance(at, tuple) else (at,), self.extents)

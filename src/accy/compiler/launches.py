@@ -1,0 +1,91 @@
+"""Gives each group its Kernel, and the allocations to launch it on. Equal groups are lowered once."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Mapping
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes
+from accy.base.extents import Extent
+from accy.compiler.fuse import Group
+from accy.compiler.lower import lower
+from accy.compiler.memory import Allocation, Place
+from accy.compiler.simplify import frozen
+from accy.kernel.hardware import Target
+from accy.kernel.ir import Kernel
+from accy.tensor.node import Node
+
+
+def nodes_of(group: Group) -> list[Node]:
+    return list(dict.fromkeys(node for stage in group.stages for node in (stage.node, *stage.inlined)))
+
+
+class Kernels:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._built: dict[Hashable, Kernel] = {}
+
+    def get(
+        self,
+        group: Group,
+        places: Mapping[Node, Place],
+        flags: Mapping[Node, Allocation],
+        contracted: Container[Node],
+    ) -> tuple[Kernel, list[Allocation]]:
+        """An allocation that is both read and written is passed once, so a kernel's buffers never overlap."""
+        values = [*group.outputs, *group.inputs]
+        allocations = list(dict.fromkeys(places[x].allocation for x in values))
+        layout = [(allocations.index(places[x].allocation), places[x].offset) for x in values]
+        sizes = tuple(allocation.nbytes for allocation in allocations)
+        key = (_structure(group, values, contracted), tuple(layout), sizes)
+        if key not in self._built:
+            with k.Builder(_name(group), self.target) as builder:
+                buffers = _parameters(values, len(group.outputs), layout, sizes)
+                own_flags = {
+                    node: k.parameter(dtypes.int32, (), writable=True, name="flag") for node in flags
+                }
+                lower(group, buffers, own_flags, contracted)
+            self._built[key] = builder.kernel()
+        return self._built[key], [*allocations, *flags.values()]
+
+
+def _parameters(
+    values: list[Node], outputs: int, layout: list[tuple[int, Extent]], sizes: tuple[Extent, ...]
+) -> dict[Node, k.Buffer]:
+    parameters: list[k.Buffer] = []
+    for position, (x, (number, _)) in enumerate(zip(values, layout, strict=True)):
+        if number == len(parameters):
+            writable = position < outputs
+            parameters.append(
+                k.parameter(
+                    x.dtype, (sizes[number] // x.dtype.itemsize,), writable, "out" if writable else "in"
+                )
+            )
+    return {
+        x: k.Buffer(parameters[number].memory, x.shape, offset)
+        for x, (number, offset) in zip(values, layout, strict=True)
+    }
+
+
+def _structure(group: Group, values: list[Node], contracted: Container[Node]) -> Hashable:
+    """What the kernel's code depends on, with nodes numbered in place of named."""
+    numbers: dict[Node, int] = {}
+
+    def number(node: Node) -> int:
+        return numbers.setdefault(node, len(numbers))
+
+    def described(node: Node) -> tuple[Any, ...]:
+        operands = tuple((number(x), x.types, x.params.get("index")) for x in node.operands)
+        return number(node), node.op, frozen(node.params), node.types, operands, node in contracted
+
+    buffers = tuple((number(x), x.type, x.params.get("index")) for x in values)
+    stages = tuple(number(stage.node) for stage in group.stages)
+    return buffers, len(group.outputs), stages, tuple(map(described, nodes_of(group)))
+
+
+def _name(group: Group) -> str:
+    if call := group.call:
+        return str(call.params["instance"].target)
+    ops = {stage.node.op for stage in group.stages if stage.reduces or stage.node.op == "scatter"}
+    return min(ops, default="map")

@@ -1,0 +1,287 @@
+"""Turns a group of stages into a Kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes
+from accy.base.elementwise import identity
+from accy.base.extents import Extent
+from accy.compiler import indexing, mappings
+from accy.compiler.domain import analyse
+from accy.compiler.elements import Elements, Prologue, all_hold, within
+from accy.compiler.fuse import Group, Space, producer
+from accy.compiler.indexing import Range
+from accy.compiler.mappings.protocol import Point
+from accy.compiler.stages import Stage
+from accy.kernel import Scalar
+from accy.kernel.hardware import Target
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+
+
+def lower(
+    group: Group,
+    buffers: Mapping[Node, k.Buffer],
+    flags: Mapping[Node, k.Buffer],
+    contracted: Container[Node],
+) -> None:
+    """Builds the body of the current kernel. `buffers` has one for each of the group's inputs and outputs."""
+    outputs = {x: buffers[x].reshape(x.type.size) for x in group.outputs}
+    elements = Elements({x: buffers[x] for x in group.inputs}, flags, contracted)
+    if call := group.call:
+        _lower_call(call, group, elements, buffers)
+    elif group.space is None:
+        _lower_scatter(group.stages[0], elements, buffers[group.stages[0].node], k.target())
+    else:
+        _Sweeps(group, group.space, elements, outputs).build()
+
+
+def _evaluate(stages: Sequence[Stage], position: Extent, elements: Elements) -> dict[Node, Scalar]:
+    """Computes each stage's element at a position, and leaves it at hand for the stages after it."""
+    found = {}
+    for stage in stages:
+        value = found[stage.node] = elements.compute(stage.node, indexing.unflatten(position, stage.domain))
+        elements.at_hand[stage.node] = lambda value=value: value  # type: ignore[misc]
+    return found
+
+
+def _store(values: Mapping[Node, Scalar], position: Extent, outputs: Mapping[Node, k.Buffer]) -> None:
+    """Comes after every load of an element, since an output may have taken over the buffer of an input."""
+    for node, value in values.items():
+        if node in outputs:
+            outputs[node][position] = value
+
+
+# Families
+
+
+@dataclass(frozen=True)
+class _Epilogue:
+    """The Sink for a family's result, which computes the stages that follow from each element."""
+
+    result: Node
+    stages: Sequence[Stage]
+    elements: Elements
+    outputs: Mapping[Node, k.Buffer]
+
+    def __setitem__(self, at: Any, value: Scalar) -> None:
+        position = indexing.flatten(
+            within(at if isinstance(at, tuple) else (at,), self.result.shape), self.result.shape
+        )
+        value = k.convert(value, self.result.dtype)
+        self.elements.at_hand[self.result] = lambda: value
+        _store({self.result: value} | _evaluate(self.stages, position, self.elements), position, self.outputs)
+
+
+class _Unused:
+    def __setitem__(self, at: Any, value: Scalar) -> None:
+        """Nothing reads this result."""
+
+
+def _lower_call(call: Node, group: Group, elements: Elements, buffers: Mapping[Node, k.Buffer]) -> None:
+    instance, stages = call.params["instance"], [stage for stage in group.stages if stage.node is not call]
+    sinks: list[Any] = [_Unused()] * len(instance.results)
+    for result in [*group.outputs, *(x for stage in stages for x, _ in stage.reads)]:
+        if producer(result) is call:
+            outputs = {x: buffers[x].reshape(x.type.size) for x in group.outputs}
+            sinks[result.params["index"]] = (
+                _Epilogue(result, stages, elements, outputs) if stages else buffers[result]
+            )
+    sources = Elements(elements.buffers, elements.flags, elements.contracted)
+    instance.body(instance.schedule, *sinks, *(Prologue(sources, x) for x in call.operands))
+
+
+# Scatters
+
+
+def _lower_scatter(stage: Stage, elements: Elements, out: k.Buffer, target: Target) -> None:
+    """`out` starts as the operand. Updates that may collide are atomic on a GPU, and in order on a CPU."""
+    node, (_, updates, *indices) = stage.node, stage.node.operands
+    axes, combine, rank = node.params["axes"], node.params["combine"], indices[0].ndim
+    collides = not node.params["unique"]
+    space = Space.of(stage.domain, range(rank) if collides and not target.gpu else ())
+    domain = dataclasses.replace(analyse(space, [stage], []), along=False, transposed=False)
+    if collides and target.gpu:
+        domain = dataclasses.replace(domain, itemsize=target.vector_bytes)
+    mapping = mappings.choose(domain, target)
+
+    def update(point: Point) -> None:
+        index = indexing.unflatten(space.position(k.index(point.row), k.index(point.term)), stage.domain)
+        wanted, lengths = [k.index(elements.get(x, index[:rank])) for x in indices], p.lengths(node, axes)
+        value = elements.get(updates, index)
+        for _ in k.when(all_hold(list(map(Range, wanted, lengths)))):
+            at = indexing.merged(axes, within(wanted, lengths), index[rank:])
+            if collides and target.gpu:
+                out.atomic(combine, at, value)
+            else:
+                out[at] = k.apply(combine, out[at], value) if combine else value
+
+    for tile in mapping.tiles():
+        for segment in mapping.segments():
+            for point in mapping.sweep(tile, segment) if any(space.reduced) else mapping.rows(tile):
+                update(point)
+
+
+# Elementwise work and reductions
+
+
+class _Sweeps:
+    """A row is worked on in levels. Each computes the narrow stages that it can, then sweeps the row for the
+    reductions and wide outputs that those allow; the next level has the reductions' results."""
+
+    def __init__(
+        self, group: Group, space: Space, elements: Elements, outputs: Mapping[Node, k.Buffer]
+    ) -> None:
+        self.stages, self.space, self.elements, self.outputs = group.stages, space, elements, outputs
+        self.mapping = mappings.choose(analyse(space, group.stages, group.outputs), k.target())
+        self.row_values: dict[Node, k.Buffer] = {}
+        self.cells: dict[Node, k.Buffer] = {}
+        self.levels: dict[Node, int] = {}
+        """The first level at which each stage's value can be known."""
+        for stage in self.stages:
+            self.levels[stage.node] = stage.reduces + max(
+                (self.levels.get(x, 0) for x, _ in stage.reads), default=0
+            )
+        self.wide = {stage.node: stage for stage in self.stages if space.is_wide(stage) and not stage.reduces}
+
+    def build(self) -> None:
+        levels = range(max(self.levels.values()) + 1)
+        goals = [self.goals(level) for level in levels]
+        for tile in self.mapping.tiles():
+            for level in levels:
+                self.narrow(tile, level)
+                if goals[level]:
+                    self.sweep(tile, goals[level], [stage for later in goals[level + 1 :] for stage in later])
+
+    def goals(self, level: int) -> list[Stage]:
+        return [
+            stage
+            for stage in self.stages
+            if self.levels[stage.node] == level + stage.reduces
+            and (stage.reduces or (stage.node in self.wide and stage.node in self.outputs))
+        ]
+
+    def needed(self, goals: Sequence[Stage], known: Container[Node]) -> list[Stage]:
+        """The goals, and the wide stages that they are computed from, short of the `known` ones."""
+        wanted = {stage.node for stage in goals}
+        for stage in reversed(self.stages):
+            if stage.node in wanted:
+                wanted.update(x for x, _ in stage.reads if x in self.wide and x not in known)
+        return [stage for stage in self.stages if stage.node in wanted]
+
+    def recall(self, point: Point) -> None:
+        for node, buffer in self.row_values.items():
+            self.elements.at_hand[node] = lambda node=node, buffer=buffer: k.convert(
+                buffer[point.own_row], node.dtype
+            )  # type: ignore[misc]
+        for node, buffer in self.cells.items():
+            self.elements.at_hand[node] = lambda buffer=buffer: buffer[point.cell]  # type: ignore[misc]
+
+    def narrow(self, tile: Any, level: int) -> None:
+        here = [
+            stage for stage in self.stages if self.levels[stage.node] == level and stage.node not in self.wide
+        ]
+        stages = [stage for stage in here if not stage.reduces]
+        later = {x for stage in self.stages if stage not in stages for x, _ in stage.reads}
+        kept = {
+            stage.node: k.local(self.mapping.own_rows, stage.node.dtype)
+            for stage in stages
+            if stage.node in later
+        }
+        reduced = [stage.node for stage in here if stage.reduces and stage.node in self.outputs]
+        for point in self.mapping.rows(tile) if stages or reduced else ():
+            self.recall(point)
+            values = {node: self.elements.get(node, ()) for node in reduced} | _evaluate(
+                stages, k.index(point.row), self.elements
+            )
+            for node, buffer in kept.items():
+                buffer[point.own_row] = values[node]
+            for _ in k.when(self.mapping.is_leader()):
+                _store(values, k.index(point.row), self.outputs)
+        self.row_values |= kept
+
+    def sweep(self, tile: Any, goals: Sequence[Stage], later_goals: Sequence[Stage]) -> None:
+        mapping, elements, stages = self.mapping, self.elements, self.needed(goals, self.cells)
+        wide, stored = (
+            [stage for stage in stages if not stage.reduces],
+            [stage.node for stage in goals if not stage.reduces],
+        )
+        computed = {stage.node for stage in wide}
+        again = {x for stage in self.needed(later_goals, computed | set(self.cells)) for x, _ in stage.reads}
+        inputs = [x for x in self.streamed_inputs(stages) if x in again and x not in self.cells]
+        cells = {
+            x: mapping.cells(x.dtype)
+            for x in (*inputs, *(stage.node for stage in wide if stage.node in again))
+        }
+        kept = {x: buffer for x, buffer in cells.items() if buffer}
+        sums = [_Accumulator(stage, mapping) for stage in stages if stage.reduces]
+
+        for segment in mapping.segments():
+            for point in mapping.sweep(tile, segment):
+                self.recall(point)
+                position = self.space.position(k.index(point.row), k.index(point.term))
+                values = {
+                    x: elements.get(x, indexing.unflatten(position, x.shape)) for x in inputs if x in kept
+                }
+                values |= _evaluate(wide, position, elements)
+                for accumulator in sums:
+                    accumulator.add(point.slot, position, elements)
+                for x, buffer in kept.items():
+                    buffer[point.cell] = values[x]
+                _store({x: values[x] for x in stored}, position, self.outputs)
+            for accumulator in sums:
+                accumulator.end_segment()
+        self.cells |= kept
+        self.row_values |= {accumulator.stage.node: accumulator.result() for accumulator in sums}
+
+    def streamed_inputs(self, stages: Sequence[Stage]) -> list[Node]:
+        """On a GPU, the inputs of these stages that the whole group reads only element for element."""
+        if not k.target().gpu:
+            return []
+        irregular = {
+            read.node
+            for stage in self.stages
+            for read in stage.reads
+            if not (self.space.is_wide(stage) and stage.is_aligned(read))
+        }
+        found = (
+            x for stage in stages for x, _ in stage.reads if x in self.elements.buffers and x not in irregular
+        )
+        return list(dict.fromkeys(found))
+
+
+class _Accumulator:
+    def __init__(self, stage: Stage, mapping: mappings.Mapping) -> None:
+        self.stage, self.mapping, self.combine = stage, mapping, stage.node.params["combine"]
+        dtype = dtypes.widened(stage.node.dtype)
+        self.slots = self.filled(k.local(mapping.slots, dtype))
+        two_level = mapping.segmented and self.combine == "add" and dtype in dtypes.FLOATS
+        self.totals = self.filled(k.local(mapping.slots, dtypes.float64)) if two_level else None
+
+    def filled(self, buffer: k.Buffer) -> k.Buffer:
+        for slot in self.mapping.each_slot():
+            buffer[slot] = identity(self.combine, buffer.dtype)
+        return buffer
+
+    def add(self, slot: Scalar, position: Extent, elements: Elements) -> None:
+        index = indexing.unflatten(position, self.stage.domain)
+        self.slots[slot] = elements.accumulate(
+            self.slots[slot], self.combine, self.stage.node.operands[0], index
+        )
+
+    def end_segment(self) -> None:
+        for slot in self.mapping.each_slot() if self.totals else ():
+            assert self.totals
+            self.totals[slot] += self.slots[slot]
+            self.slots[slot] = 0
+
+    def result(self) -> k.Buffer:
+        for slot in self.mapping.each_slot() if self.totals else ():
+            assert self.totals
+            self.slots[slot] = self.totals[slot]
+        return self.mapping.combine(self.slots, self.combine)

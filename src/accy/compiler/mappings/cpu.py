@@ -1,0 +1,164 @@
+"""Mappings for a CPU, where a block is one core's loop over vectors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from accy import kernel as k
+from accy.base import extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent, ceil_div, estimate
+from accy.compiler.domain import Axis, Domain
+from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, fold, joined, power_of_two, share
+from accy.kernel import Scalar
+from accy.kernel.hardware import Target
+
+# Operations times elements for a block: a few microseconds, which outweighs handing it to another core.
+_BLOCK_WORK = 2**17
+
+# Bytes of one accumulator for each row of a tile. Several of these stay in the first-level cache.
+_TILE_BYTES = 4096
+
+# The side of a tile when one array is read down its columns.
+_SQUARE = 32
+
+
+def _width(axis: Axis, domain: Domain, target: Target) -> int:
+    """Lanes for one step: several registers' worth, to hide latency, if the work leaves registers free."""
+    registers = 4 if domain.cost <= 40 and target.vector_registers > 16 else 2 if domain.cost <= 120 else 1
+    lanes = target.lanes(domain.itemsize)
+    lanes *= registers if isinstance(axis.inner, int) or estimate(axis.inner) >= 4 * registers * lanes else 1
+    return min(lanes, 64, power_of_two(extents.bounds(axis.inner)[1]))
+
+
+def _for_lanes(axis: Axis, domain: Domain, target: Target) -> Axis:
+    """Runs that would leave most lanes idle are ignored: it is cheaper to gather."""
+    return axis.whole() if 4 * estimate(axis.inner) <= target.lanes(domain.itemsize) else axis
+
+
+def _per_block(elements: Extent, domain: Domain) -> Extent:
+    """How many pieces of work, each of so many elements, make a block."""
+    return extents.maximum(_BLOCK_WORK // max(4, domain.cost) // elements, 1)
+
+
+def _pieces(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
+    return (0, k.lift(total)) if extents.at_most(total, size) else share(number, size, total)
+
+
+class Across:
+    """Each lane has a row of its own. This is also the mapping for work with nothing to reduce."""
+
+    def __init__(self, domain: Domain, target: Target) -> None:
+        self.axis, self.terms = _for_lanes(domain.rows, domain, target), domain.terms.size
+        self.width = _width(self.axis, domain, target)
+        self.segmented = not extents.at_most(self.terms, 2 * SEGMENT_STEPS)
+        if self.terms != 1:
+            self.span = self._reducing_span(domain, target)
+        elif domain.transposed:
+            self.width = min(self.width, _SQUARE)
+            self.span = _SQUARE
+        else:
+            self.span = power_of_two(_BLOCK_WORK // max(4, domain.cost) + self.width)
+        self.height = _per_block(extents.minimum(self.span, self.axis.inner) * self.terms, domain)
+        self.own_rows = self.slots = min(
+            self.span, -(-extents.bounds(self.axis.inner)[1] // self.width) * self.width
+        )
+
+    def _reducing_span(self, domain: Domain, target: Target) -> int:
+        """As wide as streams well, yet with a tile for each core if there is the work for it."""
+        outer, inner = map(estimate, self.axis)
+        busy = min(target.cores, outer * inner * estimate(self.terms) * domain.cost // _BLOCK_WORK)
+        tiles = max(-(-inner * domain.itemsize // _TILE_BYTES), 1)
+        if 0 < outer * tiles < 4 * busy:
+            tiles = -(-outer * tiles // busy) * busy // outer or 1
+        return max(1, -(-inner // (tiles * self.width))) * self.width
+
+    def tiles(self) -> Iterator[Any]:
+        outer, inner = self.axis
+        down, across = k.blocks(ceil_div(outer, self.height), ceil_div(inner, self.span))
+        top, height = _pieces(down, self.height, outer)
+        for run in k.serial(height):
+            yield top + run, *_pieces(across, self.span, inner)
+
+    def rows(self, tile: Any) -> Iterator[Point]:
+        run, start, length = tile
+        for own in k.vectorized(length, self.width):
+            yield Point(joined(run, start + own, self.axis), own, slot=own)
+
+    def is_leader(self) -> Scalar:
+        return True
+
+    def segments(self) -> Iterator[Any]:
+        size = SEGMENT_STEPS if self.segmented else self.terms
+        for number in k.serial(ceil_div(self.terms, size) if self.segmented else 1):
+            yield _pieces(number, size, self.terms)
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
+        for step in k.serial(segment[1]):
+            term = k.assume(segment[0] + step, 0, self.terms - 1)
+            for point in self.rows(tile):
+                yield point._replace(term=term)
+
+    def each_slot(self) -> Iterator[Scalar]:
+        return iter(k.vectorized(self.slots, self.width))
+
+    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
+        return accumulators
+
+    def cells(self, dtype: DType) -> k.Buffer | None:
+        return None
+
+
+class Along:
+    """The lanes share a row, which stays in the core's cache from one sweep to the next."""
+
+    own_rows = 1
+
+    def __init__(self, domain: Domain, target: Target) -> None:
+        self.count, self.axis = domain.rows.size, _for_lanes(domain.terms, domain, target)
+        self.slots = _width(self.axis, domain, target)
+        self.height = _per_block(self.axis.size, domain)
+        self.segmented = not extents.at_most(
+            self.axis.outer * ceil_div(self.axis.inner, self.slots), 2 * SEGMENT_STEPS
+        )
+        self.cache_bytes = target.shared_bytes // 4
+
+    def tiles(self) -> Iterator[Any]:
+        top, height = _pieces(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)
+        for row in k.serial(height):
+            yield k.assume(top + row, 0, self.count - 1)
+
+    def rows(self, tile: Any) -> Iterator[Point]:
+        yield Point(tile, 0)
+
+    def is_leader(self) -> Scalar:
+        return True
+
+    def segments(self) -> Iterator[Any]:
+        """Several short runs, or a piece of a long one."""
+        outer, inner = self.axis
+        if not self.segmented:
+            yield (0, k.lift(outer)), (0, k.lift(inner))
+            return
+        span = SEGMENT_STEPS * self.slots
+        runs = extents.maximum(SEGMENT_STEPS // ceil_div(inner, self.slots), 1)
+        for down in k.serial(ceil_div(outer, runs)):
+            for across in k.serial(ceil_div(inner, span)):
+                yield _pieces(down, runs, outer), _pieces(across, span, inner)
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
+        (top, height), (start, length) = segment
+        for run in k.serial(height):
+            for step, lane in k.strips(length, self.slots):
+                term = joined(top + run, start + step, self.axis)
+                yield Point(tile, 0, term, lane, term)
+
+    def each_slot(self) -> Iterator[Scalar]:
+        return iter(k.lanes(self.slots))
+
+    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
+        fold(accumulators, combine, self.slots)
+        return accumulators
+
+    def cells(self, dtype: DType) -> k.Buffer | None:
+        longest = extents.bounds(self.axis.size)[1]
+        return k.shared(longest, dtype) if longest * dtype.itemsize <= self.cache_bytes else None

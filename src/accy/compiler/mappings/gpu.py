@@ -1,0 +1,217 @@
+"""Mappings for a GPU, where neighbouring threads take neighbouring 16-byte vectors."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent, ceil_div, estimate
+from accy.compiler.domain import Axis, Domain
+from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, fold, joined, power_of_two
+from accy.kernel import Scalar
+from accy.kernel.hardware import Target
+
+_THREADS = 256
+_MOST_THREADS = 1024
+
+# A thread's sweep is written out, and its values kept in registers, up to this many elements.
+_REGISTER_ELEMENTS = 32
+
+# Loads that a thread has in flight during a longer sweep.
+_UNROLL = 4
+
+# Threads exchange values through shared memory in rounds of this many.
+_RADIX = 8
+
+_SECTOR_BYTES = 32
+
+
+def _aligned_width(length: Extent, domain: Domain, target: Target) -> int:
+    return math.gcd(min(target.lanes(domain.itemsize), 8), extents.multiple(length))
+
+
+class _Team:
+    """The `members` threads, `stride` apart in their block, that share out the same rows' terms."""
+
+    def __init__(
+        self, target: Target, threads: int, members: int, stride: int, items: Extent, width: int
+    ) -> None:
+        self.target, self.threads, self.members, self.stride = target, threads, members, stride
+        self.items, self.width = items, width
+        self.steps = ceil_div(items, members)
+        self.unrolled = extents.at_most(self.steps * width, _REGISTER_ELEMENTS) and extents.at_most(
+            self.steps, 16
+        )
+        self.segmented = not extents.at_most(self.steps, 2 * SEGMENT_STEPS)
+        self._exchanges: dict[DType, k.Buffer] = {}
+
+    @property
+    def member(self) -> Scalar:
+        return k.threads(self.threads) // self.stride % self.members
+
+    def is_leader(self) -> Scalar:
+        return self.member == 0
+
+    def segments(self) -> Iterator[Any]:
+        return iter(k.serial(ceil_div(self.steps, SEGMENT_STEPS) if self.segmented else 1))
+
+    def own_items(self, segment: Scalar) -> Iterator[tuple[Scalar, Scalar]]:
+        """The thread's share of `range(items)` within a segment, each with the number of its step."""
+        if self.unrolled:
+            for step in range(extents.bounds(self.steps)[1]):
+                yield from ((item, step) for item in k.below(step * self.members + self.member, self.items))
+            return
+        first = segment * SEGMENT_STEPS * self.members + self.member
+        left = k.lift(ceil_div(self.items - k.index(first), self.members))
+        rounds, rest = divmod(
+            k.maximum(k.minimum(left, SEGMENT_STEPS) if self.segmented else left, 0), _UNROLL
+        )
+        for round_ in k.serial(rounds):
+            for step in range(_UNROLL):
+                yield k.assume(first + (round_ * _UNROLL + step) * self.members, 0, self.items - 1), 0
+        for step in k.serial(rest):
+            yield k.assume(first + (rounds * _UNROLL + step) * self.members, 0, self.items - 1), 0
+
+    def cells(self, dtype: DType) -> k.Buffer | None:
+        return k.local(extents.bounds(self.steps)[1] * self.width, dtype) if self.unrolled else None
+
+    def each_slot(self) -> Iterator[Scalar]:
+        return iter(k.lanes(self.width))
+
+    def exchange(self, accumulators: k.Buffer, combine: str, slots: int) -> k.Buffer:
+        """Leaves the team's totals in every member: by shuffles within a subgroup, then through shared memory."""
+        thread, stride, end = k.threads(self.threads), self.stride, self.stride * self.members
+        totals = [accumulators[slot] for slot in range(slots)]
+        while stride < min(end, self.target.subgroup):
+            partner = k.convert(thread % self.target.subgroup, dtypes.int32) ^ stride
+            totals = [k.apply(combine, total, k.shuffle(total, partner)) for total in totals]
+            stride *= 2
+        while stride < end:
+            if accumulators.dtype in self._exchanges:
+                k.barrier()  # The last round's readers must be done.
+            else:
+                self._exchanges[accumulators.dtype] = k.shared((slots, self.threads), accumulators.dtype)
+            board, count = self._exchanges[accumulators.dtype], min(_RADIX, end // stride)
+            for slot, total in enumerate(totals):
+                board[slot, thread] = total
+            k.barrier()
+            first = thread - thread // stride % count * stride
+            others = (
+                [board[slot, first + other * stride] for other in range(count)] for slot in range(slots)
+            )
+            totals = [functools.reduce(functools.partial(k.apply, combine), found) for found in others]
+            stride *= count
+        for slot, total in enumerate(totals):
+            accumulators[slot] = total
+        return accumulators
+
+
+class Across(_Team):
+    """A thread has a vector of rows, and shares their terms with the threads below it in a 2-D block."""
+
+    def __init__(self, domain: Domain, target: Target) -> None:
+        self.axis, terms = domain.rows, domain.terms.size
+        width = min(target.lanes(domain.itemsize), 8)
+        if terms != 1:
+            width = _aligned_width(self.axis.inner, domain, target)
+        elif estimate(self.axis.size) <= 2 * target.cores * _THREADS:  # Too little to fill the card anyway.
+            width = 1
+        elif _aligned_width(self.axis.inner, domain, target) < width and not domain.transposed:
+            self.axis = self.axis.whole()  # The large arrays stay aligned, and the small ones are gathered.
+        self.vectors = ceil_div(self.axis.inner, width)
+        self.square = domain.transposed and terms == 1
+        members, self.columns = self._team(domain, target, terms, width)
+        super().__init__(target, members * self.columns, members, self.columns, terms, width)
+        self.own_rows = self.slots = width
+
+    def _team(self, domain: Domain, target: Target, terms: Extent, width: int) -> tuple[int, int]:
+        """Fewer columns give more blocks, and more members give shorter sweeps, until the card is full."""
+        vectors, longest = estimate(self.axis.outer * self.vectors), extents.bounds(terms)[1]
+        members = min(
+            power_of_two(-(-target.cores * _MOST_THREADS // max(1, vectors))), power_of_two(-(-longest // 4))
+        )
+        columns = max(32, _THREADS // members)
+        while (
+            members > 1
+            and columns * width * domain.itemsize > _SECTOR_BYTES
+            and vectors < columns * target.cores
+        ):
+            columns //= 2
+        return min(members, 2 * _THREADS // columns), columns
+
+    def tiles(self) -> Iterator[Any]:
+        outer = self.axis.outer
+        if self.square:
+            columns = 32 // self.width
+            down, across = k.blocks(ceil_div(outer, _THREADS // columns), ceil_div(self.vectors, columns))
+            # A subgroup takes a few whole sectors of both arrays.
+            high, row, column = k.threads(columns // 8 or 1, _THREADS // columns, min(columns, 8))
+            yield down * (_THREADS // columns) + row, across * columns + high * 8 + column
+        else:
+            number = (
+                k.blocks(ceil_div(outer * self.vectors, self.columns)) * self.columns
+                + k.threads(self.threads) % self.columns
+            )
+            yield (0, number) if outer == 1 else divmod(number, k.lift(self.vectors))
+
+    def _lanes(self, tile: Any) -> Iterator[tuple[Scalar, Scalar]]:
+        for run in k.below(tile[0], self.axis.outer):
+            for inner in k.chunk(tile[1], self.axis.inner, self.width):
+                yield joined(run, inner, self.axis), inner % self.width
+
+    def rows(self, tile: Any) -> Iterator[Point]:
+        return (Point(row, lane) for row, lane in self._lanes(tile))
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
+        for run in k.below(tile[0], self.axis.outer):
+            for vector in k.below(tile[1], self.vectors):
+                for term, step in self.own_items(segment):
+                    for lane in k.lanes(self.width):
+                        row = joined(run, vector * self.width + lane, self.axis)
+                        yield Point(row, lane, term, lane, step * self.width + lane)
+
+    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
+        return self.exchange(accumulators, combine, self.width)
+
+
+class Along(_Team):
+    """Neighbouring threads share a row, and hold it in their registers from one sweep to the next."""
+
+    own_rows = 1
+
+    def __init__(self, domain: Domain, target: Target) -> None:
+        self.count, self.axis = domain.rows.size, domain.terms
+        self.slots = width = _aligned_width(self.axis.inner, domain, target)
+        vectors = self.axis.outer * (self.axis.inner // width)
+        few_rows = estimate(self.count) * estimate(vectors) < 4 * target.cores * _MOST_THREADS
+        members = power_of_two(-(-estimate(vectors) // (1 if few_rows else _UNROLL)))
+        members = min(_MOST_THREADS, max(members, min(power_of_two(estimate(vectors)), 8)))
+        self.height = max(
+            1, min(_THREADS // 2 // members, max(32 // members, power_of_two(extents.bounds(self.count)[1])))
+        )
+        super().__init__(target, members * self.height, members, 1, vectors, width)
+
+    def tiles(self) -> Iterator[Any]:
+        yield (
+            k.blocks(ceil_div(self.count, self.height)) * self.height
+            + k.threads(self.threads) // self.members
+        )
+
+    def rows(self, tile: Any) -> Iterator[Point]:
+        return (Point(row, 0) for row in k.below(tile, self.count))
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
+        run_vectors = Axis(self.axis.outer, self.axis.inner // self.width)
+        for row in k.below(tile, self.count):
+            for item, step in self.own_items(segment):
+                run, vector = map(k.lift, extents.unflatten(k.index(item), run_vectors))
+                for lane in k.lanes(self.width):
+                    term = joined(run, vector * self.width + lane, self.axis)
+                    yield Point(row, 0, term, lane, step * self.width + lane)
+
+    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
+        fold(accumulators, combine, self.width)
+        return self.exchange(accumulators, combine, 1)

@@ -1,0 +1,75 @@
+"""What lowering asks of a mapping, and the pieces that mappings share.
+
+A thread takes a tile of rows. It sweeps its share of their terms, a segment at a time, into `slots`
+accumulators; `combine` turns those into one value for each of its rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from accy import kernel as k
+from accy.base.dtypes import DType
+from accy.base.extents import Extent
+from accy.kernel import Scalar
+
+SEGMENT_STEPS = 64
+"""A float sum moves to a wider total after this many additions, which bounds its rounding error."""
+
+
+class Point(NamedTuple):
+    row: Scalar
+    own_row: Scalar
+    """Which of the thread's rows that is."""
+    term: Scalar = 0
+    slot: Scalar = 0
+    cell: Scalar = 0
+    """Where a value that a later sweep needs is kept."""
+
+
+class Mapping(Protocol):
+    own_rows: int
+    slots: int
+    segmented: bool
+
+    def tiles(self) -> Iterator[Any]: ...
+
+    def rows(self, tile: Any) -> Iterator[Point]: ...
+
+    def is_leader(self) -> Scalar:
+        """Whether, of the threads that share a row, this is the one that stores its results."""
+
+    def segments(self) -> Iterator[Any]: ...
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]: ...
+
+    def each_slot(self) -> Iterator[Scalar]: ...
+
+    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer: ...
+
+    def cells(self, dtype: DType) -> k.Buffer | None:
+        """Room for a value at every point of a sweep, if that is cheap."""
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()
+
+
+def share(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
+    """The start and the length of piece `number`, when `total` is cut into pieces of `size`."""
+    start = number * k.lift(size)
+    return start, k.minimum(k.lift(size), k.lift(total) - start)
+
+
+def fold(accumulators: k.Buffer, combine: str, slots: int) -> None:
+    """Combines all the slots into the first, by halves."""
+    while slots := slots // 2:
+        for lane in k.lanes(slots):
+            accumulators[lane] = k.apply(combine, accumulators[lane], accumulators[lane + slots])
+
+
+def joined(outer: Scalar, inner: Scalar, axis: tuple[Extent, Extent]) -> Scalar:
+    """A position on an axis, in a form from which indexing can take its two parts back."""
+    outers, inners = map(k.lift, axis)
+    return k.assume(outer, 0, outers - 1) * inners + k.assume(inner, 0, inners - 1)

@@ -1,0 +1,26 @@
+"""The stages of compilation, in order."""
+
+import os
+import sys
+from collections.abc import Collection
+
+from accy.backends.plan import Launch, Plan, walk
+from accy.compiler.planner import make_plan
+from accy.compiler.select import select
+from accy.compiler.simplify import simplify
+from accy.kernel.hardware import Target
+from accy.tensor.program import Program
+from accy.transforms.rewrite import prune
+
+
+def plan_program(program: Program, target: Target, donated: Collection[int] = ()) -> Plan:
+    simple = prune(simplify(program))
+    selected = simplify(select(simple, target))
+    plan = make_plan(selected, program.symbols, target, donated)  # Fuses, lowers and plans memory.
+    if os.environ.get("ACCY_DEBUG"):
+        kernels = dict.fromkeys(step.kernel for step in walk(plan.steps) if isinstance(step, Launch))
+        stages = {"traced": program, "simplified": simple, "selected": selected}
+        print(
+            *(f"# {name}\n{stage}" for name, stage in stages.items()), *kernels, sep="\n\n", file=sys.stderr
+        )
+    return plan

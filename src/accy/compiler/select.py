@@ -1,0 +1,114 @@
+"""Makes a Program fit its target: families stand in for the ops that they serve, and what one kernel could
+not do well is split into steps that it can."""
+
+from typing import Any
+
+from accy.base import dtypes, extents
+from accy.base.elementwise import identity
+from accy.base.extents import Extent
+from accy.kernel.hardware import Target
+from accy.library.catalog import FAMILIES
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.interpreter import Rewriter, rebuild
+from accy.tensor.node import Node
+from accy.tensor.primitives import Axes
+from accy.tensor.program import Program, record
+
+# A block should reduce at least this many elements to be worth a second kernel that joins the parts.
+_BLOCK_ELEMENTS = 2**15
+
+# Parts start at multiples of this, which keeps vector accesses aligned.
+_PART_ALIGNMENT = 64
+
+
+def select(program: Program, target: Target) -> Program:
+    return _Selector(target).rewrite(program)
+
+
+class _Selector(Rewriter):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def default(self, node: Node, *operands: Any) -> Any:
+        family = FAMILIES.get(node.op)
+        if family is None:
+            return super().default(node, *operands)
+        several = isinstance(node.types, tuple)
+
+        def expanded(*parameters: Node) -> list[Node]:
+            found = family(self.target, *parameters, **node.params)
+            return found if isinstance(found, list) else [found]
+
+        results = self.run(record(expanded, [x.type for x in operands]), operands)
+        return results if several else results[0]
+
+    def reduce(self, node: Node, x: Node, *, combine: str, axes: Axes) -> Node:
+        """With too few results to keep every core busy, reduces parts of the longest axis side by side."""
+        axis = max(axes, key=lambda axis: extents.estimate(x.shape[axis]))
+        trailing = extents.size(x.shape[axes[-1] + 1 :])
+        most = self.parts_wanted(node.type.size, trailing)
+        if axes == tuple(range(axes[0], axes[-1] + 1)):  # Adjacent axes are one.
+            axis, axes = axes[0], axes[:1]
+            x = build.reshape(
+                x, (*x.shape[:axis], extents.size(p.lengths(x, node.params["axes"])), *node.shape[axis:])
+            )
+        length = x.shape[axis]
+        elements = extents.size(p.lengths(x, axes)) * min(extents.estimate(trailing), self.tile(trailing))
+        parts = extents.maximum(
+            extents.minimum(extents.minimum(most, elements // _BLOCK_ELEMENTS), length // 16), 1
+        )
+        if extents.bounds(parts)[1] < (4 if self.target.gpu else 2):
+            return rebuild(node, build.reshape(x, node.operands[0].shape))
+        parts, each = _divided(length, parts, aligned=trailing == 1)
+        x = build.widen(x)
+        x = build.pad_axis(x, axis, 0, parts * each, identity(combine, x.dtype))
+        x = build.reshape(x, (*x.shape[:axis], parts, each, *x.shape[axis + 1 :]))
+        partial = build.reduce(x, combine, [a + (a >= axis) for a in axes])
+        return build.convert(build.reduce(partial, combine, [axis - axes.index(axis)]), node.dtype)
+
+    def tile(self, trailing: Extent) -> int:
+        """How many neighbouring results a block must take to use whole cache lines, or to stream."""
+        return 1 if trailing == 1 else 8 if self.target.gpu else 1024
+
+    def parts_wanted(self, results: Extent, trailing: Extent) -> int:
+        width = max(1, min(extents.estimate(trailing), self.tile(trailing)))
+        blocks, cores = max(1, -(-extents.estimate(results) // width)), self.target.cores
+        if self.target.gpu:
+            return 1 if 2 * blocks >= cores else 8 * cores // blocks
+        return 1 if blocks >= 2 * cores or cores == 1 else 4 * cores // blocks
+
+    def scatter(
+        self,
+        node: Node,
+        x: Node,
+        updates: Node,
+        *indices: Node,
+        axes: Axes,
+        combine: str | None,
+        unique: bool,
+    ) -> Node:
+        if unique:
+            return rebuild(node, x, updates, *indices)
+        if combine in ("add", "multiply") and x.dtype in dtypes.HALVES:
+            return build.convert(rebuild(node, build.widen(x), build.widen(updates), *indices), x.dtype)
+        if combine is not None or not self.target.gpu:
+            return rebuild(node, x, updates, *indices)
+        # GPU threads write in no order, so first find which update is the last for each element.
+        shape = indices[0].shape
+        order = build.reshape(p.iota(shape=(extents.size(shape),), axis=0), shape)
+        table, own = build.full(p.lengths(x, axes), -1, dtypes.int64), tuple(range(len(axes)))
+        last = p.scatter(table, order, *indices, axes=own, combine="maximum", unique=False)
+        wins = build.elementwise("equal", p.gather(last, *indices, axes=own), order)
+        first = build.where(wins, build.convert(indices[0], dtypes.int64), -1)
+        return rebuild(node, x, updates, first, *indices[1:], unique=True)
+
+
+def _divided(length: Extent, parts: Extent, aligned: bool) -> tuple[Extent, Extent]:
+    """About `parts` parts and their length: with nothing left over, if a count nearby allows it."""
+    unit = _PART_ALIGNMENT if aligned else 1
+    if isinstance(length, int) and isinstance(parts, int):
+        for count in range(parts, parts // 2, -1):
+            if length % (count * unit) == 0:
+                return count, length // count
+    return parts, unit * extents.ceil_div(length, unit * parts)

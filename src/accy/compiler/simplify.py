@@ -1,0 +1,263 @@
+"""Inlines composites, merges equal nodes, folds constants and puts views in a canonical form.
+
+No rule here changes a result's NaNs, infinities, sign of zero or roundings.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from accy.base import dtypes
+from accy.base.elementwise import ELEMENTWISE, identity
+from accy.base.extents import Shape
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.interpreter import Rewriter, rebuild
+from accy.tensor.node import Node, Type
+from accy.tensor.primitives import Axes
+from accy.tensor.program import Program, is_ordered
+from accy.tensor.reference import Reference
+
+POINTWISE = frozenset({*ELEMENTWISE, "select", "convert", "bitcast", "check"})
+"""The primitives whose every element comes from the same element of each operand."""
+
+MOST_PARTS = 32
+"""A longer concatenation is done in two levels, which bounds the buffers of one kernel."""
+
+# Repeated multiplication stays within the accuracy promised for `pow` up to this exponent.
+_GREATEST_FLOAT_POWER = 4
+
+
+def simplify(program: Program) -> Program:
+    return _Simplifier().rewrite(program)
+
+
+def frozen(params: Mapping[str, Any]) -> Hashable:
+    """A node's parameters as a key. Scalars compare by their bits, and arrays and Programs by identity."""
+    value = params.get("value")
+    if isinstance(value, np.ndarray):
+        return (value.dtype, value.tobytes()) if value.ndim == 0 else id(value)
+    return tuple(params.items())
+
+
+class _Simplifier(Rewriter):
+    """Each rule gets operands that are already simple, and builds its result through `make`."""
+
+    def __init__(self) -> None:
+        self.known: dict[Hashable, Any] = {}
+        self.uses: Counter[Node] = Counter()
+        self.counted: set[Program] = set()
+
+    def rewrite(self, program: Program) -> Program:
+        outer, self.known = self.known, {}
+        simple = super().rewrite(program)
+        self.known = outer
+        return simple
+
+    def run(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
+        if program not in self.counted:
+            self.counted.add(program)
+            self.uses.update([*program.results, *(x for node in program.nodes for x in node.operands)])
+        return super().run(program, arguments)
+
+    def evaluate(self, node: Node, *operands: Any) -> Any:
+        if node.op == "projection":
+            return super().evaluate(node, *operands)
+        if node.op == "composite":
+            return self.run(node.params["definition"], operands)
+        key = (node.op, operands, frozen(node.params))
+        if key not in self.known or is_ordered(node):
+            empty = isinstance(node.types, Type) and 0 in node.shape and node.op != "broadcast"
+            self.known[key] = (
+                self.full(node.shape, 0, node.dtype) if empty else super().evaluate(node, *operands)
+            )
+        return self.known[key]
+
+    def make(self, op: str, *operands: Node, **params: Any) -> Node:
+        return self.evaluate(p.apply(op, *operands, **params), *operands)
+
+    def full(self, shape: Shape, value: Any, dtype: dtypes.DType) -> Node:
+        return self.make(
+            "broadcast", self.make("constant", value=np.asarray(value, dtype)), shape=shape, axes=()
+        )
+
+    def default(self, node: Node, *operands: Any) -> Any:
+        if node.op in p.VIEWS and (scalar := _repeated_scalar(operands[0])):
+            return self.make("broadcast", scalar, shape=node.shape, axes=())
+        if node.op not in POINTWISE:
+            return super().default(node, *operands)
+        if node.op != "check" and all(x.op == "constant" and x.ndim == 0 for x in operands):
+            folded = Reference({}).evaluate(node, *(x.params["value"] for x in operands))
+            return self.full((), folded, node.dtype)
+        return self.before_broadcast(node, operands) or rebuild(node, *operands)
+
+    def before_broadcast(self, node: Node, operands: Sequence[Node]) -> Node | None:
+        """Computes a pointwise op only along the axes on which some operand varies."""
+        if not all(x.op == "broadcast" for x in operands):
+            return None
+        axes = tuple(sorted({axis for x in operands for axis in x.params["axes"]}))
+        if len(axes) == node.ndim:
+            return None
+        shape = p.lengths(node, axes)
+        narrow = [
+            self.make("broadcast", x.operands[0], shape=shape, axes=tuple(map(axes.index, x.params["axes"])))
+            for x in operands
+        ]
+        return self.make("broadcast", self.make(node.op, *narrow, **node.params), shape=node.shape, axes=axes)
+
+    # Sources and views
+
+    def constant(self, node: Node, *, value: np.ndarray) -> Node:
+        return (
+            self.full(value.shape, value.item(), value.dtype)
+            if value.ndim and value.size == 1
+            else rebuild(node)
+        )
+
+    def iota(self, node: Node, *, shape: Shape, axis: int) -> Node:
+        if len(shape) == 1:
+            return rebuild(node)
+        return self.make(
+            "broadcast", self.make("iota", shape=(shape[axis],), axis=0), shape=shape, axes=(axis,)
+        )
+
+    def extent(self, node: Node, *, value: Any) -> Node:
+        return self.full((), value, dtypes.int64) if isinstance(value, int) else rebuild(node)
+
+    def broadcast(self, node: Node, x: Node, *, shape: Shape, axes: Axes) -> Node:
+        """The operand of a canonical broadcast has no axis of length 1, and is not a broadcast."""
+        if x.shape == shape:
+            return x
+        if x.op == "broadcast":
+            return self.make(
+                "broadcast", x.operands[0], shape=shape, axes=tuple(axes[a] for a in x.params["axes"])
+            )
+        if 1 in x.shape:
+            axes = tuple(axis for axis, length in zip(axes, x.shape, strict=True) if length != 1)
+            return self.make(
+                "broadcast", self.make("reshape", x, shape=p.lengths(node, axes)), shape=shape, axes=axes
+            )
+        if x.ndim and x.type.size == node.type.size:
+            return self.make("reshape", x, shape=shape)
+        return rebuild(node, x)
+
+    def reshape(self, node: Node, x: Node, *, shape: Shape) -> Node:
+        if x.op == "reshape":
+            return self.make("reshape", x.operands[0], shape=shape)
+        return x if x.shape == shape else self.default(node, x)
+
+    def transpose(self, node: Node, x: Node, *, axes: Axes) -> Node:
+        moved = [axis for axis in axes if x.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.make("reshape", x, shape=node.shape)
+        if x.op == "transpose":
+            return self.make("transpose", x.operands[0], axes=tuple(x.params["axes"][axis] for axis in axes))
+        if x.op == "dot_general" and self.uses[node.operands[0]] == 1:
+            (a, b), batch, contract = x.operands, x.params["batch"], x.params["contract"]
+            first, middle = len(batch[0]), a.ndim - len(contract[0])
+            if axes == (*range(first), *range(middle, x.ndim), *range(first, middle)):
+                return self.make(
+                    "dot_general", b, a, **{**x.params, "batch": batch[::-1], "contract": contract[::-1]}
+                )
+        return self.default(node, x)
+
+    def slice(self, node: Node, x: Node, *, shape: Shape, **_: Any) -> Node:
+        return x if x.shape == shape else self.default(node, x)
+
+    def pad(self, node: Node, x: Node, value: Node, *, shape: Shape, **_: Any) -> Node:
+        if 0 in x.shape:
+            return self.make("broadcast", value, shape=shape, axes=())
+        return x if x.shape == shape else rebuild(node, x, value)
+
+    def concatenate(self, node: Node, *parts: Node, axis: int) -> Node:
+        parts = tuple(x for x in parts if x.shape[axis] != 0)
+        if len(parts) > MOST_PARTS:
+            runs = (parts[first : first + MOST_PARTS] for first in range(0, len(parts), MOST_PARTS))
+            return self.make(
+                "concatenate", *(self.make("concatenate", *run, axis=axis) for run in runs), axis=axis
+            )
+        return parts[0] if len(parts) == 1 else rebuild(node, *parts)
+
+    # Pointwise
+
+    def convert(self, node: Node, x: Node, **_: Any) -> Node:
+        return x if x.dtype == node.dtype else self.default(node, x)
+
+    bitcast = convert
+
+    def select(self, node: Node, condition: Node, if_true: Node, if_false: Node) -> Node:
+        if (known := build.scalar_value(condition)) is not None:
+            return if_true if known else if_false
+        return if_true if if_true is if_false else self.default(node, condition, if_true, if_false)
+
+    def check(self, node: Node, x: Node, holds: Node, **_: Any) -> Node:
+        return x if build.scalar_value(holds) else self.default(node, x, holds)
+
+    def add(self, node: Node, x: Node, y: Node) -> Node:
+        zero = -0.0 if node.dtype in dtypes.FLOATS else 0
+        return x if _is(y, zero) else y if _is(x, zero) else self.default(node, x, y)
+
+    def subtract(self, node: Node, x: Node, y: Node) -> Node:
+        return x if _is(y, 0) else self.default(node, x, y)
+
+    def multiply(self, node: Node, x: Node, y: Node) -> Node:
+        return x if _is(y, 1) else y if _is(x, 1) else self.default(node, x, y)
+
+    def divide(self, node: Node, x: Node, y: Node) -> Node:
+        divisor = build.scalar_value(y)
+        if (
+            divisor is not None
+            and abs(math.frexp(float(divisor))[0]) == 0.5
+            and 2**-14 <= abs(float(divisor)) <= 2**14
+        ):
+            return self.make("multiply", x, self.full(x.shape, 1 / float(divisor), x.dtype))
+        return self.default(node, x, y)
+
+    def pow(self, node: Node, x: Node, y: Node) -> Node:
+        exponent, floats = build.scalar_value(y), node.dtype in dtypes.FLOATS
+        allowed = range(-2, _GREATEST_FLOAT_POWER + 1) if floats else range(65)
+        if exponent is None or float(exponent) not in allowed:
+            return self.default(node, x, y)
+        base = self.make("convert", x, dtype=dtypes.widened(x.dtype))
+        power = self.full(x.shape, 1, base.dtype)
+        base = self.make("divide", power, base) if exponent < 0 else base
+        for bit in f"{abs(int(exponent)):b}":
+            power = self.make("multiply", power, power)
+            power = self.make("multiply", power, base) if bit == "1" else power
+        return self.make("convert", power, dtype=x.dtype)
+
+    # Whole axes
+
+    def reduce(self, node: Node, x: Node, *, combine: str, axes: Axes) -> Node:
+        if 0 in x.shape:
+            return self.full(node.shape, identity(combine, node.dtype), node.dtype)
+        if all(x.shape[axis] == 1 for axis in axes):
+            return self.make("reshape", x, shape=node.shape)
+        return rebuild(node, x)
+
+    def dot_general(self, node: Node, a: Node, b: Node, **_: Any) -> Node:
+        return self.full(node.shape, 0, node.dtype) if 0 in a.shape else rebuild(node, a, b)
+
+    def scatter(self, node: Node, x: Node, updates: Node, *indices: Node, **_: Any) -> Node:
+        return x if 0 in updates.shape else rebuild(node, x, updates, *indices)
+
+    def cond(self, node: Node, predicate: Node, *operands: Node, if_true: Program, if_false: Program) -> Any:
+        if (known := build.scalar_value(predicate)) is not None:
+            return self.run(if_true if known else if_false, operands)
+        return self.default(node, predicate, *operands)
+
+
+def _repeated_scalar(x: Node) -> Node | None:
+    scalar = x.operands[0] if x.op == "broadcast" else x
+    return scalar if scalar.ndim == 0 and (x.op == "broadcast" or x.op == "constant") else None
+
+
+def _is(x: Node, number: float) -> bool:
+    """Whether every element is `number`, with its sign."""
+    value = build.scalar_value(x)
+    return (
+        value is not None and value == number and math.copysign(1, float(value)) == math.copysign(1, number)
+    )

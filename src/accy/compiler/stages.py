@@ -1,0 +1,264 @@
+"""Decides which nodes are computed once, as *stages*, and which are computed again wherever they are used.
+
+Walking backwards, each node learns its demands: which stages want it, and at which index. If computing it
+for every demand costs less than storing it and reading it back, it passes the demands on to its operands.
+Otherwise it becomes a stage, and makes one demand of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from accy.base import extents
+from accy.base.elementwise import ELEMENTWISE
+from accy.base.extents import Extent, Shape, estimate
+from accy.compiler import indexing
+from accy.compiler.indexing import Index
+from accy.compiler.simplify import MOST_PARTS
+from accy.kernel.hardware import Target
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+from accy.tensor.program import Program
+
+CONTROL = frozenset({"scan", "while_loop", "cond", "print"})
+"""The ops that are steps of a plan, not kernels. They take and give whole buffers."""
+
+# These bound a stage's code, and the depth to which lowering it recurses.
+_DEEPEST = 40
+_MOST_DEMANDS = 32
+
+# Work this slight is worth repeating to save a launch.
+_SLIGHT = 12
+
+
+class Read(NamedTuple):
+    node: Node
+    position: Extent
+
+
+@dataclass(eq=False)
+class Stage:
+    """A node with everything that is inlined into it, computed once for each index of `domain`."""
+
+    node: Node
+    domain: Shape
+    reads: list[Read] = field(default_factory=list)
+    """Of buffers and other stages, in terms of `index`."""
+    counters: list[Extent] = field(default_factory=list)
+    """The coordinates that it computes with, such as an iota's."""
+    inlined: list[Node] = field(default_factory=list)
+    cost: int = 0
+
+    @property
+    def index(self) -> Index:
+        return indexing.every_index(self.domain)
+
+    @property
+    def position(self) -> Extent:
+        return indexing.flatten(self.index, self.domain)
+
+    def is_aligned(self, read: Read) -> bool:
+        """Whether it reads just the element at its own position."""
+        regular = self.node.op not in CONTROL and self.node.op not in ("custom_call", "scatter")
+        return regular and read.position == self.position and read.node.type.size == extents.size(self.domain)
+
+    @property
+    def reduces(self) -> bool:
+        return self.node.op == "reduce" and not is_short(self.node)
+
+
+def is_short(reduction: Node) -> bool:
+    """Whether a reduction is written out term by term, like elementwise work."""
+    x, axes = reduction.operands[0], reduction.params["axes"]
+    terms = extents.size(p.lengths(x, axes))
+    return isinstance(terms, int) and terms <= (4 if extents.size(x.shape[axes[-1] + 1 :]) == 1 else 8)
+
+
+def underlying(node: Node) -> Node:
+    """The node whose buffer can serve as this one's."""
+    while node.op in ("reshape", "after") and (node.operands[0].op != "constant" or node.operands[0].ndim):
+        node = node.operands[0]
+    return node
+
+
+def is_given(node: Node) -> bool:
+    """Whether a node is in a buffer already, with no stage to compute it."""
+    return node.op in ("parameter", "projection") or (node.op == "constant" and node.ndim > 0)
+
+
+def own_cost(node: Node) -> int:
+    if node.op in ELEMENTWISE:
+        return ELEMENTWISE[node.op].cost
+    return (
+        0
+        if node.op in p.VIEWS or node.op == "after" or not node.operands
+        else 2
+        if node.op != "convert"
+        else 1
+    )
+
+
+def find_stages(program: Program, target: Target) -> list[Stage]:
+    """The stages, in the program's order."""
+    return _Finder(program, target).stages[::-1]
+
+
+class _Demand(NamedTuple):
+    times: float
+    """How many elements it asks for in all."""
+    depth: int
+
+
+class _Cone(NamedTuple):
+    """What it would take to compute one element from the values that are stored in any case."""
+
+    cost: int
+    inputs: frozenset[Node]
+    rides: bool
+    """Whether it follows a product or a reduction, whose kernel could compute it on the way out."""
+
+
+class _Finder:
+    def __init__(self, program: Program, target: Target) -> None:
+        # One operation on one element, and one launch, each as the bytes that could be moved in that time.
+        self.operation_bytes, self.launch_bytes = (0.1, 2**21) if target.gpu else (0.4, 2**13)
+        self.stages: list[Stage] = []
+        self.demands: dict[Node, dict[tuple[Stage, Index], _Demand]] = defaultdict(dict)
+        self.stored = set(map(underlying, program.results))
+        self.cones: dict[Node, _Cone] = {}
+        for node in (*program.parameters, *program.nodes):
+            if not isinstance(node.types, tuple):
+                self.cones[node] = self.cone(node)
+        for node in reversed((*program.parameters, *program.nodes)):
+            self.visit(node)
+
+    def cone(self, node: Node) -> _Cone:
+        if is_given(node) or _is_always_stage(node):
+            rides = node.op == "reduce" or (node.op == "projection" and node.operands[0].op == "custom_call")
+            return _Cone(0, frozenset({node}), rides)
+        if node.op == "broadcast" and node.operands[0].type.size != node.type.size:
+            return _Cone(0, frozenset(), self.cones[node.operands[0]].rides)
+        cones = [self.cones[x] for x in node.operands]
+        inputs = frozenset().union(*(cone.inputs for cone in cones))
+        terms = len(indexing.through_reduce(node, (0,) * node.ndim)) if node.op == "reduce" else 1
+        cost = terms * (own_cost(node) + sum(cone.cost for cone in cones))
+        if len(inputs) > 8 or cost > 1000:
+            cost, inputs = 1000, frozenset({node})
+        return _Cone(cost, inputs, any(cone.rides for cone in cones))
+
+    def visit(self, node: Node) -> None:
+        demands = self.demands.pop(node, {})
+        if not is_given(node) and not (
+            _is_always_stage(node) or node in self.stored or self.pays_to_store(node, demands)
+        ):
+            for (stage, index), demand in demands.items():
+                self.expand(node, stage, index, demand)
+            return
+        for stage, index in demands:
+            stage.reads.append(Read(node, indexing.flatten(index, node.shape)))
+        if not is_given(node):
+            self.start(node)
+
+    def pays_to_store(self, node: Node, demands: dict[tuple[Stage, Index], _Demand]) -> bool:
+        if not demands or not node.operands:
+            return False
+        cone, size = self.cones[node], max(1, estimate(node.type.size))
+        if max(demand.depth for demand in demands.values()) > _DEEPEST:
+            return True
+        times = sum(demand.times for demand in demands.values())
+        if own_cost(node) == 0:
+            return False
+        if len(demands) > _MOST_DEMANDS or math.isinf(times):
+            return True
+        stages = {stage for stage, _ in demands}
+        if cone.rides and any(stage.node.op == "custom_call" for stage in stages):
+            return True
+        slight = cone.cost * len(demands) <= _SLIGHT
+        if times <= size or (slight and size == 1):  # What all lanes share is hoisted out of their loops.
+            return False
+        own_bytes = size * node.dtype.itemsize
+        input_bytes = sum(min(size, estimate(x.type.size)) * x.dtype.itemsize for x in cone.inputs)
+        repeating = (times - size) * cone.cost * self.operation_bytes + (len(stages) - 1) * input_bytes
+        storing = (1 + len(stages)) * own_bytes + (self.launch_bytes if slight and not cone.rides else 0)
+        return storing < repeating
+
+    def start(self, node: Node) -> None:
+        """Makes a stage of `node`."""
+        whole = node.operands if node.op in CONTROL else node.operands[:1] if node.op == "scatter" else ()
+        reduces = node.op == "reduce" and not is_short(node)
+        domain = (
+            ()
+            if isinstance(node.types, tuple)
+            else node.operands[1].shape
+            if node.op == "scatter"
+            else node.shape
+        )
+        stage = Stage(node, node.operands[0].shape if reduces else domain)
+        self.stages.append(stage)
+        once = _Demand(estimate(extents.size(stage.domain)), 0)
+        for x in map(underlying, whole):
+            self.stored.add(x)
+            stage.reads.append(Read(x, 0))
+        if node.op == "custom_call":
+            for x, reads in zip(node.operands, node.params["instance"].reads, strict=True):
+                self.demand(
+                    x, stage, indexing.every_index(x.shape), _Demand(reads * max(1, estimate(x.type.size)), 0)
+                )
+        elif node.op == "scatter":
+            for x in node.operands[1:]:
+                self.demand(x, stage, stage.index[: x.ndim], once)
+        elif reduces:
+            self.demand(node.operands[0], stage, stage.index, once)
+        elif node.op not in CONTROL:
+            self.expand(node, stage, stage.index, once)
+
+    def expand(self, node: Node, stage: Stage, index: Index, demand: _Demand) -> None:
+        stage.inlined.append(node)
+        stage.cost += own_cost(node)
+        if node.op == "iota":
+            stage.counters.append(index[node.params["axis"]])
+        for x, inner in _operand_indices(node, index):
+            share = (
+                estimate(x.type.size) / max(1, estimate(node.type.size))
+                if node.op in ("pad", "concatenate")
+                else 1
+            )
+            self.demand(x, stage, inner, _Demand(demand.times * share, demand.depth + 1))
+
+    def demand(self, node: Node, stage: Stage, index: Index, demand: _Demand) -> None:
+        demands = self.demands[node]
+        earlier = demands.get((stage, index), demand)
+        demands[stage, index] = _Demand(max(earlier.times, demand.times), max(earlier.depth, demand.depth))
+
+
+def _is_always_stage(node: Node) -> bool:
+    if node.op == "reduce":
+        return not is_short(node)
+    long_concatenation = node.op == "concatenate" and 2 * len(node.operands) > MOST_PARTS
+    return isinstance(node.types, tuple) or node.op == "scatter" or long_concatenation
+
+
+def _operand_indices(node: Node, index: Index) -> Iterator[tuple[Node, Index]]:
+    operands = node.operands
+    if node.op in p.VIEWS:
+        yield operands[0], indexing.through_view(node, index)
+    elif node.op == "pad":
+        yield operands[0], indexing.through_pad(node, index)[0]
+        yield operands[1], ()
+    elif node.op == "concatenate":
+        yield from indexing.through_concatenate(node, index)
+    elif node.op == "reduce":
+        yield from ((operands[0], term) for term in indexing.through_reduce(node, index))
+    elif node.op == "gather":
+        x, axes, rank = operands[0], node.params["axes"], operands[1].ndim
+        unknown = [
+            extents.symbol(f"%data{node.serial}.{axis}.{index[:rank]}", 0, x.shape[axis] - 1) for axis in axes
+        ]
+        yield x, indexing.merged(axes, unknown, index[rank:])
+        yield from ((indices, index[:rank]) for indices in operands[1:])
+    else:
+        yield from ((x, index) for x in (operands[:1] if node.op == "after" else operands))

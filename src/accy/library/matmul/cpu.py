@@ -1,0 +1,252 @@
+"""A matrix product for CPUs: packed operands and a tile of sums in registers, after Goto and van de Geijn.
+
+A block of the result belongs to one core, which walks k a slice at a time. It packs its part of `b` into
+panels that stay in the second-level cache, and a strip of `a` that stays in the first. Strip times panel
+is one register tile: every vector loaded from `b` meets several rows, so the FMA units never wait.
+Packing is also where layouts, half types and prologues are dealt with, once for each element.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent, ceil_div, estimate
+from accy.kernel import Scalar
+from accy.kernel.hardware import Target
+from accy.library.family import Instance, Sink, Source, strides
+from accy.library.matmul.query import MatrixProduct
+
+_SLICE_BYTES = 1536
+"""Of one row of a strip. Longer slices save trips through the partial sums; shorter ones keep it in cache."""
+
+_MOST_ROWS = 512
+
+# What packing an element, and starting another core, cost in multiply-adds of one vector.
+_PACKING = 2
+_LAUNCH = 8192
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    vectors: int
+    lanes: int
+    """The register tile is `rows` by `vectors` registers of `lanes` each."""
+    height: Extent
+    width: Extent
+    depth: Extent
+    """A block is `height` by `width`, and takes `depth` of k at a time."""
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def instance(query: MatrixProduct, target: Target) -> Instance:
+    tiles, _ = _best_tiles(query, target)
+    reads = (estimate(ceil_div(query.n, tiles.width)), estimate(ceil_div(query.m, tiles.height)))
+    return Instance("matmul", _product, tiles, (query.result,), reads)
+
+
+def splits(query: MatrixProduct, target: Target) -> int:
+    def time(count: int) -> float:
+        part = MatrixProduct(
+            query.dtype, query.result_dtype, query.batch * count, query.m, query.n, query.k // count
+        )
+        joining = _LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if count > 1 else 0
+        return _best_tiles(part, target)[1] + joining
+
+    return min(
+        (n for n in (1, 2, 4, 8, 16) if n == 1 or (n <= target.cores and query.k % (64 * n) == 0)), key=time
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _best_tiles(query: MatrixProduct, target: Target) -> tuple[Tiles, float]:
+    """The tiles with which the slowest core is done soonest, and how long that takes."""
+    itemsize = dtypes.widened(query.dtype).itemsize
+    batch, m, n, depth = (max(1, estimate(length)) for length in (query.batch, query.m, query.n, query.k))
+    lanes = min(target.lanes(max(itemsize, 4)), max(2, 1 << (extents.bounds(query.n)[1] - 1).bit_length()))
+    rows, vectors = _register_tile(query.m, n, lanes, target.vector_registers)
+    columns, deepest = vectors * lanes, _SLICE_BYTES // max(itemsize, 4)
+    slice_ = _even(query.k, -(-depth // deepest), lanes, deepest)
+    tallest = _MOST_ROWS // rows * rows
+    widest = (
+        min(1024, target.shared_bytes * 9 // 16 // (extents.bounds(slice_)[1] * itemsize))
+        // columns
+        * columns
+    )
+
+    def time(cuts: tuple[int, int]) -> float:
+        height, width = (
+            estimate(_even(m, cuts[0], rows, tallest)),
+            estimate(_even(n, cuts[1], columns, widest)),
+        )
+        blocks = batch * -(-m // height) * -(-n // width)
+        each = depth * (height * width + _PACKING * (height + width)) / lanes
+        return -(-blocks // target.cores) * each + (_LAUNCH if blocks > 1 else 0)
+
+    spare = range(min(target.cores, 16) + 1)
+    down, across = min(((-(-m // tallest) + i, -(-n // widest) + j) for i in spare for j in spare), key=time)
+    height, width = _even(query.m, down, rows, tallest), _even(query.n, across, columns, widest)
+    return Tiles(rows, vectors, lanes, height, width, slice_), time((down, across))
+
+
+def _register_tile(m: Extent, n: int, lanes: int, registers: int) -> tuple[int, int]:
+    """Of the tiles that fit the registers, the one that wastes the least on edges and on loads."""
+    shapes = [(6, 4), (8, 3), (12, 2), (8, 2), (16, 1)] if registers > 16 else [(6, 2), (4, 3), (8, 1)]
+    shapes = [(min(rows, extents.bounds(m)[1]), vectors) for rows, vectors in shapes]
+
+    def time(shape: tuple[int, int]) -> float:
+        rows, vectors = shape
+        count = -(-estimate(m) // rows) * -(-n // (vectors * lanes))
+        return count * (max(rows * vectors, rows + vectors, 8) + 0.15 * (rows + vectors) + 0.3)
+
+    return min(shapes, key=time)
+
+
+def _even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
+    """The size, a multiple of `unit`, that cuts `length` into about so many equal pieces."""
+    return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most // unit), 1) * unit
+
+
+def _piece(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
+    if extents.at_most(total, size):
+        return 0, k.lift(total)
+    return number * k.lift(size), k.minimum(k.lift(size), k.lift(total) - number * k.lift(size))
+
+
+@k.inline
+def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
+    (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
+    height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
+    slices = 1 if extents.at_most(depth, tiles.depth) else k.lift(ceil_div(depth, tiles.depth))
+    by_rows, b_by_rows = _is_row_major(a), _is_row_major(b)
+
+    # Rows are padded so that they do not fall into the same cache sets.
+    panels = k.shared((width // tiles.columns, deepest, tiles.columns), dtype)
+    sums = k.shared((tiles.rows if k.index(slices) == 1 else height, width + tiles.lanes), dtype)
+    if by_rows:
+        strip = k.shared((tiles.rows, deepest + tiles.lanes), dtype)
+    else:
+        strips = k.shared((height // tiles.rows, deepest, 1 << (tiles.rows - 1).bit_length()), dtype)
+
+    item, down, across = k.blocks(batch, ceil_div(m, tiles.height), ceil_div(n, tiles.width))
+    (top, rows), (left, columns) = _piece(down, tiles.height, m), _piece(across, tiles.width, n)
+    for number in range(slices):
+        first, length = _piece(number, tiles.depth, depth)
+        pack = _pack_across if b_by_rows else _pack_transposing
+        pack(
+            panels,
+            tiles.columns,
+            lambda step, j: b[item, first + step, left + j],
+            length,
+            columns,
+            tiles.lanes,
+        )
+        if not by_rows:
+            _pack_across(
+                strips, tiles.rows, lambda step, i: a[item, top + i, first + step], length, rows, tiles.lanes
+            )
+
+        for row in range(0, rows, tiles.rows):
+            count, held = min(tiles.rows, rows - row), 0 if k.index(slices) == 1 else row
+            if by_rows:
+                for i in range(tiles.rows):  # Rows past the edge repeat the last one, and are not stored.
+                    for step in k.vectorized(length, tiles.lanes):
+                        strip[i, step] = a[item, top + row + min(i, count - 1), first + step]
+            factor = (
+                (lambda step, i: strip[i, step])
+                if by_rows
+                else lambda step, i: strips[row // tiles.rows, step, i]
+            )
+            for panel in range((columns + tiles.columns - 1) // tiles.columns):
+                _register_tile_product(tiles, sums, held, panels, panel, factor, length, number > 0)
+            if number == slices - 1:
+                for i in range(count):
+                    for j in k.vectorized(columns, min(tiles.columns, 2 * tiles.lanes)):
+                        out[item, top + row + i, left + j] = sums[held + i, j]
+
+
+def _is_row_major(x: Source) -> bool:
+    _, down, across = strides(x)
+    return down != 1 or across == 1
+
+
+@k.inline
+def _register_tile_product(
+    tiles: Tiles,
+    sums: k.Buffer,
+    row: Scalar,
+    panels: k.Buffer,
+    panel: Scalar,
+    factor: Any,
+    length: Scalar,
+    resumes: Scalar,
+) -> None:
+    lanes, tile = tiles.lanes, k.local((tiles.rows, tiles.columns), sums.dtype)
+    registers = [(i, v * lanes) for i in k.unrolled(tiles.rows) for v in k.unrolled(tiles.vectors)]
+    if resumes:
+        for i, j in registers:
+            tile[i, j] = sums.vector((row + i, panel * tiles.columns + j), lanes)
+    else:
+        zeros = k.pack([k.convert(0, sums.dtype)] * lanes)
+        for i, j in registers:
+            tile[i, j] = zeros
+    for step in range(length):
+        vectors = {j: panels.vector((panel, step, j), lanes) for j in k.unrolled(0, tiles.columns, lanes)}
+        for i in k.unrolled(tiles.rows):
+            scalar = factor(step, i)
+            for j, vector in vectors.items():
+                tile[i, j] = k.fma(scalar, vector, tile.vector((i, j), lanes))
+    for i, j in registers:
+        sums[row + i, panel * tiles.columns + j] = tile.vector((i, j), lanes)
+
+
+@k.inline
+def _pack_across(
+    panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar, lanes: int
+) -> None:
+    """Packs an operand whose neighbours in memory lie across the panels."""
+    whole, left = divmod(columns, width)
+    padded = panels.extents[2]
+    for step in range(length):
+        for panel in range(whole):
+            for j in k.lanes(padded, width):
+                panels[panel, step, j] = element(step, panel * width + j)
+        if left > 0:
+            for j in k.lanes(padded):
+                panels[whole, step, j] = element(step, whole * width + j) if j < left else 0
+
+
+@k.inline
+def _pack_transposing(
+    panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar, lanes: int
+) -> None:
+    """Packs an operand whose neighbours in memory lie along k, by transposing squares in registers."""
+    square = k.local((lanes, lanes), panels.dtype)
+    for column in range(0, (columns + width - 1) // width * width, lanes):
+        for first in range(0, length, lanes):
+            for j in range(lanes):
+                for step in k.lanes(lanes, min(lanes, length - first)):
+                    square[j, step] = element(first + step, min(column + j, columns - 1))
+            for step, vector in enumerate(
+                transposed([square.vector((j, 0), lanes) for j in k.unrolled(lanes)])
+            ):
+                panels[column // width, first + step, column % width] = vector
+
+
+def transposed(rows: list[k.Value]) -> list[k.Value]:
+    """Each round swaps the off-diagonal quarters of every square of twice its distance."""
+    lanes = distance = len(rows)
+    while distance := distance // 2:
+        low = [lane + lanes - distance if lane & distance else lane for lane in range(lanes)]
+        high = [lane + distance for lane in low]
+        rows = [
+            k.permute(rows[i & ~distance], rows[i | distance], high if i & distance else low)
+            for i in range(lanes)
+        ]
+    return rows
