@@ -71,7 +71,7 @@ class Array:
     """
 
     __slots__ = ("__weakref__", "_data", "_form")
-    __array_ufunc__ = None  # NumPy arrays on the left defer to this class's operators.
+    __array_priority__ = 100  # NumPy arrays on the left defer to this class's operators.
 
     def __init__(self, form: Form, data: Storage | Node | None) -> None:
         self._form = form

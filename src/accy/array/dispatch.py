@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,6 +28,8 @@ from accy.tensor.program import Program, subprograms
 CAPACITY = 4096
 """How many exact calls, or Python scalars on a device, are remembered before starting afresh."""
 
+Key: TypeAlias = Any
+"""Anything hashable."""
 Signature: TypeAlias = Form | type | int
 """What matters about a leaf: an array's Form, a Python scalar's type, or a size's value."""
 
@@ -46,7 +48,7 @@ class Symbolic(NamedTuple):
         return extents.symbol(f"n{self.index}", self.low, self.high, self.hint)
 
 
-Generalise: TypeAlias = Callable[[Hashable, list[int], Sequence[Signature]], Sequence[int | Symbolic]]
+Generalise: TypeAlias = Callable[[Key, list[int], Sequence[Signature]], Sequence[int | Symbolic]]
 """Chooses which of a call's lengths become symbols. It also gets a key for the rest, and the Signatures."""
 
 
@@ -202,7 +204,10 @@ def _trace_once(
         remaining = iter(parameters)
         return function([next(remaining) if isinstance(leaf, Form) else leaf for leaf in leaves])
 
-    return tracing.trace(flat, *(leaf for leaf in leaves if isinstance(leaf, Form))), trace, operands
+    recorded = tracing.trace(flat, *(leaf for leaf in leaves if isinstance(leaf, Form)))
+    if any(size_of(e) < 0 for e in tracing.requirements(recorded.program)):
+        raise Retrace(trace.examples)  # With fixed lengths, the op that made the shape says what is wrong.
+    return recorded, trace, operands
 
 
 def _with_lengths(signatures: Sequence[Signature], lengths: Sequence[Extent]) -> list[Any]:
@@ -228,15 +233,15 @@ class Cache:
     """One function's compiled code. If it is `per_line`, code that can raise is not shared between lines."""
 
     def __init__(self, generalise: Generalise, per_line: bool) -> None:
-        self.calls: dict[Hashable, Call] = {}
-        self.variants: dict[Hashable, list[Variant]] = {}
+        self.calls: dict[Key, Call] = {}
+        self.variants: dict[Key, list[Variant]] = {}
         self.generalise, self.per_line = generalise, per_line
         self.compiles = 0
 
     def find(
         self,
-        key: Hashable,
-        structure: Hashable,
+        key: Key,
+        structure: Key,
         signatures: Sequence[Signature],
         operands: list[Any],
         function: Callable[[list[Any]], Any],
@@ -248,7 +253,9 @@ class Cache:
         if call := self.calls.get((key, line)):
             return call
         device = common_device(operands) or device
-        lengths = [n for s in signatures if not isinstance(s, type) for n in getattr(s, "shape", (s,))]
+        lengths: list[Any] = [
+            n for s in signatures if not isinstance(s, type) for n in getattr(s, "shape", (s,))
+        ]
         kinds = [
             (s.dtype, len(s.shape), s.names) if isinstance(s, Form) else type(s) is int or s
             for s in signatures
@@ -274,7 +281,7 @@ class Cache:
         return call
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Key:
     """A key for a static value, which tells 1, 1.0 and True apart, and 0.0 from -0.0."""
     kind = type(value)
     if isinstance(value, tuple | list):

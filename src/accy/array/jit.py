@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from optree import tree_flatten
@@ -13,7 +13,7 @@ from optree import tree_flatten
 from accy.array import pytree
 from accy.array.context import current
 from accy.array.core import Array, traced
-from accy.array.dispatch import Cache, Call, Signature, Symbolic, frozen, operand_leaf
+from accy.array.dispatch import Cache, Call, Key, Signature, Symbolic, frozen, operand_leaf
 from accy.array.tracing import require_operand
 from accy.base import extents
 from accy.base.errors import TracingError
@@ -102,15 +102,16 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         context = current()
+        arguments: Any
         arguments, static = self._without_static(args, kwargs) if self._static else ((args, kwargs), {})
         leaves, structure = tree_flatten(arguments, namespace=pytree.NAMESPACE)
         if context.trace is not None:
             return self._call(structure, static, [traced(_checked(x)) for x in leaves])
-        signatures = [x._form if type(x) is Array else None for x in leaves]
+        signatures: list[Any] = [x._form if type(x) is Array else None for x in leaves]
         if None in signatures:
             for position, signature in enumerate(signatures):
                 if signature is None:
-                    leaves[position], signatures[position] = operand_leaf(_checked(leaves[position]))  # type: ignore[call-overload]
+                    leaves[position], signatures[position] = operand_leaf(_checked(leaves[position]))
         key = (context, structure, frozen(static) if static else None, *signatures)
         try:
             call = self._cache.calls.get(key)
@@ -147,8 +148,8 @@ def _checked(leaf: Any) -> Any:
 
 
 def _changing_lengths(
-    history: dict[Hashable, list[tuple[list[int], Any]]],
-    family: Hashable,
+    history: dict[Key, list[tuple[list[int], Any]]],
+    family: Key,
     lengths: list[int],
     _: Sequence[Signature],
 ) -> Sequence[int | Symbolic]:

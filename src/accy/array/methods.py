@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -71,6 +72,16 @@ def _spreading(function: Function) -> Function:
     return method
 
 
+def _reduction(function: Function) -> Function:
+    """`numpy.sum(x)` and its kin call the method of the same name, with `out=None` and `dtype=None`."""
+
+    @functools.wraps(function)
+    def method(*args: Any, **options: Any) -> Array:
+        return function(*args, **{name: x for name, x in options.items() if x is not None})
+
+    return method
+
+
 def _refuse_assignment(self: Array, index: Any, value: Any) -> NoReturn:
     raise DTypeError("arrays are immutable: instead of `x[i] = v`, write `x = x.at[i].set(v)`")
 
@@ -118,11 +129,13 @@ def install() -> None:
         (creation, "astype to_device block_until_ready"),
         (elementwise, "clip round"),
         (manipulation, "ravel squeeze swapaxes repeat unnamed rename split_axis merge_axes"),
-        (reductions, "sum prod mean var std max min any all argmax argmin cumsum cumprod"),
+        (reductions, "argmax argmin cumsum cumprod"),
         (products, "dot diagonal"),
         (indexing, "take"),
         (selection, "argsort nonzero searchsorted"),
     ):
         members |= {name: getattr(module, name) for name in names.split()}
+    for name in ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all"):
+        members[name] = _reduction(getattr(reductions, name))
     for name, member in members.items():
         setattr(Array, name, member)

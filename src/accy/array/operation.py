@@ -19,7 +19,7 @@ import inspect
 import math
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -27,7 +27,7 @@ import numpy as np
 from accy.array import named
 from accy.array.context import as_device, current
 from accy.array.core import Array, Form, traced
-from accy.array.dispatch import Cache, Signature, Symbolic, frozen, operand_leaf
+from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen, operand_leaf
 from accy.base import extents
 from accy.base.errors import DTypeError
 
@@ -98,7 +98,7 @@ class _Operation:
         return inspect.signature(self.function)
 
     @functools.cached_property
-    def roles(self) -> dict[int | str, Role]:
+    def roles(self) -> dict[Any, Role]:
         """The role of each parameter, by position and by name."""
         written = self.function.__annotations__
         roles: dict[int | str, Role] = {}
@@ -116,12 +116,13 @@ class _Operation:
         signatures: list[Signature] = []
         structure = []
         for at, x in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
-            if type(x) is Array:
+            role = roles.get(at, "static")
+            if type(x) is Array and role != "size":
                 operands.append(x)
                 signatures.append(x._form)
                 part = _LEAF
             else:
-                part = _split(x, roles.get(at, "static"), operands, signatures)
+                part = _split(x, role, operands, signatures)
             structure.append((at, part))
         plain = not kwargs and len(operands) == len(args) and all(part is _LEAF for _, part in structure)
         key = (context, *signatures) if plain else (context, *signatures, *structure)
@@ -178,6 +179,8 @@ def _parts(x: Any, role: Role) -> tuple[Sequence[Any], Role] | None:
     if role == "size" or role == "index":
         if isinstance(x, slice):
             return (x.start, x.stop), "size"
+        if role == "size" and isinstance(x, Array | np.ndarray) and x.ndim:
+            return x.tolist(), role
         if isinstance(x, list | tuple | dict):
             return [*x.values()] if isinstance(x, dict) else x, role
     return None
@@ -195,7 +198,7 @@ def _leaf_kind(x: Any, role: Role) -> Literal["operand", "size"] | None:
     return "operand" if type(x) is Array else None
 
 
-def _split(x: Any, role: Role, operands: list[Any], signatures: list[Signature]) -> Hashable:
+def _split(x: Any, role: Role, operands: list[Any], signatures: list[Signature]) -> Key:
     """Adds the leaves of an argument to the lists, and gives a key for the rest of it."""
     if parts := _parts(x, role):
         fixed = frozen(x.step) if type(x) is slice else tuple(x) if type(x) is dict else None
@@ -215,12 +218,12 @@ def _join(x: Any, role: Role, leaves: Iterator[Any]) -> Any:
     if parts := _parts(x, role):
         items = [_join(item, parts[1], leaves) for item in parts[0]]
         if isinstance(x, slice):
-            return slice(*items, x.step)
+            return slice(items[0], items[1], x.step)
         return dict(zip(x, items, strict=True)) if isinstance(x, dict) else tuple(items)
     return next(leaves) if _leaf_kind(x, role) else x
 
 
-def _length_classes(_: Hashable, lengths: list[int], signatures: Sequence[Signature]) -> list[int | Symbolic]:
+def _length_classes(_: Key, lengths: list[int], signatures: Sequence[Signature]) -> list[int | Symbolic]:
     """Equal lengths share a symbol, whose range is one of a few coarse classes."""
     sizes = [extents.size(s.shape) for s in signatures if isinstance(s, Form)]
     large = max([math.prod(abs(s) or 1 for s in signatures if type(s) is int), *sizes]) > _SMALL  # type: ignore[operator, type-var]

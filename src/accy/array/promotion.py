@@ -8,6 +8,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from accy.array.context import as_dtype, current
 from accy.array.core import Array, form_of, node_of, wrap
 from accy.array.lengths import Length, Size, extents_of
@@ -21,9 +23,10 @@ from accy.tensor.node import Node
 
 def result_type(*operands: Any) -> DType:
     """The dtype that arrays, dtypes and Python scalars have in common."""
-    firm, scalars = [], []
+    firm: list[DType] = []
+    scalars: list[DType] = []
     for x in operands:
-        if isinstance(x, Array | Length | int | float) or (hasattr(x, "shape") and not _is_dtype(x)):
+        if isinstance(x, Array | Length | int | float | np.ndarray | np.generic):
             form = form_of(x)
             (scalars if form.weak else firm).append(form.dtype)
         else:
@@ -37,10 +40,6 @@ def result_type(*operands: Any) -> DType:
     return dtypes.int64 if scalars and dtype == dtypes.bool_ else dtype
 
 
-def _is_dtype(x: Any) -> bool:
-    return isinstance(x, type) or (hasattr(x, "newbyteorder") and not hasattr(x, "dtype"))
-
-
 def inexact(dtype: DType) -> DType:
     """`dtype` if it is a float, and otherwise the default float."""
     return dtype if dtype in dtypes.FLOATS else current().dtype
@@ -48,7 +47,11 @@ def inexact(dtype: DType) -> DType:
 
 def as_shape(shape: Any) -> tuple[Size, ...]:
     """A length or a sequence of them, as a tuple of ints and Lengths."""
-    sizes = shape if isinstance(shape, tuple | list) or getattr(shape, "ndim", 0) else (shape,)
+    sizes = (
+        shape
+        if isinstance(shape, tuple | list) or (isinstance(shape, Array | np.ndarray) and shape.ndim)
+        else (shape,)
+    )
     return tuple(n if isinstance(n, Length) else extents_of([n])[0] for n in sizes)
 
 

@@ -72,8 +72,7 @@ def register_dataclass(
     def put_together(fixed: Any, children: Any) -> Any:
         return cls(**dict(zip(data + meta, (*children, *fixed), strict=True)))
 
-    optree.register_pytree_node(
-        cls, take_apart, put_together, path_entry_type=optree.GetAttrEntry, namespace=NAMESPACE
-    )  # type: ignore[arg-type]
+    kind: Any = cls
+    optree.register_pytree_node(kind, take_apart, put_together, namespace=NAMESPACE)
     registered[f"{cls.__module__}.{cls.__qualname__}"] = cls, data, meta
     return cls

@@ -118,7 +118,7 @@ def _rebuilt(outline: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
     if name in pytree.registered:
         return pytree.registered[name][0](**items, **{key: _static(x) for key, x in outline["meta"].items()})
     if outline.get("fields"):
-        return collections.namedtuple(name.rpartition(".")[2], outline["fields"])(*items.values())  # type: ignore[misc]
+        return collections.namedtuple(name.rpartition(".")[2], outline["fields"])(*items.values())
     if name in ("dict", "collections.OrderedDict", "collections.defaultdict"):
         return items
     if name not in ("list", "tuple"):

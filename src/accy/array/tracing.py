@@ -30,7 +30,7 @@ from accy.base.extents import Expr, Extent
 from accy.tensor import build, interpreter
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
-from accy.tensor.program import Program, record_open
+from accy.tensor.program import Program, record_open, subprograms
 from accy.transforms.rewrite import substituted
 
 
@@ -98,6 +98,16 @@ def require_operand(x: Any, complaint: str) -> None:
         raise DTypeError(f"{complaint}, or containers of them, but got a {type(x).__name__}: {x!r}")
 
 
+def requirements(program: Program) -> set[Extent]:
+    """Expressions that must not be negative for the symbolic shapes in `program` to be valid."""
+    if not program.symbols:
+        return set()
+    shapes = {node.shape for node in program.nodes if not isinstance(node.types, tuple)}
+    needs = {e for shape in shapes for e in (*shape, extents.LONGEST - extents.size(shape))}
+    inner = [requirements(body) for node in program.nodes for body in subprograms(node)]
+    return {e for e in needs if not extents.at_most(0, e)}.union(*inner)
+
+
 def compile_for(program: Program, device: Device, donated: frozenset[int] = frozenset()) -> Executable:
     """Compiles `program` under the current context. One that only reshapes needs no code at all."""
     if all(node.op == "reshape" for node in program.nodes):
@@ -143,6 +153,8 @@ def apply(program: Program, operands: Sequence[Any], device: Device | None = Non
         for x, type_ in zip(operands, types, strict=True)
     ]
     values = _solve(program, arrays)
+    if any(extents.substitute(e, values) < 0 for e in requirements(program)):  # type: ignore[operator]
+        raise ShapeError(f"with the lengths {values}, a shape in the program is negative or too large")
     execute = executable_for(program, device)
     storages = execute([x._data for x in arrays], [values[s] for s in program.symbols])  # type: ignore[misc]
     shapes = [tuple(extents.substitute(n, values) for n in node.shape) for node in program.results]

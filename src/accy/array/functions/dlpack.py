@@ -109,7 +109,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
     if kind not in (_CPU, _CUDA, _PINNED, _MANAGED):
         raise DeviceError(f"accy takes DLPack memory on the host or on CUDA, but got the device type {kind}")
     on_host = kind in (_CPU, _PINNED)
-    source = as_device("cpu" if on_host else f"cuda:{ordinal}")
+    source = x.device if isinstance(x, Array) else as_device("cpu" if on_host else f"cuda:{ordinal}")
     view = _view_of(x, None if on_host else source.stream)  # type: ignore[attr-defined]
     target = source if device is None else as_device(device)
     dense = _location(target) == _location(source) and view.flags.c_contiguous
@@ -120,9 +120,8 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
             f"copy=False, but this {view.dtype}{list(view.shape)} cannot be shared with {target.name}"
         )
     if dense and not on_host:
-        return Array(
-            Form.of(view.dtype, view.shape, place=target), target.copy(view.ctypes.data, view.nbytes)
-        )  # type: ignore[attr-defined]
+        storage = target.copy(view.ctypes.data, view.nbytes)  # type: ignore[attr-defined]
+        return Array(Form.of(view.dtype, view.shape, place=target), storage)
     return from_numpy(view if on_host else _downloaded(view, source), target)
 
 

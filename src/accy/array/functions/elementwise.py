@@ -114,7 +114,6 @@ add = _binary("add", "x1 + x2.")
 subtract = _binary("subtract", "x1 - x2.")
 multiply = _binary("multiply", "x1 * x2.")
 divide = _binary("divide", "x1 / x2. Integers give the default float.")
-floor_divide = _binary("floor_divide", "x1 // x2. An integer divided by 0 gives 0.")
 remainder = _binary("remainder", "x1 % x2, which has the sign of x2. An integer modulo 0 gives 0.")
 maximum = _binary("maximum", "The greater operand, or NaN if either is.")
 minimum = _binary("minimum", "The lesser operand, or NaN if either is.")
@@ -127,6 +126,16 @@ bitwise_or = _binary("bitwise_or", "x1 | x2.")
 bitwise_xor = _binary("bitwise_xor", "x1 ^ x2.")
 bitwise_left_shift = _binary("left_shift", "x1 << x2. A shift past the width gives 0.")
 bitwise_right_shift = _binary("right_shift", "x1 >> x2. A shift past the width gives 0, or -1 if x1 < 0.")
+
+
+@elementwise
+def floor_divide(x1: Array, x2: Array, /) -> Array:
+    """x1 // x2. An integer divided by 0 gives 0. With an infinity it is floor(x1 / x2), unlike NumPy's."""
+    quotient = wrap(compute("floor_divide", x1, x2))
+    if quotient.dtype not in FLOATS:
+        return quotient
+    x1, x2 = converted(x1, quotient.dtype), converted(x2, quotient.dtype)
+    return where(isinf(x1) | isinf(x2), floor(x1 / x2), quotient)
 
 
 # Powers
@@ -221,6 +230,7 @@ greater_equal = _comparison("greater_equal", "less_equal", True, ">=")
 
 def _logical(kind: str) -> Function:
     def function(x1: Array, x2: Array, /) -> Array:
+        broadcast_shape(f"logical_{kind}", x1, x2)
         return wrap(compute(f"bitwise_{kind}", x1, x2, dtype=dtypes.bool_))
 
     return _published(function, f"logical_{kind}", f"x1 {kind} x2, where whatever is not zero is true.")
@@ -336,8 +346,9 @@ def round(x: Array, /, decimals: int = 0) -> Array:
     return converted(round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale, x.dtype)
 
 
-def _floats(*operands: Array) -> tuple[DType, list[Array]]:
+def _floats(function: str, *operands: Array) -> tuple[DType, list[Array]]:
     """The float type of a result, and the operands in the type to work in."""
+    broadcast_shape(function, *operands)
     dtype = inexact(result_type(*operands))
     return dtype, [widened(converted(x, dtype)) for x in operands]
 
@@ -345,7 +356,7 @@ def _floats(*operands: Array) -> tuple[DType, list[Array]]:
 @elementwise
 def logaddexp(x1: Array, x2: Array, /) -> Array:
     """log(exp(x1) + exp(x2)), without overflow."""
-    dtype, (a, b) = _floats(x1, x2)
+    dtype, (a, b) = _floats("logaddexp", x1, x2)
     high, low = where(a > b, a, b), where(a > b, b, a)  # Unlike maximum, right to every order at a tie.
     return converted(high + log1p(exp(where((a == b) & isinf(a), 0, low - high))), dtype)
 
@@ -353,7 +364,7 @@ def logaddexp(x1: Array, x2: Array, /) -> Array:
 @elementwise
 def xlogy(x: Array, y: Array, /) -> Array:
     """x * log(y), and 0 where x is 0, unless y is NaN."""
-    dtype, (x, y) = _floats(x, y)
+    dtype, (x, y) = _floats("xlogy", x, y)
     return converted(x * log(where((x == 0) & ((y <= 0) | isinf(y)), 1, y)), dtype)
 
 

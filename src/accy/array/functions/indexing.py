@@ -34,7 +34,7 @@ class _Range(NamedTuple):
     """The `count` positions `first`, `first + step`, ... that a slice picks."""
 
     first: Size
-    count: Size  # type: ignore[assignment]
+    count: Size
     step: int
 
     def covers(self, length: Size) -> bool:
@@ -248,7 +248,7 @@ def _update(
     combine = combine and elementwise.combiner(combine, x.dtype)
     unique = unique or all(isinstance(n, int) and n == 1 for n in found.block)
     result = p.scatter(
-        node_of(x), updates, *map(indices.get, axes), axes=axes, combine=combine, unique=unique
+        node_of(x), updates, *(indices[axis] for axis in axes), axes=axes, combine=combine, unique=unique
     )
     return named.with_names(wrap(result), x.names)
 
@@ -405,15 +405,20 @@ class At:
         return self._write("maximum", values, **options)
 
 
-@operation(names="aligned")
+@operation(names="own")
 def _update_where(x: Array, mask: Array, values: Array, combine: str | None) -> Array:
     """An update through a mask that needs no positions, and so works on a traced mask too."""
-    _require_mask_fits(x, mask, 0)
-    if not all(a == b for a, b in zip(mask.shape, x.shape, strict=False)):
-        return x
-    values = wrap(stretched(_as_update(x, values), x.shape))
-    changed = wrap(elementwise.compute(combine, x, values)) if combine else values
-    return elementwise.where(mask[(..., *[None] * (x.ndim - mask.ndim))], changed, x)
+    if not (x.names or mask.names):
+        _require_mask_fits(x, mask, 0)
+        if mask.shape != x.shape[: mask.ndim]:  # As in NumPy, an empty mask fits any axis.
+            return x
+        mask = mask[(..., *[None] * (x.ndim - mask.ndim))]
+    values = named.with_names(_as_update(x, values), values.names)
+    changed = getattr(elementwise, combine)(x, values) if combine else values
+    result = elementwise.where(mask, changed, x)
+    if result.size != x.size:
+        raise ShapeError(f"cannot write into {x._form} with {named.listed([mask, values])}")
+    return manipulation.permute_dims(result, x.names) if x.names else result
 
 
 # Indexing along one axis, and windows at traced positions

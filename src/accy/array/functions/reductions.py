@@ -22,18 +22,18 @@ from accy.tensor import build
 from accy.tensor import primitives as p
 
 
-def _reduce(x: Array, combine: str, axis: Axes, keepdims: bool) -> Array:
-    axes = many_axes(x, axis)
-    node = build.reduce(node_of(x), elementwise.combiner(combine, x.dtype), axes)
+def _reduce(x: Array, combine: str, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Array:
+    axes, node = many_axes(x, axis), node_of(x, dtype)
+    node = build.reduce(node, elementwise.combiner(combine, node.dtype), axes)
     kept = [1 if a in axes else n for a, n in enumerate(x._form.shape)]
     return wrap(build.reshape(node, kept) if keepdims else node)
 
 
-def _accumulating(x: Array, dtype: Any) -> Array:
-    """`x` in the type that it is summed in. Bools and integers widen to 64 bits."""
+def _total_type(x: Array, dtype: Any) -> DType:
+    """The type that `x` is summed in. Bools and integers widen to 64 bits."""
     if dtype is not None or x.dtype in dtypes.FLOATS:
-        return converted(x, x.dtype if dtype is None else as_dtype(dtype))
-    return converted(x, dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64)
+        return x.dtype if dtype is None else as_dtype(dtype)
+    return dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64
 
 
 def _count(x: Array, axis: Axes) -> Size:
@@ -43,13 +43,13 @@ def _count(x: Array, axis: Axes) -> Size:
 @operation
 def sum(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> Array:
     """The sum over `axis`, at least as accurate as pairwise summation."""
-    return _reduce(_accumulating(x, dtype), "add", axis, keepdims)
+    return _reduce(x, "add", axis, keepdims, _total_type(x, dtype))
 
 
 @operation
 def prod(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> Array:
     """The product over `axis`."""
-    return _reduce(_accumulating(x, dtype), "multiply", axis, keepdims)
+    return _reduce(x, "multiply", axis, keepdims, _total_type(x, dtype))
 
 
 def _extreme(x: Array, combine: str, axis: Axes, keepdims: bool) -> Array:
@@ -73,19 +73,19 @@ def min(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 @operation
 def any(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether any element over `axis` is not zero."""
-    return _reduce(converted(x, dtypes.bool_), "maximum", axis, keepdims)
+    return _reduce(x, "maximum", axis, keepdims, dtypes.bool_)
 
 
 @operation
 def all(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether no element over `axis` is zero."""
-    return _reduce(converted(x, dtypes.bool_), "minimum", axis, keepdims)
+    return _reduce(x, "minimum", axis, keepdims, dtypes.bool_)
 
 
 @operation
 def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """How many elements over `axis` are not zero."""
-    return sum(converted(x, dtypes.bool_), axis, keepdims=keepdims)
+    return sum(converted(x, dtypes.bool_), many_axes(x, axis), keepdims=keepdims)
 
 
 @operation
@@ -173,7 +173,7 @@ def cumulative_sum(
     x: Array, /, axis: Axis | None = None, dtype: DType | None = None, *, include_initial: bool = False
 ) -> Array:
     """The running sum along `axis`, led by a 0 if `include_initial`."""
-    return _cumulative(_accumulating(x, dtype), "add", axis, include_initial)
+    return _cumulative(converted(x, _total_type(x, dtype)), "add", axis, include_initial)
 
 
 @operation
@@ -181,7 +181,7 @@ def cumulative_prod(
     x: Array, /, axis: Axis | None = None, dtype: DType | None = None, *, include_initial: bool = False
 ) -> Array:
     """The running product along `axis`, led by a 1 if `include_initial`."""
-    return _cumulative(_accumulating(x, dtype), "multiply", axis, include_initial)
+    return _cumulative(converted(x, _total_type(x, dtype)), "multiply", axis, include_initial)
 
 
 @operation
