@@ -13,7 +13,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 Extent: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Extent, ...]"
@@ -34,7 +34,7 @@ class Atom:
     """A symbol with `a <= symbol <= b`, or one of the OPERATIONS on `a` and `b`. Atoms are interned."""
 
     __slots__ = ("__weakref__", "a", "b", "depth", "hint", "kind", "range", "symbols", "text")
-    _interned: weakref.WeakValueDictionary[tuple[Any, ...], Atom] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Atom]] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
     def __init__(self, kind: str, a: Extent, b: Extent, name: str, hint: int | None) -> None:

@@ -64,7 +64,8 @@ class Elements:
 
     def accumulate(self, total: Scalar, combine: str, term: Node, index: Index) -> Scalar:
         if combine == "add" and term in self.contracted:
-            return k.fma(*(self.get(x, index) for x in term.operands), total)
+            a, b = (self.get(x, index) for x in term.operands)
+            return k.fma(a, b, total)
         return k.apply(combine, total, k.convert(self.get(term, index), dtypes.widened(term.dtype)))
 
     # Sources

@@ -196,8 +196,8 @@ class _Region:
         return place
 
     def run(self, reuse_for_results: bool = False) -> list[Place]:
-        for self.turn, group in enumerate(self.groups):
-            node = group.stages[0].node
+        for turn, group in enumerate(self.groups):
+            self.turn, node = turn, group.stages[0].node
             for x in group.inputs:
                 self.place(x)
             if group.space is None and not group.call:
@@ -335,8 +335,6 @@ class _Region:
 
     def print(self, group: Group, node: Node, *, text: str) -> list[Place]:
         places, types = list(map(self.whole, node.operands)), tuple(x.type for x in node.operands)
-        call = HostCall(
-            lambda *arrays: print(text.format(*arrays)), tuple(at.allocation for at in places), types
-        )  # type: ignore[misc]
-        self.add(call, *places)
+        buffers: Any = tuple(place.allocation for place in places)
+        self.add(HostCall(lambda *arrays: print(text.format(*arrays)), buffers, types), *places)
         return []

@@ -34,14 +34,9 @@ class _Selector(Rewriter):
         family = FAMILIES.get(node.op)
         if family is None:
             return super().default(node, *operands)
-        several = isinstance(node.types, tuple)
-
-        def expanded(*parameters: Node) -> list[Node]:
-            found = family(self.target, *parameters, **node.params)
-            return found if isinstance(found, list) else [found]
-
-        results = self.run(record(expanded, [x.type for x in operands]), operands)
-        return results if several else results[0]
+        types = [x.type for x in operands]
+        expansion = record(lambda *parameters: [family(self.target, *parameters, **node.params)], types)
+        return self.run(expansion, operands)[0]
 
     def reduce(self, node: Node, x: Node, *, combine: str, axes: Axes) -> Node:
         """With too few results to keep every core busy, reduces parts of the longest axis side by side."""

@@ -12,8 +12,8 @@ from accy.base.dtypes import DType
 from accy.base.errors import KernelError
 from accy.base.extents import Expr, Extent
 from accy.base.location import Location
-from accy.kernel.ir import Kernel, Memory, Op, Operand, Register, Statement
 from accy.kernel.hardware import Target
+from accy.kernel.ir import Kernel, Memory, Op, Operand, Register, Statement
 
 _current: ContextVar[Builder] = ContextVar("kernel_builder")
 

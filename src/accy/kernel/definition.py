@@ -11,9 +11,9 @@ from accy.base.errors import KernelError
 from accy.kernel import buffers
 from accy.kernel.builder import Builder
 from accy.kernel.frontend import inline
+from accy.kernel.hardware import Target
 from accy.kernel.ir import Kernel
 from accy.kernel.schedules import Schedule
-from accy.kernel.hardware import Target
 
 
 class In(buffers.Buffer):

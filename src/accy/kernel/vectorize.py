@@ -143,10 +143,9 @@ class _Lanes:
     def branch(self, statement: If) -> None:
         condition = self.rewritten(statement.condition)
         if not self.varies(condition):
-            arms = (
-                self.nested(lambda arm=arm: self.block(arm), self.mask) for arm in ir.blocks_of(statement)
-            )  # type: ignore[misc]
-            self.statements.append(If(condition, *arms))
+            then = self.nested(lambda: self.block(statement.then), self.mask)
+            otherwise = self.nested(lambda: self.block(statement.otherwise), self.mask)
+            self.statements.append(If(condition, then, otherwise))
             return
         self.masked(condition, lambda: self.block(statement.then))
         if statement.otherwise:
@@ -236,7 +235,8 @@ class _Lanes:
             return None
         if not all(isinstance(x, Expr | Constant) for x in op.operands):
             return None
-        a, b = (x.value if isinstance(x, Constant) else x for x in op.operands)
+        sides: list[Any] = [x.value if isinstance(x, Constant) else x for x in op.operands]
+        a, b = (extents.substitute(side, self.definitions) for side in sides)
         inclusive = op.name == "less_equal"
         gap = (a - b - inclusive) // self.width
         return None if self.varies(gap) else (ir.index_operand(gap), ir.index_operand(-inclusive))
@@ -250,7 +250,7 @@ class _Lanes:
         mask = [] if self.mask is None else [self.mask]
         attributes = {**op.attributes, "lanes": self.width} if value else op.attributes
         if stride == 0 and memory.space == "private":
-            message = "the iterations of a vectorized or parallel loop must be independent, but they share a variable"
+            message = "iterations that run in parallel must be independent, but these share a variable"
             raise KernelError(message, op.location)
         if stride == 1:
             self.statements.append(

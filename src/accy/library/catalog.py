@@ -5,9 +5,9 @@ from collections.abc import Callable
 from accy.library import argsort, cumulative, matmul
 from accy.tensor.node import Node
 
-Family = Callable[..., Node | list[Node] | None]
-"""Called as `family(target, *operands, **params)`. It builds the op from `custom_call` nodes and ordinary
-ones, or gives None to leave the op to the fuser."""
+Family = Callable[..., Node]
+"""Called as `family(target, *operands, **params)`. It builds the op from `custom_call` nodes, and from
+ordinary ones where the fuser would do better."""
 
 FAMILIES: dict[str, Family] = {
     "argsort": argsort.expand,

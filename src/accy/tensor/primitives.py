@@ -39,7 +39,7 @@ def apply(op: str, /, *operands: Node, **params: Any) -> Node:
 
 def primitive(rule: Callable[P, Type | Types]) -> Callable[P, Node]:
     RULES[rule.__name__] = rule
-    return functools.wraps(rule)(functools.partial(apply, rule.__name__))  # type: ignore[return-value]
+    return functools.wraps(rule)(functools.partial(apply, rule.__name__))
 
 
 def _listed(nodes: Sequence[Node]) -> str:
@@ -317,7 +317,7 @@ def dot_general(
     _dtype_in("dot_general", dtypes.NUMBERS, a)
     if dtype not in (a.dtype, dtypes.widened(a.dtype)):
         raise DTypeError(f"a product of {_listed([a, b])} cannot give {dtype}")
-    free = []
+    free: list[Extent] = []
     for side, x in enumerate((a, b)):
         _valid_axes("dot_general", x, batch[side] + contract[side])
         free += lengths(x, other_axes(x.ndim, batch[side] + contract[side]))

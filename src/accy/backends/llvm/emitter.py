@@ -236,7 +236,7 @@ class Emitter:
                 code.effect(value.type, f"atomicrmw {instruction} {pointer}, {value} {ordering}"), dtype
             )
 
-        # No single instruction does it: compute from the last value seen, until a swap finds that still there.
+        # No single instruction does it: compute from the last value seen, until a swap finds it there.
         bits, working = Type(f"i{8 * dtype.itemsize}"), dtypes.widened(dtype)
         seen = code.variable(bits)
         code.store(

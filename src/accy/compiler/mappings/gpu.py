@@ -82,7 +82,7 @@ class _Team:
         return iter(k.lanes(self.width))
 
     def exchange(self, accumulators: k.Buffer, combine: str, slots: int) -> k.Buffer:
-        """Leaves the team's totals in every member: by shuffles within a subgroup, then through shared memory."""
+        """Leaves the team's totals in every member: by shuffles, then through shared memory."""
         thread, stride, end = k.threads(self.threads), self.stride, self.stride * self.members
         totals = [accumulators[slot] for slot in range(slots)]
         while stride < min(end, self.target.subgroup):

@@ -51,7 +51,7 @@ def _ends_with(free: Axes, others: Axes) -> bool:
 
 
 def _as_reduction(a: Node, b: Node, across: bool) -> Node:
-    """A thin product reuses nothing, so it is left to the fuser, with its axes in the order they are stored."""
+    """A thin product reuses nothing, so it goes to the fuser, with its axes in their stored order."""
     (count, m, k), n = a.shape, b.shape[2]
     a, b = build.widen(a), build.widen(b)
     if across:

@@ -12,7 +12,6 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
-from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
