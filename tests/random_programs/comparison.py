@@ -39,6 +39,9 @@ class Noisy(Reference):
 
     def evaluate(self, node, *operands):
         value = super().evaluate(node, *operands)
+        if node.op in ("equal", "not_equal") and self.sign > 0 and operands[0].dtype in dtypes.FLOATS:
+            close = np.isclose(*(x.astype(float) for x in operands), 32 * epsilon(operands[0].dtype), 0)
+            return np.asarray(close if node.op == "equal" else ~close)
         if node.op not in SUMS | ELEMENTWISE.keys() or node.op in EXACT or node.dtype not in dtypes.FLOATS:
             return value
         how = node.params.get("combine", node.op)

@@ -302,10 +302,11 @@ class Generator:
         return self.reduced(x, self.axes(x, 1))
 
     def normalise(self):
-        """A reduction that is broadcast back, as in a softmax."""
+        """A reduction that is broadcast back, as in a softmax or the gradient of a maximum."""
         x = self.value(dtypes.NUMBERS, ndim=1)
         axes = (x.ndim - 1,) if self.chance(0.6) else self.axes(x, 1)
-        return x - build.broadcast(self.reduced(x, axes), x.shape, p.other_axes(x.ndim, axes))
+        total = build.broadcast(self.reduced(x, axes), x.shape, p.other_axes(x.ndim, axes))
+        return p.apply(self.choice(["subtract", "subtract", "less"]), x, total)
 
     def cumulative(self):
         x = self.value(ndim=1)

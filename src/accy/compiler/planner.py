@@ -105,6 +105,8 @@ class _Planner:
         return tuple(inner)
 
     def launch(self, group: Group, places: dict[Node, Place], contracted: Collection[Node] = ()) -> None:
+        if group.outputs and all(x.type.size == 0 for x in group.outputs):
+            return
         nodes = nodes_of(group)
         checks = [node for node in nodes if node.op == "check"]
         numbered = {node: self.flag(node) for node in sorted(checks, key=lambda node: node.serial)}

@@ -136,6 +136,7 @@ class Across(_Team):
         columns = max(32, _THREADS // members)
         while (
             members > 1
+            and members * columns > target.subgroup
             and columns * width * domain.itemsize > _SECTOR_BYTES
             and vectors < columns * target.cores
         ):
