@@ -92,7 +92,8 @@ FITS = [
     odd("ASIN", "asin(r) = r + r³ P(r²) for |r| <= 1/2", mp.asin, mp.mpf(0.5), 4, 11),
     odd("ATAN", "atan(r) = r + r³ P(r²) for |r| <= 1", mp.atan, mp.mpf(1), 7, 18),
     Fit("ERF", "4 (1 - ∜erfc(a)) = a + a P(a) from 0 until erf(a) rounds to 1",
-        lambda a: 4 * (1 - mp.erfc(a) ** 0.25) / a - 1, lambda a: a * mp.erfc(a) ** 0.75 / mp.erf(a),
+        lambda a: 4 * (1 - mp.erfc(a) ** 0.25) / a - 1,
+        lambda a: a * mp.erfc(a) ** 0.75 / mp.erf(a) * (1 + (a > 3.8)),  # The far end must round to 1.
         {"float32": (0, 4, 9), "float64": (0, 6, 24)}),
     Fit("ERFC", "(1 + 2a) exp(a²) erfc(a) = 1 + (1 + t) P(t), with t = (a - 3)/(a + 3), until erfc(a) is 0",
         erfc_term, lambda t: (1 + t) / (1 + (1 + t) * erfc_term(t)),

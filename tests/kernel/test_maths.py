@@ -101,6 +101,8 @@ def compiled(device):
 @pytest.mark.parametrize("name", NAMES)
 def test_within_four_ulp(compiled, thorough, name, dtype):
     operands = samples(name, dtype, 200_000 if thorough else 2000)
+    if name == "floor_divide":  # At infinities accy.floor_divide follows the array API, and not NumPy.
+        operands = [x[np.isfinite(operands).all(0)] for x in operands]
     function = accy.nn.sigmoid if name == "sigmoid" else getattr(accy, name)
     assert_accurate(name, operands, compiled(function, *operands))
 

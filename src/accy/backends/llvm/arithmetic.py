@@ -71,7 +71,8 @@ class Arithmetic:
         return getattr(self, name)(dtype, *operands)
 
     def select(self, dtype: DType, condition: Value, a: Value, b: Value) -> Value:
-        return self.code.select(condition, a, b)
+        """Unless it is marked unpredictable, x86 may turn a scalar select into a jump."""
+        return self.code.pure(b.type, f"select {condition}, {a}, {b}, !unpredictable !{{}}", condition, a, b)
 
     def negative(self, dtype: DType, x: Value) -> Value:
         if dtype in FLOATS:

@@ -37,7 +37,7 @@ def _for_lanes(axis: Axis, domain: Domain, target: Target) -> Axis:
 
 def _per_block(elements: Extent, domain: Domain) -> Extent:
     """How many pieces of work, each of so many elements, make a block."""
-    return extents.maximum(_BLOCK_WORK // max(4, domain.cost) // elements, 1)
+    return extents.maximum(_BLOCK_WORK // max(4, domain.cost) // extents.maximum(elements, 1), 1)
 
 
 def _pieces(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:

@@ -1,0 +1,213 @@
+"""Inclusive scans along any axis, by reducing and then scanning.
+
+When there are too few lines to occupy the device, each is cut into chunks. The chunks' totals are reduced and
+scanned first, which gives every chunk its start, so that no block ever waits for another.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.elementwise import identity
+from accy.base.extents import Extent
+from accy.kernel import Scalar, Value
+from accy.kernel.hardware import Target
+from accy.library.family import Instance, Sink, Source
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+
+# A shorter line gets one lane or thread, even if its own elements are the neighbours in memory.
+_CPU_LONG_LINE, _GPU_LONG_LINE = 8, 128
+# Elements enough to outweigh handing a block to a core.
+_CPU_BLOCK = 1 << 15
+# Lines that a core advances together: a page of each row, with totals that stay in its first cache.
+_CPU_COLUMNS = 1024
+# A GPU thread scans an odd number of neighbours in shared memory, which keeps threads on different banks.
+_GPU_THREADS, _GPU_ITEMS = 256, 7
+
+
+@dataclass(frozen=True)
+class Cumulative:
+    """A scan along the middle axis of an array of shape `(outer, length, inner)`."""
+
+    combine: str
+    dtype: DType
+    outer: Extent
+    length: Extent
+    inner: Extent
+
+    @property
+    def working(self) -> DType:
+        return dtypes.widened(self.dtype)
+
+    def neutral(self) -> Value:
+        """For a sum of floats this is -0.0, since adding 0.0 would change the sign of a zero."""
+        adds_floats = self.combine == "add" and self.dtype in dtypes.FLOATS
+        return k.convert(-0.0 if adds_floats else identity(self.combine, self.dtype), self.working)
+
+    def join(self, earlier: Scalar, later: Scalar) -> Value:
+        return k.apply(self.combine, earlier, later)
+
+
+@dataclass(frozen=True)
+class Chunking:
+    along: bool
+    """Whether lanes or threads lie along a line, or each has a line of its own."""
+    chunk: Extent
+    chunks: Extent
+
+
+def expand(target: Target, x: Node, *, combine: str, axis: int) -> Node:
+    outer, length, inner = extents.size(x.shape[:axis]), x.shape[axis], extents.size(x.shape[axis + 1 :])
+    query, lines = (
+        Cumulative(combine, x.dtype, outer, length, inner),
+        build.reshape(x, (outer, length, inner)),
+    )
+    schedule, operands = _chunking(query, target), [lines]
+    if schedule.chunks != 1:
+        leading = build.slice_axis(build.widen(lines), 1, 0, (schedule.chunks - 1) * schedule.chunk)
+        chunks = build.reshape(leading, (outer, schedule.chunks - 1, schedule.chunk, inner))
+        operands.append(p.cumulative(build.reduce(chunks, combine, [2]), combine=combine, axis=1))
+    bodies = (_gpu_across, _gpu_along) if target.gpu else (_cpu_across, _cpu_along)
+    body = functools.partial(bodies[schedule.along], query)
+    instance = Instance("cumulative", body, schedule, (lines.type,), (1,) * len(operands))
+    return build.reshape(build.results(p.custom_call(*operands, instance=instance))[0], x.shape)
+
+
+def _chunking(query: Cumulative, target: Target) -> Chunking:
+    outer, length, inner = map(extents.estimate, (query.outer, query.length, query.inner))
+    along = query.inner == 1 and length >= (_GPU_LONG_LINE if target.gpu else _CPU_LONG_LINE)
+    if not target.gpu:  # Reading everything twice pays only if most cores would otherwise be idle.
+        busy, wanted = outer * -(-inner // _CPU_COLUMNS), target.cores // 2
+        chunk = max(64, _CPU_BLOCK // max(1, inner))
+    elif along:
+        busy, wanted, chunk = outer, 2 * target.cores, 2 * _GPU_THREADS * _GPU_ITEMS
+    else:
+        busy, wanted, chunk = outer * inner, _GPU_THREADS * target.cores, 64
+    if busy >= wanted or length <= 4 * chunk:
+        return Chunking(along, query.length, 1)
+    return Chunking(along, chunk, extents.maximum(query.length - 1, 0) // chunk + 1)
+
+
+def _span(query: Cumulative, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
+    """Where a chunk begins, and how long it is."""
+    first = chunk * k.lift(schedule.chunk)
+    return first, k.minimum(k.lift(schedule.chunk), k.lift(query.length) - first)
+
+
+@k.inline
+def _start(query: Cumulative, totals: Source | None, row: Scalar, chunk: Scalar, column: Scalar) -> Value:
+    return totals[row, chunk - 1, column] if totals is not None and chunk > 0 else query.neutral()
+
+
+@k.inline
+def _gpu_across(
+    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
+) -> None:
+    for row, chunk, column in k.parallel(query.outer, schedule.chunks, query.inner):
+        (first, count), total = _span(query, schedule, chunk), _start(query, totals, row, chunk, column)
+        for i in range(first, first + count):
+            total = query.join(total, x[row, i, column])
+            out[row, i, column] = total
+
+
+@k.inline
+def _gpu_along(
+    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
+) -> None:
+    """A tile passes through shared memory, so that threads both move neighbours and each scan a run."""
+    typical = extents.estimate(schedule.chunk)
+    threads = min(_GPU_THREADS, 32 * -(-typical // (32 * _GPU_ITEMS)))
+    (row, chunk), t = k.blocks(query.outer, schedule.chunks), k.threads(threads)
+    tile, partial = k.shared(threads * _GPU_ITEMS, query.working), k.shared((2, threads), query.working)
+    (first, count), carry = _span(query, schedule, chunk), _start(query, totals, row, chunk, 0)
+    places = [item * threads + t for item in k.unrolled(_GPU_ITEMS)]
+    own = [t * _GPU_ITEMS + item for item in k.unrolled(_GPU_ITEMS)]
+    for done in range(0, count, threads * _GPU_ITEMS):
+        for i in places:
+            tile[i] = x[row, first + done + i, 0] if done + i < count else query.neutral()
+        k.barrier()
+        run = list(itertools.accumulate([tile[i] for i in own], query.join))
+        before, whole = _scan_threads(query, partial, t, run[-1])
+        before, carry = query.join(carry, before), query.join(carry, whole)
+        for i, total in zip(own, run, strict=True):
+            tile[i] = query.join(before, total)
+        k.barrier()
+        for i in places:
+            if done + i < count:
+                out[row, first + done + i, 0] = tile[i]
+
+
+@k.inline
+def _scan_threads(query: Cumulative, partial: k.Buffer, t: Scalar, total: Value) -> tuple[Value, Value]:
+    """The total of the threads before `t`, and of them all. The steps use the rows of `partial` in turn."""
+    threads = partial.shape[1]
+    steps = (threads - 1).bit_length()
+    for step in k.unrolled(steps + 1):
+        partial[step % 2, t] = total
+        k.barrier()
+        if step < steps and t >= 1 << step:
+            total = query.join(partial[step % 2, t - (1 << step)], total)
+    return partial[steps % 2, t - 1] if t > 0 else query.neutral(), partial[steps % 2, threads - 1]
+
+
+@k.loop
+def _cpu_rows(query: Cumulative, schedule: Chunking, width: Extent) -> Iterator[tuple[Scalar, ...]]:
+    """Shares out `(row, chunk, strip of columns)`, with several rows to a block if they are small."""
+    together = max(
+        1, _CPU_BLOCK // max(1, extents.estimate(schedule.chunk * extents.minimum(width, query.inner)))
+    )
+    grid = extents.ceil_div(query.outer, together), schedule.chunks, extents.ceil_div(query.inner, width)
+    group, chunk, strip = k.blocks(*grid)
+    for row in k.serial(group * together, k.minimum((group + 1) * together, k.lift(query.outer))):
+        yield row, chunk, strip * width
+
+
+@k.inline
+def _cpu_across(
+    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
+) -> None:
+    width = max(1, min(_CPU_COLUMNS, extents.bounds(query.inner)[1]))
+    lanes = min(k.target().lanes(4), 1 << (width - 1).bit_length())
+    for row, chunk, left in _cpu_rows(query, schedule, width):
+        running = k.local(-(-width // lanes) * lanes, query.working)
+        (first, count), columns = _span(query, schedule, chunk), k.minimum(width, k.lift(query.inner) - left)
+        for j in k.vectorized(columns, lanes):
+            running[j] = _start(query, totals, row, chunk, left + j)
+        for i in range(first, first + count):
+            for j in k.vectorized(columns, lanes):
+                out[row, i, left + j] = running[j] = query.join(running[j], x[row, i, left + j])
+
+
+@k.inline
+def _cpu_along(
+    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
+) -> None:
+    """Each vector is scanned in its register, by doubling shifts. Only one op a vector waits for the last."""
+    lanes = k.target().lanes(max(4, query.working.itemsize))
+    neutral = k.pack([query.neutral()] * lanes)
+
+    def advance(carry: Value, row: Scalar, first: Scalar, count: Scalar) -> Value:
+        staged = k.local(lanes, query.working)
+        staged[0] = neutral
+        for lane in k.lanes(lanes, count):
+            staged[lane] = x[row, first + lane, 0]
+        vector = staged.vector(0, lanes)
+        for step in k.unrolled(lanes.bit_length() - 1):
+            earlier = k.permute(neutral, vector, [lanes + lane - (1 << step) for lane in k.unrolled(lanes)])
+            vector = query.join(earlier, vector)
+        staged[0] = query.join(carry, vector)
+        for lane in k.lanes(lanes, count):
+            out[row, first + lane, 0] = staged[lane]
+        return query.join(carry, k.permute(vector, vector, [lanes - 1] * lanes))
+
+    for row, chunk, _ in _cpu_rows(query, schedule, 1):
+        (first, count), carry = _span(query, schedule, chunk), _start(query, totals, row, chunk, 0)
+        for whole in range(count // lanes):
+            carry = advance(carry, row, first + whole * lanes, lanes)
+        advance(carry, row, first + count - count % lanes, count % lanes)

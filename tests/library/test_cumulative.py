@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from accy.base import dtypes, extents
+from accy.tensor import primitives as p
+
+
+def numbers(shape, dtype):
+    return np.random.default_rng(0).integers(-3, 4, shape).astype(dtype)
+
+
+def scan(combine, axis):
+    return lambda x: p.cumulative(x, combine=combine, axis=axis)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((0,), 0),
+        ((1,), 0),
+        ((37,), 0),
+        ((140_001,), 0),
+        ((3, 0), 0),
+        ((50, 5), 1),
+        ((9, 2000), 1),
+        ((300, 1100), 0),
+        ((2, 700, 3), 1),
+    ],
+)
+def test_sums_of_any_shape(compile_op, shape, axis):
+    x = numbers(shape, dtypes.float32)
+    np.testing.assert_array_equal(compile_op(scan("add", axis), x.dtype, shape)(x), x.cumsum(axis))
+
+
+@pytest.mark.parametrize(
+    ("combine", "dtype"),
+    [
+        ("add", "i1"),
+        ("multiply", "u8"),
+        ("maximum", "?"),
+        ("minimum", "i2"),
+        ("maximum", "f8"),
+        ("add", "f2"),
+    ],
+)
+def test_every_way_to_combine(compile_op, combine, dtype):
+    x = numbers((2, 333), int)
+    x = (2 * x + 1 if combine == "multiply" else x * np.arange(333) > 200 if dtype == "?" else x * 30).astype(
+        dtype
+    )
+    if dtype == "f8":
+        x[1, 100] = np.nan
+    expected = getattr(np, combine).accumulate(x, 1, dtypes.widened(x.dtype)).astype(dtype)
+    np.testing.assert_array_equal(compile_op(scan(combine, 1), x.dtype, x.shape)(x), expected)
+
+
+def test_the_sign_of_zero_is_kept(compile_op):
+    x = np.full(200, -0.0)
+    assert np.signbit(compile_op(scan("add", 0), x.dtype, x.shape)(x)).all()
+
+
+@pytest.mark.parametrize(("hint", "axis"), [(4, 0), (4, 1), (10**6, 0), (10**6, 1)])
+def test_symbolic_lengths_far_from_their_hints(compile_op, hint, axis):
+    shape = [extents.symbol("m", hint=2), extents.symbol("m", hint=2)]
+    shape[axis] = extents.symbol("n", hint=hint)
+    function = compile_op(lambda x: scan("add", axis)(x + 1) * 2, dtypes.int32, tuple(shape))
+    for length, lines in ((0, 2), (1, 1), (70, 0), (130, 21), (40_000 if hint > 4 else 300, 2)):
+        x = numbers((lines, length) if axis else (length, lines), dtypes.int32)
+        np.testing.assert_array_equal(function(x), (x + 1).cumsum(axis) * 2)
