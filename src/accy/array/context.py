@@ -50,6 +50,7 @@ class Context:
     trace: Trace | None
 
 
+_DTYPES = {dtype: dtype for dtype in dtypes.ALL}
 _shared = functools.cache(Context)
 _current = ContextVar("context", default=_shared(None, dtypes.float32, False, None, None))  # noqa: B039
 current = _current.get
@@ -85,6 +86,8 @@ def as_dtype(dtype: Any) -> DType:
     """The dtype that a user means. Python's `float` is the default float."""
     if dtype is float:
         return current().dtype
+    if isinstance(dtype, np.dtype) and dtype in _DTYPES:
+        return _DTYPES[dtype]
     try:
         found = np.dtype(dtype).newbyteorder("=")
     except TypeError:
@@ -92,7 +95,7 @@ def as_dtype(dtype: Any) -> DType:
     if dtype is None or found not in dtypes.ALL:
         kind = {"c": "complex", "O": "object", "U": "string", "S": "string"}.get(found.kind, dtype)
         raise DTypeError(f"accy has no {kind} arrays: it takes bools, integers and real floats, not {dtype}")
-    return np.dtype(found.name)
+    return _DTYPES[found]
 
 
 def devices() -> list[Device]:

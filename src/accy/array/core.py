@@ -227,8 +227,8 @@ def _python_integers(x: Any, values: np.ndarray, dtype: DType | None) -> np.ndar
 
 
 def require_fit(value: int, dtype: DType) -> None:
-    low, high = dtypes.limits(dtype)
-    if not low <= value <= high:
+    bits = 8 * dtype.itemsize - (dtype.kind == "i")
+    if value >> bits != 0 and (dtype.kind == "u" or value >> bits != -1):
         raise RangeError(f"the Python integer {value} does not fit {dtype}")
 
 

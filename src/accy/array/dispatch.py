@@ -281,10 +281,15 @@ class Cache:
         return call
 
 
+_ATOMS = frozenset({int, bool, str, type, type(None), type(...)})
+
+
 def frozen(value: Any) -> Key:
     """A key for a static value, which tells 1, 1.0 and True apart, and 0.0 from -0.0."""
     kind = type(value)
-    if isinstance(value, tuple | list):
+    if kind in _ATOMS or isinstance(value, np.dtype):
+        return kind, value
+    if isinstance(value, (tuple, list)):
         return kind, *map(frozen, value)
     if isinstance(value, float | np.floating):
         return kind, float(value).hex()

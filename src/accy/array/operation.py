@@ -17,7 +17,6 @@ import bisect
 import functools
 import inspect
 import math
-import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
@@ -53,7 +52,7 @@ _TINY = 8
 _ALIGNED = 16
 """On large arrays, lengths that are multiples of this get code without a tail."""
 
-_LEAF = object()
+_LEAF, _ITEMS, _SLICE, _DICT = "leaf", "items", "slice", "dict"
 _ROLES: dict[str, Role] = {"Size": "size", "Sizes": "size", "Index": "index", "Axis": "axis", "Axes": "axes"}
 
 
@@ -112,20 +111,12 @@ class _Operation:
         if context.trace is not None:
             return self.traced(args, kwargs)
         roles = self.roles
-        operands: list[Any] = []
-        signatures: list[Signature] = []
-        structure = []
-        for at, x in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
-            role = roles.get(at, "static")
-            if type(x) is Array and role != "size":
-                operands.append(x)
-                signatures.append(x._form)
-                part = _LEAF
-            else:
-                part = _split(x, role, operands, signatures)
-            structure.append((at, part))
-        plain = not kwargs and len(operands) == len(args) and all(part is _LEAF for _, part in structure)
-        key = (context, *signatures) if plain else (context, *signatures, *structure)
+        found = operands, signatures, statics = [], [], []  # type: ignore[var-annotated]
+        outline = [_split(x, roles.get(at, "static"), found) for at, x in enumerate(args)]
+        for name, x in kwargs.items():
+            outline.append(_split(x, roles.get(name, "static"), found))
+        plain = not kwargs and outline.count(_LEAF) == len(args) == len(operands)
+        key = (context, *signatures) if plain else (context, *signatures, *outline, *kwargs)
         try:
             call = self.cache.calls.get(key)
         except TypeError as error:
@@ -133,17 +124,11 @@ class _Operation:
         if call is None:
 
             def body(leaves: list[Any]) -> Any:
-                remaining = iter(leaves)
-                joined = [
-                    _join(x, roles.get(at, "static"), remaining)
-                    for at, x in (*enumerate(args), *kwargs.items())
-                ]
-                return self.traced(
-                    tuple(joined[: len(args)]), dict(zip(kwargs, joined[len(args) :], strict=True))
-                )
+                joined = _join((_ITEMS, *outline), iter(leaves), iter(statics))
+                return self.traced(joined[: len(args)], dict(zip(kwargs, joined[len(args) :], strict=True)))
 
             device = as_device(kwargs["device"]) if kwargs.get("device") is not None else None
-            call = self.cache.find(key, tuple(structure), signatures, operands, body, device=device)
+            call = self.cache.find(key, (*outline, *kwargs), signatures, operands, body, device=device)
         return call.run(operands)
 
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -172,55 +157,53 @@ def _role(annotation: str) -> Role:
     return next((role for word, role in _ROLES.items() if word in words), "static")
 
 
-def _parts(x: Any, role: Role) -> tuple[Sequence[Any], Role] | None:
-    """The items of an argument that has leaves within it, and their role."""
-    if role == "operands" and isinstance(x, list | tuple):
-        return x, "operand"
-    if role == "size" or role == "index":
-        if isinstance(x, slice):
-            return (x.start, x.stop), "size"
-        if role == "size" and isinstance(x, Array | np.ndarray) and x.ndim:
-            return x.tolist(), role
-        if isinstance(x, list | tuple | dict):
-            return [*x.values()] if isinstance(x, dict) else x, role
-    return None
-
-
-def _leaf_kind(x: Any, role: Role) -> Literal["operand", "size"] | None:
-    if role == "size" or role == "index":
-        if type(x) is int or isinstance(x, np.integer):
-            return "size"
-        if isinstance(x, Array | np.ndarray):
-            return "size" if role == "size" else "operand"
+def _split(x: Any, role: Role, found: tuple[list[Any], list[Signature], list[Any]]) -> Key:
+    """The outline of an argument. Its operands, its leaves' Signatures and its static parts go to `found`."""
+    kind = type(x)
+    if kind is Array and role != "size":
+        found[0].append(x)
+        found[1].append(x._form)
+        return _LEAF
+    if x is None:
         return None
-    if role in ("operand", "operands") and x is not None:
-        return None if type(x) is int and not -(2**63) <= x < 2**63 else "operand"
-    return "operand" if type(x) is Array else None
+    if role == "size" or role == "index":
+        if kind is int or isinstance(x, np.integer):
+            found[1].append(int(x))
+            return _LEAF
+        if kind is slice:
+            bounds = _split(x.start, "size", found), _split(x.stop, "size", found)
+            return _SLICE, *bounds, _split(x.step, "static", found)
+        if isinstance(x, (tuple, list)):
+            return _ITEMS, *[_split(item, role, found) for item in x]
+        if kind is dict:
+            return _DICT, _split(tuple(x), "static", found), _split([*x.values()], role, found)
+        if isinstance(x, (Array, np.ndarray)):
+            return _split(x.tolist(), role, found) if role == "size" else _split(x, "operand", found)
+    elif role == "operands" and isinstance(x, (tuple, list)):
+        return _ITEMS, *[_split(item, "operand", found) for item in x]
+    elif (role == "operand" or role == "operands") and (kind is not int or -(2**63) <= x < 2**63):
+        x, signature = operand_leaf(x)
+        found[0].append(x)
+        found[1].append(signature)
+        return _LEAF
+    found[2].append(x)
+    return frozen(x)
 
 
-def _split(x: Any, role: Role, operands: list[Any], signatures: list[Signature]) -> Key:
-    """Adds the leaves of an argument to the lists, and gives a key for the rest of it."""
-    if parts := _parts(x, role):
-        fixed = frozen(x.step) if type(x) is slice else tuple(x) if type(x) is dict else None
-        return type(x), fixed, *[_split(item, parts[1], operands, signatures) for item in parts[0]]
-    kind = _leaf_kind(x, role)
-    if kind == "size":
-        signatures.append(operator.index(x))
-    elif kind == "operand":
-        x, signature = (x, x._form) if type(x) is Array else operand_leaf(x)
-        operands.append(x)
-        signatures.append(signature)
-    return _LEAF if kind else frozen(x)
-
-
-def _join(x: Any, role: Role, leaves: Iterator[Any]) -> Any:
-    """The argument `x`, with its leaves replaced."""
-    if parts := _parts(x, role):
-        items = [_join(item, parts[1], leaves) for item in parts[0]]
-        if isinstance(x, slice):
-            return slice(items[0], items[1], x.step)
-        return dict(zip(x, items, strict=True)) if isinstance(x, dict) else tuple(items)
-    return next(leaves) if _leaf_kind(x, role) else x
+def _join(outline: Key, leaves: Iterator[Any], statics: Iterator[Any]) -> Any:
+    """The inverse of `_split`, with new leaves."""
+    if outline is None or outline is _LEAF:
+        return outline and next(leaves)
+    if outline[0] not in (_ITEMS, _SLICE, _DICT):
+        return next(statics)
+    items = tuple(_join(item, leaves, statics) for item in outline[1:])
+    return (
+        slice(*items)
+        if outline[0] == _SLICE
+        else dict(zip(*items, strict=True))
+        if outline[0] == _DICT
+        else items
+    )
 
 
 def _length_classes(_: Key, lengths: list[int], signatures: Sequence[Signature]) -> list[int | Symbolic]:

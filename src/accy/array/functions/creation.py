@@ -143,6 +143,13 @@ def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
 def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None) -> Array:
     """`start`, `start + step`, ... up to but not including `stop`."""
     start, stop, step = map(_number, (0, start, step) if stop is None else (start, stop, step))
+    if (
+        type(start) is type(step) is int
+        and (start, step) == (0, 1)
+        and type(stop) is not float
+        and dtype is None
+    ):
+        return _count(stop, device=device)
     if step == 0:
         raise ShapeError("arange needs a step that is not 0")
     if any(isinstance(x, float) for x in (start, stop, step)):
@@ -153,7 +160,7 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *,
         return _steps(count, start, step, as_dtype(float if dtype is None else dtype), device=device)
     count = (lengths.greater(stop - start if step > 0 else start - stop, 0) + abs(step) - 1) // abs(step)
     dtype = as_dtype(int if dtype is None else dtype)
-    if all(isinstance(x, int) for x in (start, step, count)):
+    if type(start) is type(stop) is type(step) is int:
         if dtype not in dtypes.INTEGERS:
             return _steps(count, float(start), float(step), dtype, device=device)
         for value in (start, start + (count - 1) * step)[: 2 * (count > 0)]:
@@ -163,9 +170,12 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *,
 
 
 def _number(x: Any) -> Any:
-    return (
-        x.item() if isinstance(x, Array | np.ndarray | np.generic) else int(x) if isinstance(x, bool) else x
-    )
+    return x.item() if hasattr(x, "item") else +x if isinstance(x, bool) else x
+
+
+@operation
+def _count(count: Size, device: Any) -> Array:
+    return manipulation.count_to(lengths.greater(count, 0))
 
 
 @operation
