@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -181,6 +181,8 @@ class _Finder:
         if times <= size or (slight and size == 1):  # What all lanes share is hoisted out of their loops.
             return False
         own_bytes = size * node.dtype.itemsize
+        if _stays_in_a_row(node, demands):
+            return cone.cost > _SLIGHT // 2
         input_bytes = sum(min(size, estimate(x.type.size)) * x.dtype.itemsize for x in cone.inputs)
         repeating = (times - size) * cone.cost * self.operation_bytes + (len(stages) - 1) * input_bytes
         storing = (1 + len(stages)) * own_bytes + (self.launch_bytes if slight and not cone.rides else 0)
@@ -233,6 +235,13 @@ class _Finder:
         demands = self.demands[node]
         earlier = demands.get((stage, index), demand)
         demands[stage, index] = _Demand(max(earlier.times, demand.times), max(earlier.depth, demand.depth))
+
+
+def _stays_in_a_row(node: Node, demands: Iterable[tuple[Stage, Index]]) -> bool:
+    """Whether its users look like the sweeps of one row's kernel, between which it would stay in cache."""
+    reads = [(stage, Read(node, indexing.flatten(index, node.shape))) for stage, index in demands]
+    sweeps_rows = (stage.reduces and len(stage.domain) - 1 in stage.node.params["axes"] for stage, _ in reads)
+    return any(sweeps_rows) and all(stage.is_aligned(read) for stage, read in reads)
 
 
 def _is_always_stage(node: Node) -> bool:

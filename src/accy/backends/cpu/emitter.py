@@ -22,9 +22,10 @@ class X86Arithmetic(Arithmetic):
     def float_extreme(self, name: str, a: Value, b: Value) -> Value:
         """x86's own instruction passes on a NaN in one operand, which leaves only the other to test."""
         code = self.code
-        a, b = (b, a) if not b.name.startswith("%") else (a, b)
-        extreme = code.select(code.binary("fcmp ogt" if name == "maximum" else "fcmp olt", a, b), a, b)
-        return code.select(code.binary("fcmp uno", a, a), a, extreme)
+        a, b = (a, b) if b.name.startswith("%") else (b, a)
+        kept = code.select(code.binary("fcmp olt" if name == "maximum" else "fcmp ogt", a, b), b, a)
+        test = code.binary("fcmp uno", b, b)
+        return code.select(test, constant(a.type, "0x7FF8000000000000"), kept)
 
     def scale(self, dtype: DType, x: Value, n: Value) -> Value:
         """AVX-512's vscalef, on as many whole registers as the operands reach into."""
