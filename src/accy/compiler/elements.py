@@ -196,5 +196,9 @@ class Prologue:
     def address(self, at: Any) -> Address | None:
         return self.elements.address(self.node, tuple(map(k.index, at if isinstance(at, tuple) else (at,))))
 
+    def prefetch(self, at: Any) -> None:
+        if address := self.address(at):
+            k.prefetch(address)
+
     def _index(self, at: Any) -> Index:
         return within(at if isinstance(at, tuple) else (at,), self.extents)

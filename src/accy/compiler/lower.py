@@ -77,8 +77,18 @@ class _Epilogue:
         self.elements.at_hand[self.result] = lambda: value
         _store({self.result: value} | _evaluate(self.stages, position, self.elements), position, self.outputs)
 
+    def prefetch(self, at: Any) -> None:
+        position = indexing.flatten(tuple(map(k.index, at)), self.result.shape)
+        streamed = (read.node for stage in self.stages for read in stage.reads if stage.is_aligned(read))
+        inputs = (self.elements.buffers[x] for x in dict.fromkeys(streamed) if x in self.elements.buffers)
+        for buffer in (*inputs, *self.outputs.values()):
+            buffer.reshape(self.result.type.size).prefetch(position)
+
 
 class _Unused:
+    def prefetch(self, at: Any) -> None:
+        """There is nothing to fetch."""
+
     def __setitem__(self, at: Any, value: Scalar) -> None:
         """Nothing reads this result."""
 

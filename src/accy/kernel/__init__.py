@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from accy.base.elementwise import ELEMENTWISE
-from accy.kernel.buffers import Buffer, barrier, local, parameter, shared, shuffle
+from accy.kernel.buffers import Buffer, barrier, local, parameter, prefetch, shared, shuffle
 from accy.kernel.builder import Builder, target
 from accy.kernel.control import below, branch, chunk, lanes, loop, serial, strips, unrolled, vectorized, when
 from accy.kernel.definition import In, Out, define

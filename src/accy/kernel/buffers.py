@@ -64,7 +64,7 @@ class Buffer:
         return Value(current().value("atomic", self.dtype, 1, *operands, combine=combine))
 
     def prefetch(self, at: Any) -> None:
-        current().effect("prefetch", self.address(at))
+        prefetch(self.address(at))
 
     def _writable(self, at: Any) -> Address:
         if not self.memory.writable:
@@ -104,6 +104,11 @@ def _static(shape: int | tuple[int, ...]) -> tuple[int, ...]:
     if not all(type(length) is int and length >= 0 for length in shape):
         raise error(f"the shape of a shared or local array must be known at compile time, but got {shape}")
     return shape
+
+
+def prefetch(address: Address) -> None:
+    """A hint that an address is about to be read. It may lie outside its buffer."""
+    current().effect("prefetch", address)
 
 
 def barrier() -> None:

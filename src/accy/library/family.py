@@ -31,10 +31,16 @@ class Source(Protocol):
     def address(self, at: Any) -> Address | None:
         """Where that element is stored, or None if it is computed."""
 
+    def prefetch(self, at: Any) -> None:
+        """A hint, for an index that may be out of range."""
+
 
 class Sink(Protocol):
     def __setitem__(self, at: Any, value: Scalar) -> None:
         """Gives one element of the result, which is converted to its dtype. Each is given exactly once."""
+
+    def prefetch(self, at: Any) -> None:
+        """A hint, for an index that may be out of range."""
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,20 @@ from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source, strides
 from accy.library.matmul.query import MatrixProduct
 
-_SLICE_BYTES = 1536
+_SLICE_BYTES = 1280
 """Of one row of a strip. Longer slices save trips through the partial sums; shorter ones keep it in cache."""
 
-_MOST_ROWS = 512
+_MOST_ROWS = 1056
 
 # What packing an element, and starting another core, cost in multiply-adds of one vector.
 _PACKING = 2
 _LAUNCH = 8192
+
+# And what it costs for two cores to write to one row: each prefetches the other's cache lines away.
+_SHARED_ROW = 600
+
+# Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.
+_PACKED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ def _best_tiles(query: MatrixProduct, target: Target) -> tuple[Tiles, float]:
     slice_ = _even(query.k, -(-depth // deepest), lanes, deepest)
     tallest = _MOST_ROWS // rows * rows
     widest = (
-        min(1024, target.shared_bytes * 9 // 16 // (extents.bounds(slice_)[1] * itemsize))
+        min(1024, target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize))
         // columns
         * columns
     )
@@ -86,6 +92,7 @@ def _best_tiles(query: MatrixProduct, target: Target) -> tuple[Tiles, float]:
         )
         blocks = batch * -(-m // height) * -(-n // width)
         each = depth * (height * width + _PACKING * (height + width)) / lanes
+        each += _SHARED_ROW * height if width < n and batch * -(-m // height) % target.cores else 0
         return -(-blocks // target.cores) * each + (_LAUNCH if blocks > 1 else 0)
 
     spare = range(min(target.cores, 16) + 1)
@@ -124,6 +131,8 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
     slices = 1 if extents.at_most(depth, tiles.depth) else k.lift(ceil_div(depth, tiles.depth))
     by_rows, b_by_rows = _is_row_major(a), _is_row_major(b)
+    rows_ahead = -(-tiles.rows * tiles.columns // estimate(tiles.width))
+    lines_ahead = min(4, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
 
     # Rows are padded so that they do not fall into the same cache sets.
     panels = k.shared((width // tiles.columns, deepest, tiles.columns), dtype)
@@ -131,7 +140,7 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     if by_rows:
         strip = k.shared((tiles.rows, deepest + tiles.lanes), dtype)
     else:
-        strips = k.shared((height // tiles.rows, deepest, 1 << (tiles.rows - 1).bit_length()), dtype)
+        strips = k.shared((height // tiles.rows, deepest + 2, 1 << (tiles.rows - 1).bit_length()), dtype)
 
     item, down, across = k.blocks(batch, ceil_div(m, tiles.height), ceil_div(n, tiles.width))
     (top, rows), (left, columns) = _piece(down, tiles.height, m), _piece(across, tiles.width, n)
@@ -162,8 +171,21 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                 if by_rows
                 else lambda step, i: strips[row // tiles.rows, step, i]
             )
+
+            def look_ahead(panel: Scalar, step: Scalar) -> None:
+                """Asks for the next strip and for this tile's destination, a few cache lines at a time."""
+                for i in k.unrolled(rows_ahead if by_rows else 0):
+                    a.prefetch((item, top + row + tiles.rows + panel * rows_ahead + i, first + step))
+                for line in k.unrolled(lines_ahead):
+                    i, vector = divmod(step // tiles.lanes * lines_ahead + line, tiles.vectors)
+                    j = panel * tiles.columns + vector * tiles.lanes
+                    if number == slices - 1:
+                        out.prefetch((item, top + row + i, left + j))
+                    if k.index(slices) != 1:
+                        sums.prefetch((held + tiles.rows + i, j))
+
             for panel in range((columns + tiles.columns - 1) // tiles.columns):
-                _register_tile_product(tiles, sums, held, panels, panel, factor, length, number > 0)
+                _register_tile_product(tiles, sums, held, panels, panel, factor, look_ahead, length, number > 0)
             if number == slices - 1:
                 for i in range(count):
                     for j in k.vectorized(columns, min(tiles.columns, 2 * tiles.lanes)):
@@ -183,6 +205,7 @@ def _register_tile_product(
     panels: k.Buffer,
     panel: Scalar,
     factor: Any,
+    look_ahead: Any,
     length: Scalar,
     resumes: Scalar,
 ) -> None:
@@ -195,12 +218,18 @@ def _register_tile_product(
         zeros = k.pack([k.convert(0, sums.dtype)] * lanes)
         for i, j in registers:
             tile[i, j] = zeros
-    for step in range(length):
+
+    def multiply(step: Scalar) -> None:
         vectors = {j: panels.vector((panel, step, j), lanes) for j in k.unrolled(0, tiles.columns, lanes)}
         for i in k.unrolled(tiles.rows):
             scalar = factor(step, i)
             for j, vector in vectors.items():
                 tile[i, j] = k.fma(scalar, vector, tile.vector((i, j), lanes))
+
+    for first in range(0, length, lanes):
+        look_ahead(panel, first)
+        for step in range(min(lanes, length - first)):
+            multiply(first + step)
     for i, j in registers:
         sums[row + i, panel * tiles.columns + j] = tile.vector((i, j), lanes)
 
@@ -210,15 +239,17 @@ def _pack_across(
     panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar, lanes: int
 ) -> None:
     """Packs an operand whose neighbours in memory lie across the panels."""
-    whole, left = divmod(columns, width)
-    padded = panels.extents[2]
-    for step in range(length):
+    padded = panels.extents[2]  # A whole vector is copied, even where a panel is narrower than that.
+    whole = max(columns - padded + width, 0) // width
+    for first in range(0, length, _PACKED_ROWS):
         for panel in range(whole):
-            for j in k.lanes(padded, width):
-                panels[panel, step, j] = element(step, panel * width + j)
-        if left > 0:
+            for step in range(first, min(first + _PACKED_ROWS, length)):
+                for j in k.lanes(padded):
+                    panels[panel, step, j] = element(step, panel * width + j)
+    for panel in range(whole, (columns + width - 1) // width):
+        for step in range(length):
             for j in k.lanes(padded):
-                panels[whole, step, j] = element(step, whole * width + j) if j < left else 0
+                panels[panel, step, j] = element(step, panel * width + j) if panel * width + j < columns else 0
 
 
 @k.inline
