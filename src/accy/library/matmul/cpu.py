@@ -80,9 +80,7 @@ def _best_tiles(query: MatrixProduct, target: Target) -> tuple[Tiles, float]:
     slice_ = _even(query.k, -(-depth // deepest), lanes, deepest)
     tallest = _MOST_ROWS // rows * rows
     widest = (
-        min(1024, target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize))
-        // columns
-        * columns
+        min(1024, target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize)) // columns * columns
     )
 
     def time(cuts: tuple[int, int]) -> float:
@@ -185,7 +183,9 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                         sums.prefetch((held + tiles.rows + i, j))
 
             for panel in range((columns + tiles.columns - 1) // tiles.columns):
-                _register_tile_product(tiles, sums, held, panels, panel, factor, look_ahead, length, number > 0)
+                _register_tile_product(
+                    tiles, sums, held, panels, panel, factor, look_ahead, length, number > 0
+                )
             if number == slices - 1:
                 for i in range(count):
                     for j in k.vectorized(columns, min(tiles.columns, 2 * tiles.lanes)):
@@ -249,7 +249,9 @@ def _pack_across(
     for panel in range(whole, (columns + width - 1) // width):
         for step in range(length):
             for j in k.lanes(padded):
-                panels[panel, step, j] = element(step, panel * width + j) if panel * width + j < columns else 0
+                panels[panel, step, j] = (
+                    element(step, panel * width + j) if panel * width + j < columns else 0
+                )
 
 
 @k.inline
