@@ -23,7 +23,7 @@ from .generator import Case, random_case
 
 EXACT = {"negative", "abs", "floor", "ceil", "trunc", "round", "copysign", "nextafter"}
 SUMS = {"reduce", "cumulative", "scatter", "dot_general"}
-NOISY_RUNS = 8
+NOISY_RUNS = 16
 
 
 def epsilon(dtype):
@@ -49,13 +49,17 @@ class Noisy(Reference):
         if how == "dot_general" or (node.op in SUMS and how == "add"):
             magnitudes = [abs(x) if x.dtype in dtypes.FLOATS else x for x in operands]
             size = super().evaluate(node, *magnitudes).astype(float)
+            if (
+                node.op in ("scatter", "cumulative") and node.dtype not in dtypes.HALVES
+            ):  # These may run in order.
+                size *= 1 + min(operands[-1].size / 64, 100)
         elif node.op in SUMS and how == "multiply":
             size *= operands[0].size ** 0.5
         elif node.op in ("lgamma", "digamma"):
             size += 1
         elif how in ("maximum", "minimum", None):
             size = np.zeros_like(size)
-        direction = self.sign * self.rng.choice([-1, 1], value.shape)
+        direction = self.sign * self.rng.choice([-1.7, -1, 1, 1.7], value.shape)
         with np.errstate(all="ignore"):
             error = np.nan_to_num(size, posinf=0) * max(
                 epsilon(node.dtype), 8 * epsilon(dtypes.widened(node.dtype))

@@ -274,7 +274,10 @@ class Generator:
     def concatenate(self):
         x = self.value(ndim=1)
         axis = self.randint(0, x.ndim - 1)
-        lengths = [self.choice([x.shape[axis], 1, *self.lengths]) for _ in range(self.randint(1, 3))]
+        lengths = [
+            self.choice([x.shape[axis], 1, *self.lengths])
+            for _ in range(self.randint(1, 40 if self.chance(0.05) else 3))
+        ]
         if not self.fits(build.replaced(x.shape, axis, sum(lengths) + x.shape[axis])):
             return x
         parts = [x, *(self.like(x.dtype, build.replaced(x.shape, axis, n)) for n in lengths)]
@@ -452,5 +455,5 @@ class Generator:
 
     def results(self):
         self.value()
-        self.grow(self.randint(2, 14))
+        self.grow(self.randint(2, 80 if self.chance(0.05) else 14))
         return [*self.pool[-self.randint(1, 2) :], *self.some(0)]

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from accy.backends.cuda.architecture import A100, H100
+from accy.backends.plan import Launch, walk
 from accy.base import dtypes
+from accy.compiler.pipeline import plan_program
 from accy.tensor.reference import Reference
 from accy.transforms import reverse
 from accy.transforms.batching import batch
@@ -36,6 +39,14 @@ def test_devices_agree_with_the_reference(device, seeds):
 
 def test_gpu_schedules_agree_with_the_reference(seeds):
     require_agreement("simulator", seeds(30), largest=5000)
+
+
+def test_gpu_kernels_assemble(assemble, seeds):
+    for seed in seeds(12):
+        architecture = (A100, H100)[seed % 2]
+        steps = walk(plan_program(random_case(seed).program, architecture.target).steps)
+        for kernel in {step.kernel for step in steps if isinstance(step, Launch)}:
+            assert ".entry" in assemble(kernel, architecture), seed
 
 
 def test_a_wrong_element_is_noticed():
