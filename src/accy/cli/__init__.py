@@ -1,5 +1,7 @@
 """The `accy` command. Each subcommand is a module here."""
 
+import sys
+
 import typer
 
 from accy.cli import demo
@@ -11,3 +13,4 @@ app.command()(demo.demo)
 @app.callback()
 def main() -> None:
     """A tensor compiler: NumPy-style Python to fused kernels for CPUs and GPUs."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]

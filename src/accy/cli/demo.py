@@ -122,10 +122,9 @@ def demo(
     final = np.mean(result.losses[-(steps // 50 + 1) :])
     curve = Text("\n".join(loss_curve(result.losses)), "cyan")
     console.print(Panel.fit(curve, title=f"Loss: {result.losses[0]:.2f} to {final:.2f}"))
-    console.print(
-        f"[bold]{rate:,.0f} tokens/s[/] with {parameters:,} parameters;"
-        f" the first step, with its compile, took {result.first_step:.1f} s."
-    )
+    console.print(f"[bold]{rate:,.0f} tokens/s[/] with {parameters:,} parameters.")
+    console.print(f"The first step, with its compile, took {result.first_step:.1f} s.")
     keys = accy.random.split(accy.random.key(0, device=device), SAMPLE_LENGTH)
     drawn = accy.jit(transformer.sample)(result.weights, prompt, keys, TEMPERATURE)
-    console.print(Panel(Text("".join(alphabet[i] for i in np.asarray(drawn))), title="Sample"))
+    shown = [x if x.isprintable() or x.isspace() else "\N{REPLACEMENT CHARACTER}" for x in alphabet]
+    console.print(Panel(Text("".join(shown[i] for i in drawn.tolist())), title="Sample"))
