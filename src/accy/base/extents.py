@@ -350,8 +350,19 @@ def exact_quotient(a: Extent, b: Extent) -> Extent | None:
     """`a / b` if `b` is known to divide `a`."""
     if b == 0:
         return None
-    quotient, rest = _long_division(a, b)
-    return quotient if rest == 0 else None
+
+    def leading(e: Extent) -> tuple[Monomial, int]:
+        return min(ordered_terms(e), key=lambda term: -len(term[0]))
+
+    divisor, scale = leading(b)
+    quotient: Extent = 0
+    while a != 0:
+        monomial, coefficient = leading(a)
+        if coefficient % scale or (rest := _without(monomial, divisor)) is None:
+            return None
+        term = _polynomial({rest: coefficient // scale})
+        quotient, a = quotient + term, a - term * b
+    return quotient
 
 
 def _long_division(a: Extent, b: Extent) -> tuple[Extent, Extent]:

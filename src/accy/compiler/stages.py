@@ -221,8 +221,10 @@ class _Finder:
     def expand(self, node: Node, stage: Stage, index: Index, demand: _Demand) -> None:
         stage.inlined.append(node)
         stage.cost += own_cost(node)
-        if node.op == "iota":
+        if node.op in ("iota", "concatenate"):
             stage.counters.append(index[node.params["axis"]])
+        elif node.op == "pad":
+            stage.counters += [value for value, _ in indexing.through_pad(node, index)[1]]
         for x, inner in _operand_indices(node, index):
             share = (
                 estimate(x.type.size) / max(1, estimate(node.type.size))
