@@ -14,7 +14,7 @@ from accy.transforms.rewrite import prune
 
 
 def plan_program(program: Program, target: Target, donated: Collection[int] = ()) -> Plan:
-    simple = prune(simplify(program))
+    simple = prune(simplify(program, target))
     selected = simplify(select(simple, target))
     plan = make_plan(selected, program.symbols, target, donated)  # Fuses, lowers and plans memory.
     if os.environ.get("ACCY_DEBUG"):

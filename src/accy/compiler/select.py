@@ -6,8 +6,9 @@ from typing import Any
 from accy.base import dtypes, extents
 from accy.base.elementwise import identity
 from accy.base.extents import Extent
+from accy.compiler.simplify import simplify
 from accy.kernel.hardware import Target
-from accy.library.catalog import FAMILIES
+from accy.library import catalog
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
@@ -30,13 +31,17 @@ class _Selector(Rewriter):
     def __init__(self, target: Target) -> None:
         self.target = target
 
-    def default(self, node: Node, *operands: Any) -> Any:
-        family = FAMILIES.get(node.op)
-        if family is None:
-            return super().default(node, *operands)
+    def evaluate(self, node: Node, *operands: Any) -> Any:
+        if not catalog.claims(node, self.target):
+            return super().evaluate(node, *operands)
         types = [x.type for x in operands]
-        expansion = record(lambda *parameters: [family(self.target, *parameters, **node.params)], types)
-        return self.run(expansion, operands)[0]
+        expansion = record(lambda *parameters: catalog.expand(node, parameters, self.target), types)
+        results = self.run(expansion, operands)
+        return results if isinstance(node.types, tuple) else results[0]
+
+    def composite(self, node: Node, *operands: Node, definition: Program, **_: Any) -> list[Node]:
+        """One that an expansion used, and that nothing claims."""
+        return self.run(simplify(definition, self.target), operands)
 
     def reduce(self, node: Node, x: Node, *, combine: str, axes: Axes) -> Node:
         """With too few results to keep every core busy, reduces parts of the longest axis side by side."""

@@ -13,6 +13,8 @@ import numpy as np
 from accy.base import dtypes
 from accy.base.elementwise import ELEMENTWISE, identity
 from accy.base.extents import Shape
+from accy.kernel.hardware import Target
+from accy.library import catalog
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
@@ -20,6 +22,7 @@ from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
 from accy.tensor.program import Program, is_ordered
 from accy.tensor.reference import Reference
+from accy.transforms.rules import Rule
 
 POINTWISE = frozenset({*ELEMENTWISE, "select", "convert", "bitcast", "check"})
 """The primitives whose every element comes from the same element of each operand."""
@@ -31,8 +34,9 @@ MOST_PARTS = 32
 _GREATEST_FLOAT_POWER = 4
 
 
-def simplify(program: Program) -> Program:
-    return _Simplifier().rewrite(program)
+def simplify(program: Program, target: Target | None = None) -> Program:
+    """With a `target`, the composites that the catalog has kernels for there stay whole."""
+    return _Simplifier(target).rewrite(program)
 
 
 def frozen(params: Mapping[str, Any]) -> Hashable:
@@ -46,7 +50,8 @@ def frozen(params: Mapping[str, Any]) -> Hashable:
 class _Simplifier(Rewriter):
     """Each rule gets operands that are already simple, and builds its result through `make`."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target | None) -> None:
+        self.target = target
         self.known: dict[Hashable, Any] = {}
         self.uses: Counter[Node] = Counter()
         self.counted: set[Program] = set()
@@ -67,13 +72,21 @@ class _Simplifier(Rewriter):
         if node.op == "projection":
             return super().evaluate(node, *operands)
         if node.op == "composite":
-            return self.run(node.params["definition"], operands)
+            return self.composite(node, *operands, **node.params)
         key = (node.op, operands, frozen(node.params))
         if key not in self.known or is_ordered(node):
             empty = isinstance(node.types, Type) and 0 in node.shape and node.op != "broadcast"
             self.known[key] = (
                 self.full(node.shape, 0, node.dtype) if empty else super().evaluate(node, *operands)
             )
+        return self.known[key]
+
+    def composite(self, node: Node, *operands: Node, definition: Program, **attributes: Any) -> Any:
+        if self.target is None or not catalog.claims(node, self.target):
+            return self.run(definition, operands)
+        key = (operands, node.types, *(item for item in attributes.items() if not isinstance(item[1], Rule)))
+        if key not in self.known:
+            self.known[key] = rebuild(node, *operands)
         return self.known[key]
 
     def make(self, op: str, *operands: Node, **params: Any) -> Node:

@@ -15,7 +15,7 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
-from accy.library.family import Instance, Sink, Source
+from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -24,6 +24,24 @@ from accy.tensor.program import record
 # Counting costs a comparison per key for each key of its run; beyond this, another merge is cheaper.
 _LONGEST_RUN = 64
 _THREADS = 256
+
+
+@dataclass(frozen=True)
+class Sort(Query):
+    """The positions that sort each row stably. NaN is the greatest value, and the two zeros tie."""
+
+    dtype: DType
+    rows: Extent
+    length: Extent
+    descending: bool = False
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        return (Type(self.dtype, (self.rows, self.length)),)
+
+    @property
+    def results(self) -> tuple[Type, ...]:
+        return (Type(dtypes.int64, (self.rows, self.length)),)
 
 
 @dataclass(frozen=True)
@@ -40,20 +58,36 @@ class Merging:
     """In how many pieces at once. One merge is a chain of dependent loads, which leaves a CPU core idle."""
 
 
-def expand(target: Target, x: Node, *, axis: int, descending: bool) -> Node:
-    moved, length = build.move_axis(x, axis, x.ndim - 1), x.shape[axis]
-    shape = (extents.size(moved.shape[:-1]), length)
-    position = dtypes.int32 if extents.at_most(length, 2**28) else dtypes.int64
-    types = (Type(_key_dtype(x.dtype), shape), Type(position, shape))
+def _pose(node: Node, x: Node, *, axis: int, descending: bool) -> Problem:
+    moved = build.move_axis(x, axis, x.ndim - 1)
+    return Problem(
+        Sort(x.dtype, extents.size(moved.shape[:-1]), x.shape[axis], descending),
+        [moved],
+        lambda order: [build.move_axis(build.reshape(order, moved.shape), x.ndim - 1, axis)],
+    )
 
-    run = _run_length(length)
-    counting = Instance("sort_runs", _sort_runs, Counting(run, descending), types, (1,))
-    keys, order = build.results(p.custom_call(build.reshape(moved, shape), instance=counting))
-    if not extents.at_most(length, run):
-        schedule = Merging(8, 1) if target.gpu else Merging(4096, 4)
+
+def _schedules(query: Sort, target: Target) -> Iterator[Merging]:
+    yield Merging(8, 1) if target.gpu else Merging(4096, 4)
+    if not extents.at_most(query.length, _LONGEST_RUN):
+        yield from [Merging(4, 1), Merging(16, 1)] if target.gpu else [Merging(4096, 2), Merging(16384, 8)]
+
+
+def _expand(query: Sort, schedule: Merging, target: Target, x: Node) -> list[Node]:
+    position = dtypes.int32 if extents.at_most(query.length, 2**28) else dtypes.int64
+    types = (Type(_key_dtype(x.dtype), x.shape), Type(position, x.shape))
+    run = _run_length(query.length)
+    counting = Instance("sort_runs", _sort_runs, Counting(run, query.descending), types, (1,))
+    keys, order = build.results(p.custom_call(x, instance=counting))
+    if not extents.at_most(query.length, run):
         merging = Instance("merge_runs", _merge_runs, schedule, types, (math.inf, math.inf, 1))
         order = _merged(merging, keys, order, run)
-    return build.move_axis(build.reshape(build.convert(order, dtypes.int64), moved.shape), x.ndim - 1, axis)
+    return [build.convert(order, dtypes.int64)]
+
+
+FAMILY = Family(
+    "sort", Sort, {"argsort": _pose}, [Descriptor("merge_sort", 1, dtypes.ALL, _schedules, _expand)]
+)
 
 
 def _run_length(length: Extent) -> int:

@@ -16,10 +16,10 @@ from accy.base.elementwise import identity
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
-from accy.library.family import Instance, Sink, Source
+from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
 from accy.tensor import build
 from accy.tensor import primitives as p
-from accy.tensor.node import Node
+from accy.tensor.node import Node, Type
 
 # A shorter line gets one lane or thread, even if its own elements are the neighbours in memory.
 _CPU_LONG_LINE, _GPU_LONG_LINE = 8, 128
@@ -32,7 +32,7 @@ _GPU_THREADS, _GPU_ITEMS = 256, 7
 
 
 @dataclass(frozen=True)
-class Cumulative:
+class Scan(Query):
     """A scan along the middle axis of an array of shape `(outer, length, inner)`."""
 
     combine: str
@@ -40,6 +40,12 @@ class Cumulative:
     outer: Extent
     length: Extent
     inner: Extent
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        return (Type(self.dtype, (self.outer, self.length, self.inner)),)
+
+    results = operands
 
     @property
     def working(self) -> DType:
@@ -62,24 +68,19 @@ class Chunking:
     chunks: Extent
 
 
-def expand(target: Target, x: Node, *, combine: str, axis: int) -> Node:
+@dataclass(frozen=True)
+class Lines:
+    along: bool
+    chunk: int | None
+    """How long the pieces are that a line is cut into, if it is."""
+
+
+def _pose(node: Node, x: Node, *, combine: str, axis: int) -> Problem:
     outer, length, inner = extents.size(x.shape[:axis]), x.shape[axis], extents.size(x.shape[axis + 1 :])
-    query, lines = (
-        Cumulative(combine, x.dtype, outer, length, inner),
-        build.reshape(x, (outer, length, inner)),
-    )
-    schedule, operands = _chunking(query, target), [lines]
-    if schedule.chunks != 1:
-        leading = build.slice_axis(build.widen(lines), 1, 0, (schedule.chunks - 1) * schedule.chunk)
-        chunks = build.reshape(leading, (outer, schedule.chunks - 1, schedule.chunk, inner))
-        operands.append(p.cumulative(build.reduce(chunks, combine, [2]), combine=combine, axis=1))
-    bodies = (_gpu_across, _gpu_along) if target.gpu else (_cpu_across, _cpu_along)
-    body = functools.partial(bodies[schedule.along], query)
-    instance = Instance("cumulative", body, schedule, (lines.type,), (1,) * len(operands))
-    return build.reshape(build.results(p.custom_call(*operands, instance=instance))[0], x.shape)
+    return Problem(Scan(combine, x.dtype, outer, length, inner), [x])
 
 
-def _chunking(query: Cumulative, target: Target) -> Chunking:
+def _schedules(query: Scan, target: Target) -> Iterator[Lines]:
     outer, length, inner = map(extents.estimate, (query.outer, query.length, query.inner))
     along = query.inner == 1 and length >= (_GPU_LONG_LINE if target.gpu else _CPU_LONG_LINE)
     if not target.gpu:  # Reading everything twice pays only if most cores would otherwise be idle.
@@ -89,26 +90,44 @@ def _chunking(query: Cumulative, target: Target) -> Chunking:
         busy, wanted, chunk = outer, 2 * target.cores, 2 * _GPU_THREADS * _GPU_ITEMS
     else:
         busy, wanted, chunk = outer * inner, _GPU_THREADS * target.cores, 64
-    if busy >= wanted or length <= 4 * chunk:
-        return Chunking(along, query.length, 1)
-    return Chunking(along, chunk, extents.maximum(query.length - 1, 0) // chunk + 1)
+    yield Lines(along, None if busy >= wanted or length <= 4 * chunk else chunk)
+    yield from (Lines(along, size) for size in (None, chunk, 4 * chunk) if size is None or length > size)
+    if query.inner == 1 and outer > 1:
+        yield Lines(not along, None)
 
 
-def _span(query: Cumulative, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
+def _expand(query: Scan, lines: Lines, target: Target, x: Node) -> list[Node]:
+    schedule, operands = Chunking(lines.along, query.length, 1), [x]
+    if lines.chunk:
+        before = extents.maximum(query.length - 1, 0) // lines.chunk
+        schedule = Chunking(lines.along, lines.chunk, before + 1)
+        leading = build.slice_axis(build.widen(x), 1, 0, before * lines.chunk)
+        chunks = build.reshape(leading, (query.outer, before, lines.chunk, query.inner))
+        operands.append(p.cumulative(build.reduce(chunks, query.combine, [2]), combine=query.combine, axis=1))
+    bodies = (_gpu_across, _gpu_along) if target.gpu else (_cpu_across, _cpu_along)
+    body = functools.partial(bodies[schedule.along], query)
+    instance = Instance("cumulative", body, schedule, query.results, (1,) * len(operands))
+    return build.results(p.custom_call(*operands, instance=instance))
+
+
+FAMILY = Family(
+    "scan", Scan, {"cumulative": _pose}, [Descriptor("chunked_scan", 1, dtypes.ALL, _schedules, _expand)]
+)
+
+
+def _span(query: Scan, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
     """Where a chunk begins, and how long it is."""
     first = chunk * k.lift(schedule.chunk)
     return first, k.minimum(k.lift(schedule.chunk), k.lift(query.length) - first)
 
 
 @k.inline
-def _start(query: Cumulative, totals: Source | None, row: Scalar, chunk: Scalar, column: Scalar) -> Value:
+def _start(query: Scan, totals: Source | None, row: Scalar, chunk: Scalar, column: Scalar) -> Value:
     return totals[row, chunk - 1, column] if totals is not None and chunk > 0 else query.neutral()
 
 
 @k.inline
-def _gpu_across(
-    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
-) -> None:
+def _gpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     for row, chunk, column in k.parallel(query.outer, schedule.chunks, query.inner):
         (first, count), total = _span(query, schedule, chunk), _start(query, totals, row, chunk, column)
         for i in range(first, first + count):
@@ -117,9 +136,7 @@ def _gpu_across(
 
 
 @k.inline
-def _gpu_along(
-    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
-) -> None:
+def _gpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     """A tile passes through shared memory, so that threads both move neighbours and each scan a run."""
     typical = extents.estimate(schedule.chunk)
     threads = min(_GPU_THREADS, 32 * -(-typical // (32 * _GPU_ITEMS)))
@@ -144,7 +161,7 @@ def _gpu_along(
 
 
 @k.inline
-def _scan_threads(query: Cumulative, partial: k.Buffer, t: Scalar, total: Value) -> tuple[Value, Value]:
+def _scan_threads(query: Scan, partial: k.Buffer, t: Scalar, total: Value) -> tuple[Value, Value]:
     """The total of the threads before `t`, and of them all. The steps use the rows of `partial` in turn."""
     threads = partial.shape[1]
     steps = (threads - 1).bit_length()
@@ -157,7 +174,7 @@ def _scan_threads(query: Cumulative, partial: k.Buffer, t: Scalar, total: Value)
 
 
 @k.loop
-def _cpu_rows(query: Cumulative, schedule: Chunking, width: Extent) -> Iterator[tuple[Scalar, ...]]:
+def _cpu_rows(query: Scan, schedule: Chunking, width: Extent) -> Iterator[tuple[Scalar, ...]]:
     """Shares out `(row, chunk, strip of columns)`, with several rows to a block if they are small."""
     together = max(
         1, _CPU_BLOCK // max(1, extents.estimate(schedule.chunk * extents.minimum(width, query.inner)))
@@ -169,9 +186,7 @@ def _cpu_rows(query: Cumulative, schedule: Chunking, width: Extent) -> Iterator[
 
 
 @k.inline
-def _cpu_across(
-    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
-) -> None:
+def _cpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     width = max(1, min(_CPU_COLUMNS, extents.bounds(query.inner)[1]))
     lanes = min(k.target().lanes(4), 1 << (width - 1).bit_length())
     for row, chunk, left in _cpu_rows(query, schedule, width):
@@ -185,9 +200,7 @@ def _cpu_across(
 
 
 @k.inline
-def _cpu_along(
-    query: Cumulative, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None
-) -> None:
+def _cpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     """Each vector is scanned in its register, by doubling shifts. Only one op a vector waits for the last."""
     lanes = k.target().lanes(max(4, query.working.itemsize))
     neutral = k.pack([query.neutral()] * lanes)

@@ -1,21 +1,90 @@
 """What a family gives the compiler, and the hooks through which its kernels read and write.
 
+A family poses an op as a typed `Query`, and has a `Descriptor` for each way that it knows to answer one.
 A family never sees buffers. It reads a `Source` and writes a `Sink`, and the fuser fills those with the
 views and elementwise work on either side of it. A plain `k.Buffer` serves as either.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, Shape
 from accy.kernel import Scalar, Value
+from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
-from accy.tensor.node import Type
+from accy.tensor.node import Node, Type
+
+ANYWHERE = ("cpu", "gpu")
+
+
+class Query:
+    """The base of the frozen dataclasses that say what a kernel must do. Lengths may be symbolic.
+
+    A kernel for a query writes arrays of the types `results`, and reads arrays of the types `operands`.
+    """
+
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        raise NotImplementedError
+
+    @property
+    def results(self) -> tuple[Type, ...]:
+        raise NotImplementedError
+
+    @property
+    def general(self) -> Query:
+        """The query of another family that this is a special case of, but for the shapes of its arrays."""
+        return self
+
+
+class Problem(NamedTuple):
+    """An op, posed as a query. Operands and results are reshaped between the two forms as needed."""
+
+    query: Query
+    operands: Sequence[Node]
+    finish: Callable[..., Sequence[Node]] = lambda *results: results
+    """From the query's results to the op's, where that takes more than a reshape."""
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """One algorithm of a family."""
+
+    target: str
+    """Its name in the catalog."""
+    version: int
+    """Raise it when the kernels change enough to outdate a tuning."""
+    dtypes: Collection[DType]
+    schedules: Callable[[Any, Target], Iterable[Any]]
+    """The candidates for a query, with the default first; none if its constraints are not met.
+
+    Only tuning reads past the first, so make it a generator. A winner is remembered by its `repr`, and serves
+    similar sizes too: keep the query's lengths out of it.
+    """
+    expand: Callable[..., Sequence[Node]]
+    """Called as `expand(query, schedule, target, *operands)`. It builds the results from `custom_call` nodes,
+    and from ordinary ones where the fuser would do better."""
+    devices: Collection[str] = ANYWHERE
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    query: type[Query]
+    ops: Mapping[str, Callable[..., Problem | None]]
+    """How to pose each primitive or named composite, called as `pose(node, *operands, **node.params)`.
+
+    Only a function with a parameter named `batched` is shown composites that have been through `vmap`.
+    """
+    descriptors: Sequence[Descriptor] = ()
+    """In order of preference. Where none answers, a composite is inlined."""
 
 
 class Source(Protocol):

@@ -13,7 +13,7 @@ from accy.base.dtypes import bfloat16, float16, float32, float64, int8, int64
 from accy.kernel.hardware import Target
 from accy.kernel.simulator import simulate
 from accy.library.matmul import gpu
-from accy.library.matmul.query import MatrixProduct
+from accy.library.matmul.query import BatchedProduct
 
 PORTABLE = Target(gpu=True, cores=2, vector_bytes=16, shared_bytes=48 * 1024)
 LAYOUTS = ["nn", "tt", "nt", "tn"]
@@ -97,7 +97,7 @@ def tilings():
 def test_each_tiling_in_each_layout(check, thorough, tiling, dtype):
     shape = RAGGED if thorough or tiling.rows * tiling.columns > 128**2 else (2, 72, 40, 136)
     for layouts in LAYOUTS if thorough else LAYOUTS[:2]:
-        check(MatrixProduct(dtype, dtype, *shape), layouts, tiling)
+        check(BatchedProduct(dtype, dtype, *shape), layouts, tiling)
 
 
 @pytest.mark.parametrize(
@@ -107,32 +107,32 @@ def test_each_tiling_in_each_layout(check, thorough, tiling, dtype):
 )
 def test_each_dtype_with_odd_and_even_lengths(check, dtype, result, tf32):
     for shape, layouts in ((ODD, "nt"), ((3, 34, 18, 70), "tn"), ((1, 16, 32, 48), "cc")):
-        check(MatrixProduct(dtype, result, *shape, tf32=tf32), layouts)
+        check(BatchedProduct(dtype, result, *shape, tf32=tf32), layouts)
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
 def test_a_target_with_no_optional_ops(check, dtype):
-    check(MatrixProduct(dtype, dtype, *ODD), "nn", target=PORTABLE)
-    check(MatrixProduct(dtype, dtype, 2, 40, 48, 104), "tc", target=PORTABLE)
+    check(BatchedProduct(dtype, dtype, *ODD), "nn", target=PORTABLE)
+    check(BatchedProduct(dtype, dtype, 2, 40, 48, 104), "tc", target=PORTABLE)
 
 
 @pytest.mark.parametrize(
     ("layouts", "shape"), [("nb", RAGGED), ("bt", RAGGED), ("nn", ODD), ("cn", (1, 64, 64, 64))]
 )
 def test_what_the_copy_engine_can_and_cannot_read(check, layouts, shape):
-    check(MatrixProduct(float16, float32, *shape), layouts, gpu.WARPGROUP[0].tiling)
+    check(BatchedProduct(float16, float32, *shape), layouts, gpu.WARPGROUP[0].tiling)
 
 
 @pytest.mark.parametrize(("dtype", "unit", "least"), [(float32, 1, 0), (bfloat16, 1, 0), (bfloat16, 16, 1)])
 def test_lengths_known_only_at_run_time(check, dtype, unit, least):
     symbols = [extents.symbol(name, least, 2**20, 4096 // unit) for name in "mnk"]
-    query = MatrixProduct(dtype, dtype, 1, *(unit * s for s in symbols))
+    query = BatchedProduct(dtype, dtype, 1, *(unit * s for s in symbols))
     for lengths in (5, 19, 7), (3, 2, least):
         check(query, "nn", values=dict(zip(symbols, lengths, strict=True)))
 
 
 def test_many_rows_come_in_bands(check):
-    check(MatrixProduct(bfloat16, bfloat16, 1, 2048 + 200, 264, 64), "nt", gpu.WARPGROUP[1].tiling)
+    check(BatchedProduct(bfloat16, bfloat16, 1, 2048 + 200, 264, 64), "nt", gpu.WARPGROUP[1].tiling)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_many_rows_come_in_bands(check):
     ],
 )
 def test_large_products_assemble_to_the_right_instructions(assemble, architecture, dtype, tf32, instructions):
-    kernel = build(MatrixProduct(dtype, dtype, 1, 4096, 4096, 4096, tf32), architecture.target)
+    kernel = build(BatchedProduct(dtype, dtype, 1, 4096, 4096, 4096, tf32), architecture.target)
     ptx = assemble(kernel, architecture)
     assert [name for name in instructions if name not in ptx] == []
     assert ".local" not in ptx
@@ -155,5 +155,5 @@ def test_large_products_assemble_to_the_right_instructions(assemble, architectur
 
 
 def test_only_long_products_with_few_tiles_are_split():
-    assert gpu.splits(MatrixProduct(float32, float32, 1, 128, 128, 16384), H100.target) >= 8
-    assert gpu.splits(MatrixProduct(float32, float32, 1, 4096, 4096, 4096), H100.target) == 1
+    assert gpu.splits(BatchedProduct(float32, float32, 1, 128, 128, 16384), H100.target) >= 8
+    assert gpu.splits(BatchedProduct(float32, float32, 1, 4096, 4096, 4096), H100.target) == 1

@@ -1,10 +1,16 @@
 """Matrix products of any shape and layout."""
 
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.kernel.hardware import Target
+from accy.library.family import Descriptor, Family, Problem
 from accy.library.matmul import cpu, gpu
-from accy.library.matmul.query import MatrixProduct
+from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
@@ -13,9 +19,19 @@ from accy.tensor.primitives import Axes
 # With sums no longer than this, a product is elementwise work.
 _SHORT_SUM = 4
 
+# Tuning tries a split only if its parts are a multiple of this long, and so need no padding.
+_PART_UNIT = 64
 
-def expand(
-    target: Target,
+
+@dataclass(frozen=True)
+class Tiled:
+    splits: int
+    """A product with too few tiles to fill the machine is split along k, and its parts are added."""
+    tiling: Any
+
+
+def pose(
+    node: Node,
     a: Node,
     b: Node,
     *,
@@ -23,22 +39,12 @@ def expand(
     contract: tuple[Axes, Axes],
     dtype: DType,
     tf32: bool,
-) -> Node:
+) -> Problem:
     free = [p.other_axes(x.ndim, batch[side] + contract[side]) for side, x in enumerate((a, b))]
-    shape = p.lengths(a, batch[0] + free[0]) + p.lengths(b, free[1])
     a, b = _as_matrices(a, batch[0], free[0], contract[0]), _as_matrices(b, batch[1], contract[1], free[1])
     (count, m, k), n = a.shape, b.shape[2]
-    query = MatrixProduct(a.dtype, dtype, count, m, n, k, tf32)
-    if 1 in (m, n) or extents.at_most(k, _SHORT_SUM):
-        across = (
-            _ends_with(free[1], batch[1] + contract[1])
-            if m == 1
-            else _ends_with(free[0], batch[0] + contract[0])
-        )
-        product = _as_reduction(a, b, across)
-    else:
-        product = _tiled(a, b, query, target)
-    return build.reshape(build.convert(product, dtype), shape)
+    transposed = _ends_with(free[0], batch[0] + contract[0]), not _ends_with(free[1], batch[1] + contract[1])
+    return Problem(BatchedProduct(a.dtype, dtype, count, m, n, k, tf32, transposed), [a, b])
 
 
 def _as_matrices(x: Node, *groups: Axes) -> Node:
@@ -50,10 +56,15 @@ def _ends_with(free: Axes, others: Axes) -> bool:
     return max(free, default=-1) > max(others, default=-1)
 
 
-def _as_reduction(a: Node, b: Node, across: bool) -> Node:
+def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
+    return ["fused"] if 1 in (query.m, query.n) or extents.at_most(query.k, _SHORT_SUM) else []
+
+
+def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node, b: Node) -> list[Node]:
     """A thin product reuses nothing, so it goes to the fuser, with its axes in their stored order."""
     (count, m, k), n = a.shape, b.shape[2]
     a, b = build.widen(a), build.widen(b)
+    across = not query.transposed[1] if m == 1 else query.transposed[0]
     if across:
         shape = (count, k, m, n)
         terms = build.broadcast(build.transpose(a, (0, 2, 1)), shape, (0, 1, 2)) * build.broadcast(
@@ -64,19 +75,53 @@ def _as_reduction(a: Node, b: Node, across: bool) -> Node:
         terms = build.broadcast(a, shape, (0, 1, 3)) * build.broadcast(
             build.transpose(b, (0, 2, 1)), shape, (0, 2, 3)
         )
-    return build.reduce(terms, "add", [1 if across else 3])
+    return [build.convert(build.reduce(terms, "add", [1 if across else 3]), query.result_dtype)]
 
 
-def _tiled(a: Node, b: Node, query: MatrixProduct, target: Target) -> Node:
-    """A product with too few tiles to fill the machine is split along k, and its parts are added."""
-    algorithm = gpu if target.gpu else cpu
-    splits = algorithm.splits(query, target)
+def _part(query: BatchedProduct, splits: int) -> BatchedProduct:
     if splits == 1:
-        return build.results(p.custom_call(a, b, instance=algorithm.instance(query, target)))[0]
-    count, m, n, depth = query.batch, query.m, query.n, extents.ceil_div(query.k, splits)
+        return query
+    depth = extents.ceil_div(query.k, splits)
+    return replace(query, result_dtype=dtypes.widened(query.dtype), batch=query.batch * splits, k=depth)
+
+
+def _schedules(algorithm: Any, query: BatchedProduct, target: Target) -> Iterator[Tiled]:
+    """Every tiling with the likeliest split, then the splits around that with their likeliest tiling."""
+    likeliest = algorithm.splits(query, target)
+    yield from (Tiled(likeliest, tiling) for tiling in algorithm.tilings(_part(query, likeliest), target))
+    for splits in (1, max(1, likeliest // 2), 2 * likeliest):
+        if splits == 1 or query.k % (_PART_UNIT * splits) == 0:
+            yield Tiled(splits, next(algorithm.tilings(_part(query, splits), target)))
+
+
+def _tiled(
+    algorithm: Any, query: BatchedProduct, schedule: Tiled, target: Target, a: Node, b: Node
+) -> list[Node]:
+    splits, part = schedule.splits, _part(query, schedule.splits)
+    instance = algorithm.instance(part, target, schedule.tiling)
+    if splits == 1:
+        return build.results(p.custom_call(a, b, instance=instance))
+    count, m, n, depth = query.batch, query.m, query.n, part.k
     a = build.reshape(build.pad_axis(a, 2, 0, splits * depth), (count, m, splits, depth))
     a = build.reshape(build.transpose(a, (0, 2, 1, 3)), (count * splits, m, depth))
     b = build.reshape(build.pad_axis(b, 1, 0, splits * depth), (count * splits, depth, n))
-    part = MatrixProduct(query.dtype, dtypes.widened(query.dtype), count * splits, m, n, depth, query.tf32)
-    (parts,) = build.results(p.custom_call(a, b, instance=algorithm.instance(part, target)))
-    return build.reduce(build.reshape(parts, (count, splits, m, n)), "add", [1])
+    (parts,) = build.results(p.custom_call(a, b, instance=instance))
+    total = build.reduce(build.reshape(parts, (count, splits, m, n)), "add", [1])
+    return [build.convert(total, query.result_dtype)]
+
+
+def _descriptor(name: str, version: int, algorithm: Any, device: str) -> Descriptor:
+    schedules, expand = functools.partial(_schedules, algorithm), functools.partial(_tiled, algorithm)
+    return Descriptor(name, version, dtypes.NUMBERS, schedules, expand, [device])
+
+
+FAMILY = Family(
+    "batched product",
+    BatchedProduct,
+    {"dot_general": pose},
+    [
+        Descriptor("thin_product", 1, dtypes.NUMBERS, _if_thin, _as_reduction),
+        _descriptor("packed_product", 1, cpu, "cpu"),
+        _descriptor("tiled_product", 1, gpu, "gpu"),
+    ],
+)

@@ -7,6 +7,7 @@ Packing is also where layouts, half types and prologues are dealt with, once for
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source, strides
-from accy.library.matmul.query import MatrixProduct
+from accy.library.matmul.query import BatchedProduct
 
 _SLICE_BYTES = 1280
 """Of one row of a strip. Longer slices save trips through the partial sums; shorter ones keep it in cache."""
@@ -35,6 +36,16 @@ _PACKED_ROWS = 8
 
 
 @dataclass(frozen=True)
+class Blocking:
+    """What tuning may vary. The rest of the Tiles follows from this and the lengths."""
+
+    registers: tuple[int, int] | None = None
+    """The rows and vectors of the register tile; by default, those that waste the least."""
+    slice_bytes: int = _SLICE_BYTES
+    most_rows: int = _MOST_ROWS
+
+
+@dataclass(frozen=True)
 class Tiles:
     rows: int
     vectors: int
@@ -50,19 +61,32 @@ class Tiles:
         return self.vectors * self.lanes
 
 
-def instance(query: MatrixProduct, target: Target) -> Instance:
-    tiles, _ = _best_tiles(query, target)
+def tilings(query: BatchedProduct, target: Target) -> Iterator[Blocking]:
+    yield Blocking()
+    distinct = {_best_tiles(query, target, Blocking())[0]}
+    for blocking in (
+        *(Blocking(registers=shape) for shape in _register_tiles(target.vector_registers)),
+        *(Blocking(slice_bytes=size) for size in (_SLICE_BYTES // 2, _SLICE_BYTES * 2)),
+        Blocking(most_rows=_MOST_ROWS // 4),
+    ):
+        if (tiles := _best_tiles(query, target, blocking)[0]) not in distinct:
+            distinct.add(tiles)
+            yield blocking
+
+
+def instance(query: BatchedProduct, target: Target, blocking: Blocking) -> Instance:
+    tiles, _ = _best_tiles(query, target, blocking)
     reads = (estimate(ceil_div(query.n, tiles.width)), estimate(ceil_div(query.m, tiles.height)))
     return Instance("matmul", _product, tiles, (query.result,), reads)
 
 
-def splits(query: MatrixProduct, target: Target) -> int:
+def splits(query: BatchedProduct, target: Target) -> int:
     def time(count: int) -> float:
-        part = MatrixProduct(
+        part = BatchedProduct(
             query.dtype, query.result_dtype, query.batch * count, query.m, query.n, query.k // count
         )
         joining = _LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if count > 1 else 0
-        return _best_tiles(part, target)[1] + joining
+        return _best_tiles(part, target, Blocking())[1] + joining
 
     return min(
         (n for n in (1, 2, 4, 8, 16) if n == 1 or (n <= target.cores and query.k % (64 * n) == 0)), key=time
@@ -70,15 +94,16 @@ def splits(query: MatrixProduct, target: Target) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _best_tiles(query: MatrixProduct, target: Target) -> tuple[Tiles, float]:
+def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tuple[Tiles, float]:
     """The tiles with which the slowest core is done soonest, and how long that takes."""
     itemsize = dtypes.widened(query.dtype).itemsize
     batch, m, n, depth = (max(1, estimate(length)) for length in (query.batch, query.m, query.n, query.k))
     lanes = min(target.lanes(max(itemsize, 4)), max(2, 1 << (extents.bounds(query.n)[1] - 1).bit_length()))
-    rows, vectors = _register_tile(query.m, n, lanes, target.vector_registers)
-    columns, deepest = vectors * lanes, _SLICE_BYTES // max(itemsize, 4)
+    shapes = [blocking.registers] if blocking.registers else _register_tiles(target.vector_registers)
+    rows, vectors = _register_tile(query.m, n, lanes, shapes)
+    columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
     slice_ = _even(query.k, -(-depth // deepest), lanes, deepest)
-    tallest = _MOST_ROWS // rows * rows
+    tallest = blocking.most_rows // rows * rows
     widest = (
         min(1024, target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize)) // columns * columns
     )
@@ -99,9 +124,12 @@ def _best_tiles(query: MatrixProduct, target: Target) -> tuple[Tiles, float]:
     return Tiles(rows, vectors, lanes, height, width, slice_), time((down, across))
 
 
-def _register_tile(m: Extent, n: int, lanes: int, registers: int) -> tuple[int, int]:
-    """Of the tiles that fit the registers, the one that wastes the least on edges and on loads."""
-    shapes = [(6, 4), (8, 3), (12, 2), (8, 2), (16, 1)] if registers > 16 else [(6, 2), (4, 3), (8, 1)]
+def _register_tiles(registers: int) -> list[tuple[int, int]]:
+    return [(6, 4), (8, 3), (12, 2), (8, 2), (16, 1)] if registers > 16 else [(6, 2), (4, 3), (8, 1)]
+
+
+def _register_tile(m: Extent, n: int, lanes: int, shapes: list[tuple[int, int]]) -> tuple[int, int]:
+    """The tile that wastes the least on edges and on loads."""
     shapes = [(min(rows, extents.bounds(m)[1]), vectors) for rows, vectors in shapes]
 
     def time(shape: tuple[int, int]) -> float:
@@ -127,7 +155,9 @@ def _piece(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]
 def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
     height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
-    slices = 1 if extents.at_most(depth, tiles.depth) else k.lift(ceil_div(depth, tiles.depth))
+    slices = (
+        1 if extents.at_most(depth, tiles.depth) else k.lift(extents.maximum(ceil_div(depth, tiles.depth), 1))
+    )
     by_rows, b_by_rows = _is_row_major(a), _is_row_major(b)
     rows_ahead = -(-tiles.rows * tiles.columns // estimate(tiles.width))
     lines_ahead = min(4, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from accy.base import dtypes, extents
@@ -12,7 +13,7 @@ from accy.library.matmul import gpu_scalar, gpu_tiles, gpu_warp, gpu_warpgroup
 from accy.library.matmul.gpu_scalar import ScalarTiling
 from accy.library.matmul.gpu_warp import WarpTiling
 from accy.library.matmul.gpu_warpgroup import WarpgroupTiling
-from accy.library.matmul.query import MatrixProduct
+from accy.library.matmul.query import BatchedProduct
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Candidate:
     latency: float
     """Nanoseconds before the first tile and after the last."""
 
-    def time(self, query: MatrixProduct, target: Target) -> float:
+    def time(self, query: BatchedProduct, target: Target) -> float:
         tiling, (batch, m, n, k) = (
             self.tiling,
             map(extents.estimate, (query.batch, query.m, query.n, query.k)),
@@ -51,13 +52,15 @@ WARPGROUP = (
     Candidate(WarpgroupTiling(64, 128, 64, 8), 1700, 4500),
 )
 
-# The kernel that adds up the parts of a split product: its latency in nanoseconds, and sums a nanosecond.
-_SUM_LATENCY, _SUM_SPEED = 1500, 300
-_MOST_SPLITS, _LEAST_DEPTH = 128, 64
+# A kernel that only streams: its latency in nanoseconds, and the elements that it moves in one.
+_KERNEL_LATENCY, _STREAM_SPEED = 1500, 500
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+_LEAST_DEPTH, _PART_UNIT = 64, 16
 
 
-def instance(query: MatrixProduct, target: Target) -> Instance:
-    tiling = _best(query, target).tiling
+@functools.cache
+def instance(query: BatchedProduct, target: Target, tiling: gpu_tiles.Tiling | None = None) -> Instance:
+    tiling = tiling or _best(query, target).tiling
     name = "gpu_scalar_product" if isinstance(tiling, ScalarTiling) else "gpu_tensor_product"
     # An operand that is computed cannot be copied asynchronously, which would stall every step.
     reads = math.inf, math.inf
@@ -67,26 +70,37 @@ def instance(query: MatrixProduct, target: Target) -> Instance:
     return Instance(name, functools.partial(_body, query, target), tiling, (query.result,), reads)
 
 
-def splits(query: MatrixProduct, target: Target) -> int:
+def splits(query: BatchedProduct, target: Target) -> int:
     """Into how many parts k is best cut, when there are too few tiles to keep the card busy."""
     batch, m, n, k = map(extents.estimate, (query.batch, query.m, query.n, query.k))
 
     def time(parts: int) -> float:
         part = replace(query, batch=batch * parts, k=math.ceil(k / parts))
-        summing = _SUM_LATENCY + parts * batch * m * n / _SUM_SPEED if parts > 1 else 0
-        return _best(part, target).time(part, target) + summing
+        total = _best(part, target).time(part, target)
+        if parts > 1:
+            total += _KERNEL_LATENCY + parts * batch * m * n / _STREAM_SPEED
+        if query.k % (parts * _PART_UNIT) != 0 and parts > 1:  # The operands are padded, which copies them.
+            total += _KERNEL_LATENCY + 2 * batch * k * (m + n) / _STREAM_SPEED
+        return total
 
-    choices = (2**power for power in range(_MOST_SPLITS.bit_length()))
-    return min((parts for parts in choices if parts == 1 or k >= parts * _LEAST_DEPTH), key=time)
+    return min((parts for parts in _SPLITS if parts == 1 or k >= parts * _LEAST_DEPTH), key=time)
 
 
-def _best(query: MatrixProduct, target: Target, mappable: bool = True) -> Candidate:
+def tilings(query: BatchedProduct, target: Target) -> Iterator[gpu_tiles.Tiling]:
+    return (candidate.tiling for candidate in _ranked(query, target))
+
+
+def _best(query: BatchedProduct, target: Target, mappable: bool = True) -> Candidate:
+    return _ranked(query, target, mappable)[0]
+
+
+def _ranked(query: BatchedProduct, target: Target, mappable: bool = True) -> list[Candidate]:
     candidates: tuple[Candidate, ...] = SCALAR
     if "warp_product" in target.features and _suits_tensor_cores(query.dtype, query.tf32):
         hopper = mappable and "warpgroup_product" in target.features and query.dtype in dtypes.HALVES
         candidates = WARP + WARPGROUP if hopper else WARP
     fitting = (c for c in candidates if c.tiling.fits(query.dtype, target))
-    return min(fitting, key=lambda candidate: candidate.time(query, target))
+    return sorted(fitting, key=lambda candidate: candidate.time(query, target))
 
 
 def _suits_tensor_cores(dtype: DType, tf32: bool) -> bool:
@@ -94,7 +108,7 @@ def _suits_tensor_cores(dtype: DType, tf32: bool) -> bool:
 
 
 def _body(
-    query: MatrixProduct, target: Target, tiling: gpu_tiles.Tiling, out: Sink, a: Source, b: Source
+    query: BatchedProduct, target: Target, tiling: gpu_tiles.Tiling, out: Sink, a: Source, b: Source
 ) -> None:
     """Only now is it known how the operands lie, and so whether the copy engine can read them."""
     first, second = gpu_tiles.factors(a, b)

@@ -14,7 +14,6 @@ from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import matrix
-from accy.kernel.ir import Address
 from accy.kernel.matrix import WARP
 from accy.library.family import Sink, Source
 
@@ -262,7 +261,10 @@ def write_fragments(
     own = k.Buffer(staging.memory, (1, *staging.extents[1:]), staging.address((warp, 0, 0)).offset)
     per_strip = columns // FRAGMENT_COLUMNS
     strips = across // per_strip
-    for strip in k.serial(down * strips):
+    for turn in k.serial(down * strips):
+        strip = (turn + warp) % (
+            down * strips
+        )  # If all wrote one column at once, few L2 banks would be used.
         for candidate in range(down * strips):  # Registers can be named only at compile time.
             for _ in k.when(strip == candidate):
                 i, first = candidate // strips, candidate % strips * per_strip

@@ -1,14 +1,15 @@
 """What is asked of the matrix product family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
+from accy.library.family import Query
 from accy.tensor.node import Type
 
 
 @dataclass(frozen=True)
-class MatrixProduct:
+class BatchedProduct(Query):
     """`out[b, i, j] = sum over l of a[b, i, l] * b[b, l, j]`, for `a` and `b` of `dtype` in any layout."""
 
     dtype: DType
@@ -18,6 +19,16 @@ class MatrixProduct:
     n: Extent
     k: Extent
     tf32: bool = False
+    transposed: tuple[bool, bool] = field(default=(False, False), compare=False)
+    """A hint: whether each operand seems to be stored by columns."""
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        return Type(self.dtype, (self.batch, self.m, self.k)), Type(self.dtype, (self.batch, self.k, self.n))
+
+    @property
+    def results(self) -> tuple[Type, ...]:
+        return (self.result,)
 
     @property
     def result(self) -> Type:
