@@ -17,8 +17,17 @@ from accy.kernel.ir import Kernel
 from accy.tensor.node import Node
 
 
-def nodes_of(group: Group) -> list[Node]:
-    return list(dict.fromkeys(node for stage in group.stages for node in (stage.node, *stage.inlined)))
+def nodes_of(group: Group) -> tuple[list[Node], list[Node]]:
+    """What a group computes and what it reads, in an order that depends on its structure alone."""
+    own = {node for stage in group.stages for node in (stage.node, *stage.inlined)}
+    seen, pending = {}, [stage.node for stage in group.stages]
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen[node] = node in own
+            pending += node.operands if node in own else ()
+    inputs = set(group.inputs)
+    return [node for node, computed in seen.items() if computed], [x for x in seen if x in inputs]
 
 
 class Kernels:
@@ -34,11 +43,12 @@ class Kernels:
         contracted: Container[Node],
     ) -> tuple[Kernel, list[Allocation]]:
         """An allocation that is both read and written is passed once, so a kernel's buffers never overlap."""
-        values = [*group.outputs, *group.inputs]
+        nodes, inputs = nodes_of(group)
+        values = [*group.outputs, *inputs]
         allocations = list(dict.fromkeys(places[x].allocation for x in values))
         layout = [(allocations.index(places[x].allocation), places[x].offset) for x in values]
         sizes = tuple(allocation.nbytes for allocation in allocations)
-        key = (_structure(group, values, contracted), tuple(layout), sizes)
+        key = (_structure(group, nodes, values, contracted), tuple(layout), sizes)
         if key not in self._built:
             with k.Builder(_name(group), self.target) as builder:
                 buffers = _parameters(values, len(group.outputs), layout, sizes)
@@ -68,7 +78,7 @@ def _parameters(
     }
 
 
-def _structure(group: Group, values: list[Node], contracted: Container[Node]) -> Hashable:
+def _structure(group: Group, nodes: list[Node], values: list[Node], contracted: Container[Node]) -> Hashable:
     """What the kernel's code depends on, with nodes numbered in place of named."""
     numbers: dict[Node, int] = {}
 
@@ -81,7 +91,7 @@ def _structure(group: Group, values: list[Node], contracted: Container[Node]) ->
 
     buffers = tuple((number(x), x.type, x.params.get("index")) for x in values)
     stages = tuple(number(stage.node) for stage in group.stages)
-    return buffers, len(group.outputs), stages, tuple(map(described, nodes_of(group)))
+    return buffers, len(group.outputs), stages, tuple(map(described, nodes))
 
 
 def _name(group: Group) -> str:

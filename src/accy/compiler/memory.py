@@ -11,6 +11,7 @@ from typing import NamedTuple
 from accy.backends.plan import ALIGNMENT, Slot
 from accy.base import extents
 from accy.base.extents import Extent, estimate
+from accy.kernel.hardware import Target
 
 
 @dataclass(eq=False)
@@ -30,11 +31,17 @@ class Place(NamedTuple):
     offset: Extent = 0
 
 
-def share_arena(allocations: Sequence[Allocation]) -> Extent:
+# A GPU runs small kernels side by side unless they share a buffer, so it is worth this much not to share.
+_SPARE_GPU_BYTES = 16 * 2**20
+
+
+def share_arena(allocations: Sequence[Allocation], target: Target) -> Extent:
     """Gives an arena slot to each allocation, in order of first use, and says how large the arena is.
 
-    An allocation takes over a free region of about its size: the one freed last, as that is still in cache.
+    An allocation takes over a free region of about its size: on a CPU the one freed last, which is still in
+    cache, and on a GPU the one freed first.
     """
+    spare = _SPARE_GPU_BYTES if target.gpu else 0
     sizes: list[Extent] = []
     regions, free = {}, []
     busy: list[tuple[int, int]] = []
@@ -42,7 +49,9 @@ def share_arena(allocations: Sequence[Allocation]) -> Extent:
         while busy and busy[0][0] < allocation.first:
             free.append(heapq.heappop(busy)[1])
         needed = extents.ceil_div(allocation.nbytes, ALIGNMENT)
-        region = next((region for region in reversed(free) if _suits(sizes[region], needed)), len(sizes))
+        spare -= estimate(allocation.nbytes)
+        candidates = () if spare >= 0 else free if target.gpu else reversed(free)
+        region = next((region for region in candidates if _suits(sizes[region], needed)), len(sizes))
         if region == len(sizes):
             sizes.append(needed)
         else:

@@ -44,7 +44,9 @@ def make_plan(
         if place.allocation.slot is None:
             place.allocation.slot = Slot("output", len(outputs))
             outputs.append(place.allocation)
-    arena_bytes = share_arena([allocation for allocation in planner.allocations if allocation.slot is None])
+    arena_bytes = share_arena(
+        [allocation for allocation in planner.allocations if allocation.slot is None], target
+    )
     return Plan(
         symbols,
         len(arguments),
@@ -107,7 +109,7 @@ class _Planner:
     def launch(self, group: Group, places: dict[Node, Place], contracted: Collection[Node] = ()) -> None:
         if group.outputs and all(x.type.size == 0 for x in group.outputs):
             return
-        nodes = nodes_of(group)
+        nodes, _ = nodes_of(group)
         checks = [node for node in nodes if node.op == "check"]
         numbered = {node: self.flag(node) for node in sorted(checks, key=lambda node: node.serial)}
         kernel, allocations = self.kernels.get(

@@ -178,7 +178,10 @@ class _Finder:
         if cone.rides and any(stage.node.op == "custom_call" for stage in stages):
             return True
         slight = cone.cost * len(demands) <= _SLIGHT
-        if times <= size or (slight and size == 1):  # What all lanes share is hoisted out of their loops.
+        hoisted = (
+            size == 1 and cone.cost <= 3 * _SLIGHT
+        )  # What all lanes share is computed outside their loops.
+        if times <= size or hoisted:
             return False
         own_bytes = size * node.dtype.itemsize
         if _stays_in_a_row(node, demands):

@@ -6,40 +6,15 @@
 and stands in for shared memory.
 """
 
-from accy.backends.llvm.arithmetic import Arithmetic
-from accy.backends.llvm.code import I32, I64, POINTER, Type, Value, constant
+from accy.backends.cpu.x86 import X86Arithmetic
+from accy.backends.llvm.code import I64, POINTER, Value
 from accy.backends.llvm.emitter import Emitter
 from accy.backends.plan import ALIGNMENT
 from accy.base import extents
-from accy.base.dtypes import DType
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Kernel
 from accy.kernel.serialize import serialize
 from accy.kernel.vectorize import vectorize
-
-
-class X86Arithmetic(Arithmetic):
-    def float_extreme(self, name: str, a: Value, b: Value) -> Value:
-        """x86's own instruction passes on a NaN in one operand, which leaves only the other to test."""
-        code = self.code
-        a, b = (a, b) if b.name.startswith("%") else (b, a)
-        kept = code.select(code.binary("fcmp olt" if name == "maximum" else "fcmp ogt", a, b), b, a)
-        test = code.binary("fcmp uno", b, b)
-        return code.select(test, constant(a.type, "0x7FF8000000000000"), kept)
-
-    def scale(self, dtype: DType, x: Value, n: Value) -> Value:
-        """AVX-512's vscalef, on as many whole registers as the operands reach into."""
-        code, lanes, width = self.code, x.type.lanes, 64 // dtype.itemsize
-        name = f"llvm.x86.avx512.mask.scalef.p{'s' if width == 16 else 'd'}.512"
-        every_lane, usual_rounding = constant(Type(f"i{width}"), -1), constant(I32, 4)
-        x, n = (code.splat(v, max(lanes, 2)) for v in (x, n))
-        total = x
-        for first in range(0, lanes, width):
-            a, b = (code.shuffle(v, v, [(first + i) % lanes for i in range(width)]) for v in (x, n))
-            part = code.call(name, a.type, a, b, a, every_lane, usual_rounding)
-            part = code.shuffle(part, part, [i % width for i in range(x.type.lanes)])
-            total = code.shuffle(total, part, [i + x.type.lanes * (i >= first) for i in range(lanes)])
-        return total
 
 
 class CpuEmitter(Emitter):

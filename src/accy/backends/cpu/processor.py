@@ -22,7 +22,7 @@ def target_of(machine: Machine, cores: int) -> Target:
     has = {feature[1:] for feature in machine.features.split(",") if feature.startswith("+")}
     if not machine.triple.startswith("x86_64"):
         return Target(False, cores, 16, 2**20, vector_registers=32, features=frozenset({"fma"}))
-    features = frozenset(has & {"fma"})
+    features = frozenset(has & {"fma", "f16c"})
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
         return Target(False, cores, 64, 2**20, vector_registers=32, features=features | {"scale"})
     return Target(False, cores, 32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)

@@ -1,0 +1,65 @@
+"""Where x86 has a better instruction than LLVM would pick, or lacks one that LLVM would call for."""
+
+from accy.backends.llvm.arithmetic import Arithmetic, literal
+from accy.backends.llvm.code import I32, Type, Value, constant
+from accy.base import dtypes
+from accy.base.dtypes import DType
+
+
+class X86Arithmetic(Arithmetic):
+    def float_extreme(self, name: str, a: Value, b: Value) -> Value:
+        """x86's own instruction passes on a NaN in one operand, which leaves only the other to test."""
+        code = self.code
+        a, b = (a, b) if b.name.startswith("%") else (b, a)
+        kept = code.select(code.binary("fcmp olt" if name == "maximum" else "fcmp ogt", a, b), b, a)
+        test = code.binary("fcmp uno", b, b)
+        return code.select(test, constant(a.type, "0x7FF8000000000000"), kept)
+
+    def scale(self, dtype: DType, x: Value, n: Value) -> Value:
+        """AVX-512's vscalef, on as many whole registers as the operands reach into."""
+        code, lanes, width = self.code, x.type.lanes, 64 // dtype.itemsize
+        name = f"llvm.x86.avx512.mask.scalef.p{'s' if width == 16 else 'd'}.512"
+        every_lane, usual_rounding = constant(Type(f"i{width}"), -1), constant(I32, 4)
+        x, n = (code.splat(v, max(lanes, 2)) for v in (x, n))
+        total = x
+        for first in range(0, lanes, width):
+            a, b = (code.shuffle(v, v, [(first + i) % lanes for i in range(width)]) for v in (x, n))
+            part = code.call(name, a.type, a, b, a, every_lane, usual_rounding)
+            part = code.shuffle(part, part, [i % width for i in range(x.type.lanes)])
+            total = code.shuffle(total, part, [i + x.type.lanes * (i >= first) for i in range(lanes)])
+        return total
+
+    def widen_half(self, x: Value, source: DType) -> Value:
+        if source != dtypes.float16 or "f16c" in self.features:
+            return super().widen_half(x, source)
+        code = self.code
+        bits = code.cast("sext", code.cast("bitcast", x, "i16"), "i32")
+        moved = code.binary("shl", code.binary("and", bits, 0x7FFF), 13)
+        # One multiplication corrects the exponent's bias, and normalises a subnormal too.
+        rebiased = code.binary(
+            "fmul", code.cast("bitcast", moved, "float"), literal(2.0**112, dtypes.float32, x.type.lanes)
+        )
+        special = code.binary("icmp uge", moved, 0x7C00 << 13)
+        size = code.select(
+            special, code.binary("or", moved, 0x7F800000), code.cast("bitcast", rebiased, "i32")
+        )
+        return code.cast("bitcast", code.binary("or", size, code.binary("and", bits, -(2**31))), "float")
+
+    def narrow_to_half(self, x: Value, dtype: DType) -> Value:
+        if dtype != dtypes.float16 or "f16c" in self.features:
+            return super().narrow_to_half(x, dtype)
+        code = self.code
+        bits, size = code.cast("bitcast", x, "i32"), code.cast("bitcast", code.intrinsic("fabs", x), "i32")
+        odd = code.binary("and", code.binary("lshr", size, 13), 1)
+        normal = code.binary(
+            "lshr", code.binary("add", code.binary("add", size, 0xFFF - (112 << 23)), odd), 13
+        )
+        # Adding one half rounds a small number to a multiple of 2**-24, and leaves that in the low bits.
+        shifted = code.binary("fadd", code.intrinsic("fabs", x), literal(0.5, dtypes.float32, x.type.lanes))
+        subnormal = code.binary("and", code.cast("bitcast", shifted, "i32"), 0x7FF)
+        result = code.select(code.binary("icmp ult", size, 113 << 23), subnormal, normal)
+        result = code.select(
+            code.binary("fcmp uno", x, x), 0x7E00, code.intrinsic("umin", result, constant(size.type, 0x7C00))
+        )
+        signed = code.binary("or", result, code.binary("and", code.binary("lshr", bits, 16), 0x8000))
+        return code.cast("bitcast", code.cast("trunc", signed, "i16"), "half")

@@ -1,0 +1,63 @@
+"""Code for processors other than this one: run where the host can, and otherwise only generated."""
+
+import numpy as np
+import pytest
+
+import accy
+from accy.backends.cpu.device import CpuDevice
+from accy.backends.cpu.emitter import CpuEmitter
+from accy.backends.cpu.processor import host_machine, target_of
+from accy.backends.llvm.machine import Machine
+from accy.backends.plan import Launch, walk
+from accy.compiler import compile_program
+from accy.compiler.pipeline import plan_program
+
+X86 = {
+    "baseline": ("x86-64", "+sse2"),
+    "avx2": ("haswell", "+avx2,+fma,+f16c"),
+    "avx512": ("skylake-avx512", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"),
+}
+
+
+def layer(xp, x, w, halves):
+    scores = xp.tanh(x @ w.T) * 3
+    e = xp.exp(scores - scores.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True), xp.round(x.T), (halves.astype("f4") * 1.001).astype("f2")
+
+
+def operands():
+    rng = np.random.default_rng(0)
+    return (
+        rng.normal(size=(37, 70)).astype("f"),
+        rng.normal(size=(53, 70)).astype("f"),
+        np.arange(2**16).astype("u2").view("f2"),
+    )
+
+
+def program():
+    specs = [accy.spec(x.dtype, x.shape) for x in operands()]
+    return accy.trace(lambda *arrays: layer(accy, *arrays), *specs)._recorded.program
+
+
+@pytest.mark.parametrize("level", X86)
+def test_x86(level):
+    host, (processor, features) = host_machine(), X86[level]
+    if not set(features.split(",")) <= set(host.features.split(",")):
+        pytest.skip(f"needs an x86 processor with {level}")
+    device = CpuDevice(Machine(host.triple, processor, features), cores=2)
+    results = compile_program(program(), device)([device.upload(x) for x in operands()], ())
+    with np.errstate(all="ignore"):
+        for storage, expected in zip(results, layer(np, *operands()), strict=True):
+            np.testing.assert_allclose(
+                device.download(storage, expected.dtype, expected.shape), expected, rtol=5e-5
+            )
+
+
+def test_aarch64_code_is_vectorised():
+    machine = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", assembly=True)
+    target = target_of(machine, cores=4)
+    kernels = [
+        step.kernel for step in walk(plan_program(program(), target).steps) if isinstance(step, Launch)
+    ]
+    assembly = b"".join(machine.compile(CpuEmitter(target, machine.triple).module(k)[0]) for k in kernels)
+    assert b"fmla\tv" in assembly and b"\tbl\t" not in assembly

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import accy
+
+# Lengths on either side of a vector, a tile, a segment and a split, with each pattern of reduced axes.
+REDUCTIONS = [
+    ((70, 9), 1),
+    ((5, 64), 1),
+    ((3, 1001), 1),
+    ((2, 20_003), 1),
+    ((300_001,), 0),
+    ((13, 70), 0),
+    ((700, 3), 0),
+    ((300, 1100), 0),
+    ((6, 50, 12), 1),
+    ((20, 7, 36), (0, 2)),
+    ((9, 5, 6, 33), (0, 2)),
+]
+
+
+def normalised(xp, x, weights, axis):
+    scaled = x * weights
+    e = xp.exp(scaled - xp.max(scaled, axis=axis, keepdims=True))
+    total = xp.sum(e, axis=axis, keepdims=True)
+    return e / total, xp.log(total)
+
+
+@pytest.mark.parametrize(("shape", "axis"), REDUCTIONS, ids=str)
+def test_sweeps(compiled, shape, axis):
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=shape).astype("f"), rng.normal(size=shape[-1]).astype("f")
+    found = compiled(lambda x, weights: normalised(accy, x, weights, axis), x, weights)
+    for got, expected in zip(found, normalised(np, x.astype(float), weights, axis), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=2e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (130, 70), (64, 1024), (20_001, 3)], ids=str)
+@pytest.mark.parametrize("dtype", ["i1", "f4", "i8"])
+def test_layouts(compiled, shape, dtype):
+    x = np.random.default_rng(0).integers(-60, 60, shape).astype(dtype)
+
+    def function(x):
+        return x.T + x[::-1, 0], x + x[1], x[:, ::2]
+
+    for got, expected in zip(compiled(function, x), function(x), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((40, 50_000), 1), ((50_000, 8), 0)], ids=str)
+def test_long_sums_stay_accurate(compiled, shape, axis):
+    found = compiled(lambda x: x.sum(axis), np.full(shape, 0.1, "f"))
+    np.testing.assert_allclose(found, 50_000 * float(np.float32(0.1)), rtol=2e-6)

@@ -1,0 +1,61 @@
+import numpy as np
+
+import accy
+from accy.backends.plan import Slot
+
+POSITION = accy.spec(accy.int64, ())
+
+
+def update(cache, row, at):
+    return accy.dynamic_update_slice(cache, row, (at, 0))
+
+
+def test_a_donated_array_is_updated_in_place(planned):
+    plan, kernels = planned(update, (1024, 64), (1, 64), POSITION, donated={0})
+    assert (plan.results, len(kernels)) == ((Slot("argument", 0),), 1)
+    assert planned(lambda x, y: x - y, (64,), (64,), donated={0})[0].results == (Slot("argument", 0),)
+
+
+def test_other_arguments_are_copied_first(planned):
+    plan, kernels = planned(update, (1024, 64), (1, 64), POSITION)
+    assert (plan.results, len(kernels)) == ((Slot("output", 0),), 2)
+
+
+def test_a_carry_is_updated_in_place(planned):
+    plan, _ = planned(lambda x, xs: accy.scan(lambda c, x: (c * x, c + x), x, xs), (512,), (100, 512))
+    assert (plan.arena_bytes, len(plan.steps[-1].body)) == (0, 1)
+
+
+def test_intermediates_share_the_arena(planned):
+    def network(x, w):
+        for _ in range(8):
+            x = x @ w
+        return x
+
+    assert planned(network, (2**15, 256), (256, 256))[0].arena_bytes == 2 * 2**15 * 256 * 4
+
+
+def test_carries_that_trade_places(compiled):
+    a, b = np.arange(40.0), np.ones(40)
+    found = compiled(lambda a, b: accy.fori_loop(0, 5, lambda _, c: (c[1][::-1], c[0]), (a, b)), a, b)
+    for _ in range(5):
+        a, b = b[::-1], a
+    np.testing.assert_array_equal(found, (a, b))
+
+
+def test_a_carry_that_reads_its_neighbours_is_not_overwritten(compiled):
+    x = np.arange(3000.0)
+    found = compiled(lambda x: accy.fori_loop(0, 3, lambda _, c: c + accy.roll(c, 1), x), x)
+    for _ in range(3):
+        x = x + np.roll(x, 1)
+    np.testing.assert_array_equal(found, x)
+
+
+def test_an_array_is_still_readable_after_it_is_updated(compiled):
+    def function(x):
+        changed = x.at[3].set(-1)
+        return changed, x + changed[::-1]
+
+    x = np.arange(8.0)
+    changed = np.where(x == 3, -1, x)
+    np.testing.assert_array_equal(compiled(function, x, donate_argnums=0), (changed, x + changed[::-1]))
