@@ -27,12 +27,14 @@ def ratio(row: Row) -> float | None:
 
 
 def limits(rows: Sequence[Row]) -> dict[str, float]:
-    """The best rates in the rows of the limits group: bytes a second for "copy", FLOP/s for each dtype."""
-    return {
-        row.case.removeprefix("peak_"): (row.flops or row.bytes) / min(times(row).values())
-        for row in rows
-        if CASES[row.case].group == "limits" and times(row)
-    }
+    """The best rates that any peer reached: bytes a second for "copy", and FLOP/s for each dtype."""
+    rates: dict[str, float] = {}
+    for row in rows:
+        name, amount = ("copy", row.bytes) if row.case == "copy" else (CASES[row.case].dtype, row.flops)
+        for library, seconds in times(row).items():
+            if amount and not ours(library):
+                rates[name] = max(rates.get(name, 0), amount / seconds)
+    return rates
 
 
 def share(row: Row, rates: dict[str, float]) -> float | None:

@@ -10,10 +10,9 @@ from benchmarks.case import case
 
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh exp expm1 floor isfinite isinf isnan log log10 log1p
     log2 negative reciprocal round sign signbit sin sinh sqrt square tan tanh trunc
-    ones_like zeros_like tril triu cumsum argsort sort"""
+    deg2rad exp2 nan_to_num rad2deg ones_like zeros_like tril triu cumprod cumsum median sort"""
 BINARY = """add atan2 copysign divide equal floor_divide greater greater_equal hypot less less_equal logaddexp
-    maximum minimum multiply nextafter not_equal pow remainder subtract vecdot"""
-SPECIAL = {"erf": "erf", "erfc": "erfc", "erfinv": "erfinv", "lgamma": "gammaln", "digamma": "digamma"}
+    maximum minimum multiply nextafter not_equal pow remainder subtract vecdot fmod isclose array_equal"""
 ON_INTEGERS = """add bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor floor_divide
     multiply remainder"""
 REDUCTIONS = "argmax argmin count_nonzero max mean min prod std sum var"
@@ -27,6 +26,7 @@ OTHERS = {
     "all": lambda xp, m: xp.all(m, axis=0),
     "any": lambda xp, m: xp.any(m, axis=0),
     "arange": lambda xp, x: xp.arange(x.size),
+    "argsort": lambda xp, x: xp.argsort(x, stable=True),
     "astype_float16": lambda xp, x: x.astype("float16"),
     "astype_int32": lambda xp, x: x.astype("int32"),
     "bincount": lambda xp, i: xp.bincount(i.reshape(-1)),
@@ -35,15 +35,19 @@ OTHERS = {
     "clip": lambda xp, x: xp.clip(x, 0.3, 0.6),
     "concat": lambda xp, x, y: xp.concatenate([x, y]),
     "concat_columns": lambda xp, x, y: xp.concatenate([x, y], axis=1),
+    "diagonal": lambda xp, x: xp.diagonal(x),
     "diff": lambda xp, x: xp.diff(x),
     "einsum": lambda xp, x, y: xp.einsum("ij,ij->i", x, y),
     "eye": lambda xp, x: xp.eye(*x.shape, dtype=x.dtype),
     "flip": lambda xp, x: xp.flip(x),
     "full": lambda xp, x: xp.full(x.shape, 1.5, dtype=x.dtype),
+    "histogram": lambda xp, x: xp.histogram(x, 64, (0, 1))[0],
     "index_mask": lambda xp, x, m: x[m],
     "index_pairs": lambda xp, x, i, j: x[i % len(x), j % x.shape[1]],
     "index_rows": lambda xp, x, rows: x[rows],
     "index_slice": lambda xp, x: x[1:, 1::2],
+    "isin": lambda xp, i: xp.isin(i, xp.arange(0, 20, 3)),
+    "kron": lambda xp, x: xp.kron(x, x[:2, :2]),
     "linspace": lambda xp, x: xp.linspace(0, 1, x.size, dtype=x.dtype),
     "logical_and": lambda xp, m, n: xp.logical_and(m, n),
     "logical_not": lambda xp, m: xp.logical_not(m),
@@ -59,6 +63,7 @@ OTHERS = {
     "pad_edge": lambda xp, x: xp.pad(x, 3, mode="edge"),
     "pow_2": lambda xp, x: x**2,
     "repeat": lambda xp, x: xp.repeat(x, 2, axis=1),
+    "reshape": lambda xp, x: x.reshape(-1),
     "roll": lambda xp, x: xp.roll(x, 3, axis=1),
     "searchsorted": lambda xp, x, i: xp.searchsorted(xp.arange(x.shape[1]), i),
     "stack": lambda xp, x, y: xp.stack([x, y], axis=-1),
@@ -67,9 +72,47 @@ OTHERS = {
     "tile": lambda xp, x: xp.tile(x, (2, 2)),
     "transpose": lambda xp, x: x.T,
     "unique": lambda xp, i: xp.unique(i),
+    "unique_counts": lambda xp, i: xp.unique(i, return_counts=True),
+    "unravel_index": lambda xp, i: xp.unravel_index(i, (5, 6)),
     "where": lambda xp, m, x, y: xp.where(m, x, y),
 }
-VIEWS = {"broadcast_to", "flip", "index_slice", "transpose"}
+# Functions that NumPy lacks, beside what its users would write.
+PAIRS = {
+    "at_add": (lambda xp, x, y, rows: x.at[rows].add(y), lambda lib, x, y, rows: added(lib.xp, x, rows, y)),
+    "at_set": (lambda xp, x: x.at[1::2].set(0), lambda lib, x: assigned(x, slice(1, None, 2), 0)),
+    "cumulative_max": (
+        lambda xp, x: xp.cumulative_max(x, axis=1),
+        lambda lib, x: lib.xp.maximum.accumulate(x, axis=1),
+    ),
+    "digamma": (lambda xp, x: xp.digamma(x), lambda lib, x: lib.special.digamma(x)),
+    "erf": (lambda xp, x: xp.erf(x), lambda lib, x: lib.special.erf(x)),
+    "erfc": (lambda xp, x: xp.erfc(x), lambda lib, x: lib.special.erfc(x)),
+    "erfinv": (lambda xp, x: xp.erfinv(x), lambda lib, x: lib.special.erfinv(x)),
+    "lgamma": (lambda xp, x: xp.lgamma(x), lambda lib, x: lib.special.gammaln(x)),
+    "logsumexp": (lambda xp, x: xp.nn.logsumexp(x), lambda lib, x: lib.special.logsumexp(x, -1)),
+    "rsqrt": (lambda xp, x: xp.rsqrt(x), lambda lib, x: 1 / lib.xp.sqrt(x)),
+    "segment_sum": (
+        lambda xp, x, i: xp.segment_sum(x.reshape(-1), i.reshape(-1), num_segments=30),
+        lambda lib, x, i: lib.xp.bincount(i.reshape(-1), x.reshape(-1), 30),
+    ),
+    "sigmoid": (lambda xp, x: xp.sigmoid(x), lambda lib, x: lib.special.expit(x)),
+    "softmax": (lambda xp, x: xp.nn.softmax(x), lambda lib, x: lib.special.softmax(x, -1)),
+    "top_k": (lambda xp, x: xp.top_k(x, 4)[0], lambda lib, x: -lib.xp.sort(lib.xp.partition(-x, 3)[:, :4])),
+    "xlogy": (lambda xp, x, y: xp.xlogy(x, y), lambda lib, x, y: lib.special.xlogy(x, y)),
+}
+VIEWS = {"broadcast_to", "diagonal", "flip", "index_slice", "transpose"}
+
+
+def assigned(x, index, values):
+    x = x.copy()
+    x[index] = values
+    return x
+
+
+def added(xp, x, index, values):
+    x = x.copy()
+    xp.add.at(x, index, values)
+    return x
 
 
 def operand(lib, name, shape):
@@ -80,39 +123,35 @@ def operand(lib, name, shape):
     return lib.integers(shape[0], shape[0]) if name == "rows" else lib.array(lib.rng.integers(1, 30, shape))
 
 
-def register(name, choose, operands):
-    """`choose(lib)` gives the function to call on the named operands."""
+def register(name, ours, theirs=None):
+    """`ours` takes a namespace, then operands. NumPy runs it too, or `theirs`, which takes a Library."""
+    operands = list(inspect.signature(ours).parameters)[1:]
 
     @case(f"eager_{name}", small=(8, 8), large=(2048, 2048), libraries=("accy.eager", "numpy"))
     def eager(lib, rows, columns):
-        function = choose(lib)
-        dense = {"numpy": lambda *arrays: function(*arrays).copy()} if name in VIEWS else {}
+        function = functools.partial(ours, lib.xp)
+        numpy = functools.partial(theirs, lib) if theirs else function
+        dense = (lambda *arrays: numpy(*arrays).copy()) if name in VIEWS else numpy
         return lib.work(
-            *(operand(lib, each, (rows, columns)) for each in operands), generic=function, **dense
+            *(operand(lib, each, (rows, columns)) for each in operands), accy=function, numpy=dense
         )
 
 
-def by_name(name, **options):
-    return lambda lib: functools.partial(getattr(lib.xp, name), **options)
+def register_by_name(name, form, suffix=""):
+    register(name + suffix, functools.partial(form, name))
 
 
 for name in UNARY.split():
-    register(name, by_name(name, **{"stable": True} if name == "argsort" else {}), "x")
+    register_by_name(name, lambda name, xp, x: getattr(xp, name)(x))
 for name in BINARY.split():
-    register(name, by_name(name), "xy")
+    register_by_name(name, lambda name, xp, x, y: getattr(xp, name)(x, y))
 for name in ON_INTEGERS.split():
-    register(f"{name}_int64", by_name(name), "ij")
+    register_by_name(name, lambda name, xp, i, j: getattr(xp, name)(i, j), "_int64")
 for name in REDUCTIONS.split():
-    for suffix, axis in {"": None, "_rows": 1, "_columns": 0}.items():
-        register(name + suffix, by_name(name, axis=axis), "x")
-for name, scipy_name in SPECIAL.items():
-    register(
-        name,
-        lambda lib, names=(name, scipy_name): (
-            getattr(lib.xp, names[0]) if lib.family == "accy" else getattr(lib.special, names[1])
-        ),
-        "x",
-    )
+    register_by_name(name, lambda name, xp, x: getattr(xp, name)(x))
+    register_by_name(name, lambda name, xp, x: getattr(xp, name)(x, axis=0), "_columns")
+    register_by_name(name, lambda name, xp, x: getattr(xp, name)(x, axis=1), "_rows")
 for name, function in OTHERS.items():
-    operands = list(inspect.signature(function).parameters)[1:]
-    register(name, lambda lib, function=function: functools.partial(function, lib.xp), operands)
+    register(name, function)
+for name, functions in PAIRS.items():
+    register(name, *functions)

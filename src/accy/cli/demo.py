@@ -97,7 +97,7 @@ def demo(
         ),
     ] = None,
     encoding: Annotated[str, typer.Option(help="The encoding of the text file.")] = "utf-8",
-    steps: Annotated[int, typer.Option(min=2, help="How many training steps to take.")] = 1000,
+    steps: Annotated[int, typer.Option(min=2, help="How many training steps to take.")] = 1500,
 ) -> None:
     """Train a small character transformer, then print its loss curve, its speed and a sample."""
     console, config = Console(highlight=False), Config()
