@@ -18,40 +18,63 @@ from accy.library.matmul.query import BatchedProduct
 
 @dataclass(frozen=True)
 class Candidate:
-    """A tiling, with its times on an H100. Only their ratios matter, so they serve other cards too."""
+    """A tiling, with times fitted on Hopper. Only their ratios matter, so they serve other cards too."""
 
     tiling: ScalarTiling | WarpTiling | WarpgroupTiling
     speed: float
     """Multiply-adds a nanosecond on one multiprocessor."""
-    latency: float
-    """Nanoseconds before the first tile and after the last."""
+    overhead: float
+    """Nanoseconds for each tile besides."""
 
     def time(self, query: BatchedProduct, target: Target) -> float:
-        tiling, (batch, m, n, k) = (
-            self.tiling,
-            map(extents.estimate, (query.batch, query.m, query.n, query.k)),
-        )
+        tiling = self.tiling
+        batch, m, n, k = map(extents.estimate, (query.batch, query.m, query.n, query.k))
         waves = math.ceil(extents.estimate(tiling.count(batch, m, n)) / target.cores)
-        depth = math.ceil(k / tiling.depth) * tiling.depth
-        return self.latency + waves * tiling.rows * tiling.columns * depth / self.speed
+        work = tiling.rows * tiling.columns * math.ceil(k / tiling.depth) * tiling.depth
+        start = _MAPPING_LATENCY if isinstance(tiling, WarpgroupTiling) else 0
+        return start + waves * (work / self.speed + self.overhead)
+
+    def fitted(self, dtype: DType, target: Target) -> Iterator["Candidate"]:
+        """Itself, with as many of its stages as shared memory holds; nothing if that is less than two."""
+        for stages in range(self.tiling.stages, 1, -1):
+            if (tiling := replace(self.tiling, stages=stages)).fits(dtype, target):
+                yield replace(self, tiling=tiling)
+                return
 
 
 SCALAR = (
-    Candidate(ScalarTiling(128, 128, 16, 3, patch=(8, 8), by_step=True), 170, 4000),
-    Candidate(ScalarTiling(64, 64, 32, 3, patch=(8, 8), slices=4), 150, 2500),
-    Candidate(ScalarTiling(32, 32, 32, 4, patch=(4, 4), slices=4), 90, 1500),
+    Candidate(ScalarTiling(64, 128, 16, 3, patch=(8, 8), by_step=True), 175, 800),
+    Candidate(ScalarTiling(64, 64, 16, 4, patch=(8, 8), slices=2, by_step=True), 158, 480),
+    Candidate(ScalarTiling(32, 32, 32, 4, patch=(8, 4), slices=4), 135, 230),
+    Candidate(ScalarTiling(16, 128, 32, 3, patch=(4, 8), slices=2), 125, 300),
+    Candidate(ScalarTiling(16, 32, 64, 4, patch=(4, 4), slices=4), 108, 80),
 )
-WARP = (
-    Candidate(WarpTiling(128, 128, 32, 4, warps=(2, 2)), 1400, 3500),
-    Candidate(WarpTiling(64, 64, 32, 4, warps=(2, 2)), 900, 2000),
-    Candidate(WarpTiling(32, 32, 64, 4, warps=(2, 2)), 400, 1500),
-)
+WARP = {  # By the size of an element.
+    2: (
+        Candidate(WarpTiling(128, 128, 32, 4, warps=(2, 2)), 1400, 2000),
+        Candidate(WarpTiling(64, 64, 32, 4, warps=(2, 2)), 720, 270),
+        Candidate(WarpTiling(32, 32, 64, 4, warps=(2, 2)), 370, 120),
+    ),
+    4: (
+        Candidate(WarpTiling(128, 128, 16, 4, warps=(2, 2)), 530, 2000),
+        Candidate(WarpTiling(64, 64, 32, 4, warps=(2, 2)), 360, 300),
+        Candidate(WarpTiling(32, 32, 32, 4, warps=(2, 2)), 200, 120),
+    ),
+    8: (
+        Candidate(WarpTiling(128, 64, 16, 3, warps=(2, 2)), 200, 1500),
+        Candidate(WarpTiling(32, 32, 32, 4, warps=(2, 2)), 140, 200),
+    ),
+}
 WARPGROUP = (
-    Candidate(WarpgroupTiling(128, 256, 64, 4), 2700, 6000),
-    Candidate(WarpgroupTiling(64, 256, 64, 5, teams=2), 2400, 5000),
-    Candidate(WarpgroupTiling(64, 128, 64, 8), 1700, 4500),
+    Candidate(WarpgroupTiling(128, 256, 64, 4), 3140, 2200),
+    Candidate(WarpgroupTiling(128, 192, 64, 5), 3010, 1600),
+    Candidate(WarpgroupTiling(128, 128, 64, 6), 2870, 1000),
+    Candidate(WarpgroupTiling(64, 128, 64, 8, teams=2), 2300, 470),
+    Candidate(WarpgroupTiling(64, 64, 64, 8, teams=2), 1670, 190),
 )
 
+# The nanoseconds that a block takes to describe its operands to the copy engine.
+_MAPPING_LATENCY = 1000
 # A kernel that only streams: its latency in nanoseconds, and the elements that it moves in one.
 _KERNEL_LATENCY, _STREAM_SPEED = 1500, 500
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
@@ -95,11 +118,13 @@ def _best(query: BatchedProduct, target: Target, mappable: bool = True) -> Candi
 
 
 def _ranked(query: BatchedProduct, target: Target, mappable: bool = True) -> list[Candidate]:
+    dtype = query.dtype
     candidates: tuple[Candidate, ...] = SCALAR
-    if "warp_product" in target.features and _suits_tensor_cores(query.dtype, query.tf32):
-        hopper = mappable and "warpgroup_product" in target.features and query.dtype in dtypes.HALVES
-        candidates = WARP + WARPGROUP if hopper else WARP
-    fitting = (c for c in candidates if c.tiling.fits(query.dtype, target))
+    if "warp_product" in target.features and _suits_tensor_cores(dtype, query.tf32):
+        candidates = WARP[dtype.itemsize]
+    if "warpgroup_product" in target.features and dtype in dtypes.HALVES and mappable:
+        candidates += WARPGROUP
+    fitting = (fitted for candidate in candidates for fitted in candidate.fitted(dtype, target))
     return sorted(fitting, key=lambda candidate: candidate.time(query, target))
 
 
@@ -112,9 +137,7 @@ def _body(
 ) -> None:
     """Only now is it known how the operands lie, and so whether the copy engine can read them."""
     first, second = gpu_tiles.factors(a, b)
-    if isinstance(tiling, WarpgroupTiling) and not (
-        gpu_warpgroup.can_map(first) and gpu_warpgroup.can_map(second)
-    ):
+    if isinstance(tiling, WarpgroupTiling) and not all(map(gpu_warpgroup.can_map, (first, second))):
         tiling = _best(query, target, mappable=False).tiling
     match tiling:
         case ScalarTiling():
