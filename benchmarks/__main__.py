@@ -18,6 +18,8 @@ from benchmarks.libraries import LIBRARIES, usual_libraries
 from benchmarks.run import Row, Settings, run
 
 CORES_PER_TEAM = 4  # About as many of a case's libraries are busy compiling at once.
+# Threads that have just woken may share a core for a tenth of a second, which a turn on a CPU must outlast.
+CPU_SECONDS, GPU_SECONDS = 0.6, 0.15
 
 
 def select(patterns: list[str]) -> list[str]:
@@ -58,7 +60,7 @@ def main(
     against: Annotated[
         Path | None, typer.Option(exists=True, help="Time accy alone, beside the peers in this saved run.")
     ] = None,
-    seconds: Annotated[float, typer.Option(help="How long to time each library on each row.")] = 0.15,
+    seconds: Annotated[float | None, typer.Option(help="How long to time each library on each row.")] = None,
     together: Annotated[
         int,
         typer.Option(
@@ -96,6 +98,8 @@ def main(
             [name for name in ("copy", *sorted(dtypes)) if name in CASES], ["large"], [], device, seed
         )
 
+    if seconds is None:
+        seconds = CPU_SECONDS if device == "cpu" else GPU_SECONDS
     failed = False
     for row in run(rows, Settings(device, seconds, together, timeout, keep_caches)):
         for name, entry in row.libraries.items():
