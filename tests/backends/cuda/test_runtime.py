@@ -9,6 +9,7 @@ import pytest
 
 from accy import kernel as k
 from accy.backends import get_device
+from accy.backends.host import view
 from accy.backends.cuda.architecture import describe
 from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, While
 from accy.base import dtypes, extents
@@ -105,6 +106,15 @@ def test_a_card_that_is_not_there_is_named(card):
 @pytest.mark.parametrize("array", [np.arange(24.0).reshape(4, 6).T[::2], np.float32(3)[...], np.ones((0, 3))])
 def test_arrays_come_back_as_they_went(card, array):
     np.testing.assert_array_equal(card.download(card.upload(array), array.dtype, array.shape), array)
+
+
+def test_pinned_memory_may_change_once_it_is_uploaded(card):
+    with card.context:
+        source = view(card.memory.pinned.allocate(2**24), dtypes.int64, (2**21,))
+    source[:] = 1
+    storage = card.upload(source)
+    source[::-1] = 2
+    assert card.download(storage, source.dtype, source.shape).max() == 1
 
 
 def test_memory_is_used_again(card):

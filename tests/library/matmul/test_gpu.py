@@ -87,9 +87,11 @@ def check(request):
 
 
 def tilings():
-    groups = (gpu.SCALAR, float32), (gpu.WARP, bfloat16), (gpu.WARPGROUP, bfloat16)
+    groups = (gpu.SCALAR, float32), (gpu.WARP[2], bfloat16), (gpu.WARP[8], float64), (gpu.WARPGROUP, bfloat16)
     return [
-        pytest.param(c.tiling, dtype, id=str(c.tiling)) for candidates, dtype in groups for c in candidates
+        pytest.param(c.tiling, dtype, id=f"{c.tiling}-{dtype}")
+        for candidates, dtype in groups
+        for c in candidates
     ]
 
 
@@ -152,6 +154,18 @@ def test_large_products_assemble_to_the_right_instructions(assemble, architectur
     assert [name for name in instructions if name not in ptx] == []
     assert ".local" not in ptx
     assert "st.global.v" in ptx
+
+
+@pytest.mark.parametrize("features", [frozenset(), A100.target.features], ids=["portable", "sm_86"])
+def test_every_candidate_fits_a_small_shared_memory(features):
+    target = dataclasses.replace(A100.target, shared_bytes=(99 if features else 48) * 1024, features=features)
+    for dtype in (float16, float32, float64, int64):
+        query = BatchedProduct(dtype, dtype, 1, 256, 256, 1024, dtype == float32)
+        tilings = list(gpu.tilings(query, target))
+        assert tilings
+        for tiling in tilings:
+            shared = build(query, target, "nt" if tiling.rows % 128 else "tn", tiling).shared
+            assert sum(memory.size * memory.dtype.itemsize for memory in shared) <= target.shared_bytes
 
 
 def test_only_long_products_with_few_tiles_are_split():

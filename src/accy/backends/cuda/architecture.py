@@ -33,7 +33,15 @@ def describe(capability: tuple[int, int], driver: int, cores: int, shared_bytes:
     processor = "sm_90a" if hopper else "sm_90" if capability > (9, 0) else "sm_80"
     ptx = max(ptx for version, ptx in _PTX_OF_DRIVER.items() if version <= driver)
     features = _HOPPER if hopper else _AMPERE
-    target = Target(True, cores, vector_bytes=16, shared_bytes=shared_bytes, subgroup=32, features=features)
+    target = Target(
+        True,
+        cores,
+        vector_bytes=16,
+        shared_bytes=shared_bytes,
+        subgroup=32,
+        features=features,
+        processor=processor,
+    )
     return Architecture(processor, ptx, target)
 
 

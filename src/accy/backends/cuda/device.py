@@ -44,7 +44,7 @@ class CudaDevice:
                 source = dense.ctypes.data
                 checked(cuda.cuMemcpyHtoDAsync(block.address, source, dense.nbytes, self.context.stream))
                 # The driver has read ordinary memory by the time it returns, but not pinned memory.
-                if not dense.flags.owndata:
+                if not dense.flags.owndata and driver.is_pinned(source):
                     checked(cuda.cuStreamSynchronize(self.context.stream))
         return block
 

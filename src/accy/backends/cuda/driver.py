@@ -45,6 +45,11 @@ def start() -> int:
     return version
 
 
+def is_pinned(address: int) -> bool:
+    kind = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    return bool(checked(cuda.cuPointerGetAttributes(1, [kind], address))[0])
+
+
 def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 

@@ -12,7 +12,7 @@ from accy.backends.cuda.matrix import MatrixOps
 from accy.backends.llvm.arithmetic import Arithmetic, stored_type
 from accy.backends.llvm.code import I32, I64, VOID, Type, Value, constant
 from accy.backends.llvm.machine import Machine
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.errors import KernelError
 from accy.kernel import ir
@@ -22,9 +22,9 @@ from accy.kernel.vectorize import vectorize
 # Swizzled tiles repeat every this many bytes, and must start where their pattern does.
 _SHARED_ALIGNMENT = 1024
 
-# A kernel with this much shared memory works on tiles, and wants registers. It gets as many as leave room
-# for this many threads on a multiprocessor, or for the blocks that shared memory allows if that is fewer.
-_TILED_BYTES, _TILED_THREADS = 16 * 1024, 512
+# A multiprocessor's registers. A kernel with this much shared memory works on tiles, and is promised at least
+# so many registers a thread: the assembler would rather run more blocks at once, with slower code.
+_REGISTERS, _TILED_BYTES, _TILED_REGISTERS = 64 * 1024, 16 * 1024, 128
 
 # A parameter's word, or what it points to if it is odd. With no branch, all the loads are in flight at once.
 _RESOLVE = """{ .reg .pred odd; .reg .b64 bit;
@@ -91,7 +91,12 @@ class _PtxEmitter(MatrixOps):
         parameters = ", ".join(map(str, words + [self.scratch] * bool(self.scratch_bytes)))
         header = f'define ptx_kernel void @{name}({parameters}) convergent "nvvm.reqntid"="{kernel.threads}"'
         if shared_bytes >= _TILED_BYTES:
-            blocks = min(self.target.shared_bytes // shared_bytes, _TILED_THREADS // kernel.threads)
+            largest = max(
+                (extents.estimate(m.size) * m.dtype.itemsize for m in self.memories if m.space == "private"),
+                default=0,
+            )
+            registers = max(_TILED_REGISTERS, largest // 2)  # Twice what that array takes.
+            blocks = min(self.target.shared_bytes // shared_bytes, _REGISTERS // (registers * kernel.threads))
             header += f' "nvvm.minctasm"="{max(1, blocks)}"'
         return Module(
             self.architecture, name, code.function(header), kernel.threads, shared_bytes, self.scratch_bytes

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 Run = Callable[[Sequence[int]], None]
 """Starts a plan's work, given the addresses of its arguments and outputs."""
 
-# This many launches cost the host no more than uploading a table and launching a graph.
-_MOST_DIRECT = 1
 _MOST_LAYOUTS = 64
 
 
@@ -80,10 +78,12 @@ class CudaExecutable:
         layout = Layout(plan, self._functions, values, constants, flags, arena)
         if self._calls_host:
             return _Stepper(self._device, layout, self._checks)
-        few = self._straight and len(plan.steps) <= _MOST_DIRECT
+        single = self._straight and len(plan.steps) <= 1
         # Building a graph costs more than a call without one, and new lengths may never come again.
-        trial = self._straight and not few and bool(plan.symbols) and key not in self._runs
-        run = _direct(self._device, layout, plan.steps, {}) if few or trial else Graph(self._device, layout)
+        trial = self._straight and not single and bool(plan.symbols) and key not in self._runs
+        run = (
+            _direct(self._device, layout, plan.steps, {}) if single or trial else Graph(self._device, layout)
+        )
         if len(self._runs) >= _MOST_LAYOUTS:
             del self._runs[next(iter(self._runs))]
         self._runs[key] = None if trial else run

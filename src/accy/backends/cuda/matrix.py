@@ -134,7 +134,8 @@ class MatrixOps(Emitter):
         return handle
 
     def op_open_gate(self, op: Op) -> None:
-        text = f"mbarrier.init.shared::cta.b64 [$0], {op.attributes['arrivals']}; fence.mbarrier_init.release.cluster;"
+        text = f"""mbarrier.init.shared::cta.b64 [$0], {op.attributes["arrivals"]};
+            fence.mbarrier_init.release.cluster;"""
         self.run(text, self.value(op.operands[0]))
 
     def op_arrive(self, op: Op) -> None:

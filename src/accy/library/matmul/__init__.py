@@ -81,7 +81,7 @@ def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node,
 def _part(query: BatchedProduct, splits: int) -> BatchedProduct:
     if splits == 1:
         return query
-    depth = extents.ceil_div(query.k, splits)
+    depth = gpu.PART_UNIT * extents.ceil_div(query.k, gpu.PART_UNIT * splits)
     return replace(query, result_dtype=dtypes.widened(query.dtype), batch=query.batch * splits, k=depth)
 
 

@@ -78,7 +78,10 @@ _MAPPING_LATENCY = 1000
 # A kernel that only streams: its latency in nanoseconds, and the elements that it moves in one.
 _KERNEL_LATENCY, _STREAM_SPEED = 1500, 500
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
-_LEAST_DEPTH, _PART_UNIT = 64, 16
+_LEAST_DEPTH = 64
+
+PART_UNIT = 16
+"""The parts of a split k are multiples of this, so that each starts on a wide access."""
 
 
 @functools.cache
@@ -102,7 +105,7 @@ def splits(query: BatchedProduct, target: Target) -> int:
         total = _best(part, target).time(part, target)
         if parts > 1:
             total += _KERNEL_LATENCY + parts * batch * m * n / _STREAM_SPEED
-        if query.k % (parts * _PART_UNIT) != 0 and parts > 1:  # The operands are padded, which copies them.
+        if query.k % (parts * PART_UNIT) != 0 and parts > 1:  # The operands are padded, which copies them.
             total += _KERNEL_LATENCY + 2 * batch * k * (m + n) / _STREAM_SPEED
         return total
 

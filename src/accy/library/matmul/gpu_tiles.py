@@ -246,40 +246,32 @@ def write_out(
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
 
+# Sums leave in strips of 8 rows, at most this long. Shorter rows, far apart, crowd into few L2 banks.
+_STRIP_ROWS, _STRIP_BYTES = 8, 512
 
-def fragment_staging(warps: int, columns: int, dtype: DType) -> k.Buffer:
-    return k.shared((warps, FRAGMENT_ROWS, columns + FRAGMENT_COLUMNS), dtype)
+
+def staging_shape(warps: int, columns: int, dtype: DType) -> tuple[int, int, int]:
+    """A padded strip for each of the warps, which have `columns` of sums."""
+    strips = math.ceil(columns * dtype.itemsize / _STRIP_BYTES)
+    return warps, _STRIP_ROWS, columns // strips + FRAGMENT_COLUMNS
 
 
 def write_fragments(
     out: Sink, m: Extent, n: Extent, corner: Corner, sums: k.Buffer, staging: k.Buffer, thread: k.Scalar
 ) -> None:
     """Writes a warp's `sums[down, across, 4]`, a strip at a time, each turned into rows in `staging`."""
-    down, across, _ = sums.shape
     warp, lane = divmod(thread, WARP)
-    columns = staging.shape[2] - FRAGMENT_COLUMNS
     own = k.Buffer(staging.memory, (1, *staging.extents[1:]), staging.address((warp, 0, 0)).offset)
-    per_strip = columns // FRAGMENT_COLUMNS
-    strips = across // per_strip
-    for turn in k.serial(down * strips):
-        strip = (turn + warp) % (
-            down * strips
-        )  # If all wrote one column at once, few L2 banks would be used.
-        for candidate in range(down * strips):  # Registers can be named only at compile time.
-            for _ in k.when(strip == candidate):
-                i, first = candidate // strips, candidate % strips * per_strip
-                for j, half in itertools.product(range(per_strip), range(2)):
-                    pair = sums.vector((i, first + j, 2 * half), 2)
-                    own[0, 8 * half + lane // 4, FRAGMENT_COLUMNS * j + 2 * (lane % 4)] = pair
+    columns = staging.shape[2] - FRAGMENT_COLUMNS
+    fragments = columns // FRAGMENT_COLUMNS
+    down, across = 2 * sums.shape[0], sums.shape[1] // fragments
+    for strip in k.serial(down * across):
+        for i, j in itertools.product(range(down), range(across)):
+            for _ in k.when(strip == i * across + j):  # Registers can be named only at compile time.
+                for fragment in range(fragments):
+                    pair = sums.vector((i // 2, j * fragments + fragment, 2 * (i % 2)), 2)
+                    own[0, lane // 4, FRAGMENT_COLUMNS * fragment + 2 * (lane % 4)] = pair
         matrix.subgroup_barrier()
-        write_out(
-            out,
-            m,
-            n,
-            corner.moved(strip // strips * FRAGMENT_ROWS, strip % strips * columns),
-            own,
-            columns,
-            lane,
-            WARP,
-        )
+        start = corner.moved(strip // across * _STRIP_ROWS, strip % across * columns)
+        write_out(out, m, n, start, own, columns, lane, WARP)
         matrix.subgroup_barrier()

@@ -6,6 +6,7 @@ multiplies each with each. Fragments are transposed as they are loaded, so opera
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from accy import kernel as k
@@ -18,8 +19,6 @@ from accy.library.family import Sink
 from accy.library.matmul import gpu_tiles
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Factor, Panel, Tiling
 
-_STRIP_COLUMNS = 32
-
 
 @dataclass(frozen=True)
 class WarpTiling(Tiling):
@@ -27,8 +26,9 @@ class WarpTiling(Tiling):
 
     def fits(self, dtype: DType, target: Target) -> bool:
         panels = self.stages * (self.rows + self.columns) * (self.depth + 8) * dtype.itemsize
-        staging = self.warps[0] * self.warps[1] * FRAGMENT_ROWS * (_STRIP_COLUMNS + FRAGMENT_COLUMNS)
-        return panels + staging * dtypes.widened(dtype).itemsize <= target.shared_bytes
+        (down, across), result = self.warps, dtypes.widened(dtype)
+        staging = math.prod(gpu_tiles.staging_shape(down * across, self.columns // across, result))
+        return panels + staging * result.itemsize <= target.shared_bytes
 
 
 def product(tiling: WarpTiling, result: DType, out: Sink, a: Factor, b: Factor) -> None:
@@ -53,7 +53,7 @@ def product(tiling: WarpTiling, result: DType, out: Sink, a: Factor, b: Factor) 
             for i, j in places:
                 sums[i, j, 0] = matrix.warp_product(from_a[i], from_b[j], sums.vector((i, j, 0), 4))
 
-    staging = gpu_tiles.fragment_staging(warps, min(wide, _STRIP_COLUMNS), result)
+    staging = k.shared(gpu_tiles.staging_shape(warps, wide, result), result)
     gpu_tiles.write_fragments(out, a.length, b.length, corner.moved(top, side), sums, staging, thread)
 
 

@@ -23,7 +23,7 @@ from accy.library.matmul import gpu_tiles
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, Tiling
 
 _CONSUMER_ROWS = 64
-_STRIP_BYTES = 128
+_GATE_AND_MAP_BYTES = 512
 # Three warpgroups start with 168 registers a thread, which is too few for the consumers' sums and epilogue.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 
@@ -33,11 +33,13 @@ class WarpgroupTiling(Tiling):
     teams: int = 1
 
     def fits(self, dtype: DType, target: Target) -> bool:
-        return (
-            self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
-            + self.teams * self.rows * 2 * _STRIP_BYTES
-            <= target.shared_bytes
+        warps = self.teams * self.rows // FRAGMENT_ROWS
+        staging = max(
+            math.prod(gpu_tiles.staging_shape(warps, self.columns, result)) * result.itemsize
+            for result in (dtype, dtypes.float32)
         )
+        rings = self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
+        return rings + staging + _GATE_AND_MAP_BYTES <= target.shared_bytes
 
 
 def can_map(factor: Factor) -> bool:
@@ -108,8 +110,7 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
     thread = k.threads(consumers + WARPGROUP)
     left, right = _Ring(a, tiling.rows, stages), _Ring(b, tiling.columns, stages)
     full, empty, go = (k.shared(count, dtypes.uint64) for count in (stages, stages, teams))
-    strip = min(tiling.columns, _STRIP_BYTES // result.itemsize)
-    staging = gpu_tiles.fragment_staging(consumers // WARP, strip, result)
+    staging = k.shared(gpu_tiles.staging_shape(consumers // WARP, tiling.columns, result), result)
 
     def produce() -> None:
         left_tiles, right_tiles = left.map(), right.map()
