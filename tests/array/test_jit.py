@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import math
@@ -21,6 +22,36 @@ def test_pytrees_go_in_and_out(device):
     assert [w.tolist() for w in result["w"]] == [[1, 0.75, 0.5], [0, -0.25, -0.5]]
     assert (result["none"], result["count"].item(), result["count"].device.name) == (None, 3, device)
     assert step.cache_info() == (1, 1)
+
+
+def test_a_function_sees_dicts_in_their_own_order():
+    first = accy.jit(lambda items: next(iter(items.values())))
+    one, two = accy.asarray(1), accy.asarray(2)
+    found = [first(items).item() for items in ({"a": one, "b": two}, {"b": two, "a": one}) * 2]
+    assert (found, first.cache_info().misses) == ([1, 2, 1, 2], 2)
+
+
+def test_layouts_that_differ_are_told_apart():
+    Pair = collections.namedtuple("Pair", "a b")
+    Scaled = accy.tree.register_dataclass(dataclasses.make_dataclass("Scaled", ["x", "scale"]), ["x"])
+    x, y = accy.ones(2), np.ones(2, np.float32)
+    trees = [
+        x,
+        y,
+        1,
+        None,
+        [],
+        [x],
+        (x,),
+        [x, x],
+        [[x], 0.5],
+        Pair(x, y),
+        {"x": x},
+        collections.deque([x, x]),
+    ]
+    identity = accy.jit(lambda tree: tree)
+    for tree in [*trees, Scaled(x, 1), Scaled(x, 1.0)] * 2:
+        assert repr(identity(tree)) == repr(accy.tree.map(accy.asarray, tree))
 
 
 def test_static_arguments_by_position_or_name():
@@ -55,6 +86,15 @@ def test_closed_over_arrays_are_parameters_on_the_calls_device(device):
     table, host = accy.arange(5000.0, device="reference"), np.ones(5000, np.float32)
     result = accy.jit(lambda i: table[i] + accy.asarray(host)[i])(accy.asarray(7, device=device))
     assert (result.item(), result.device.name) == (8, device)
+
+
+def test_donated_memory_is_reused():
+    step = accy.jit(lambda cache, at: {"keys": cache["keys"].at[at].set(1)}, donate_argnums=0)
+    cache = {"keys": accy.zeros(1000)}
+    address = np.asarray(cache["keys"]).ctypes.data
+    for at in range(3):
+        cache = step(cache, at)
+    assert (np.asarray(cache["keys"]).ctypes.data, cache["keys"].sum()) == (address, 3)
 
 
 def test_settings_are_part_of_the_key():

@@ -56,6 +56,12 @@ CASES = {
     ),
     "masked update": (lambda x: x.at[x.T > 0].set(0), "abc", np.minimum(X, 0)),
     "masked rows": (lambda x: x.at[(x.sum(("a", "c")) > 0)].set(0), "abc", X * (X.sum((0, 2)) <= 0)[:, None]),
+    "compact": (lambda x: accy.compact(x, (accy.arange(3) != 1).named("b"), size=2)[0], "abc", X[:, ::2]),
+    "segments": (
+        lambda x: accy.segment_sum(x, accy.zeros({"b": 3}, int), num_segments=1),
+        "abc",
+        X.sum(1, keepdims=True),
+    ),
     "creation": (lambda x: accy.ones({"c": 4}, x.dtype) + accy.zeros_like(x), "abc", np.ones_like(X)),
     "gradient": (accy.grad(lambda x: accy.contract(w(), x, "c").sum()), "abc", np.ones((2, 3, 1)) * W.sum(1)),
     "vmap": (accy.vmap(lambda x: x - x.mean(), in_axes="b"), "abc", X - X.mean((0, 2), keepdims=True)),

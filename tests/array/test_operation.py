@@ -63,8 +63,10 @@ def test_reshaping_and_exporting_share_memory():
     assert not np.shares_memory(np.asarray(x), np.asarray(accy.asarray(x, copy=True)))
 
 
-def test_later_writes_to_a_source_show_only_without_a_copy():
-    source = np.zeros(3)
+@pytest.mark.parametrize("length", [3, 10**5])
+def test_later_writes_to_a_source_show_only_without_a_copy(length):
+    source = np.zeros(length)
+    assert accy.jit(lambda x: x.at[1].set(1), donate_argnums=0)(source).sum() == 1 + source.sum()
     copied, returned, shared = (
         accy.asarray(source),
         accy.jit(lambda x: x)(source),
@@ -129,6 +131,14 @@ def test_lists_of_arrays_stack():
         )
 
 
+def test_arrays_stand_in_for_axes_and_positions():
+    x, one = accy.arange(6).reshape(2, 3), accy.asarray(1)
+    assert x.sum(one).tolist() == [3, 12]
+    assert x[:, :: one + 1].tolist() == [[0, 2], [3, 5]]
+    assert [part.shape for part in accy.split(x, np.array([1]), one)] == [(2, 1), (2, 2)]
+    assert accy.asarray([one, 0.1], accy.float64).tolist() == [1, 0.1]
+
+
 def test_python_protocols():
     x = accy.asarray([[1.5, 2], [3, 4]]).named("row", "column")
     assert (
@@ -139,6 +149,7 @@ def test_python_protocols():
     assert [int(item) for item in accy.arange(3)] == [0, 1, 2]
     assert "abc"[accy.asarray(1)] == "b"
     assert 3 in x
+    assert x.device == "cpu" == accy.devices()[0]
     assert (x == None) is False  # noqa: E711
     for twin in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
         assert (twin.tolist(), twin.names) == (x.tolist(), x.names)

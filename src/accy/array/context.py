@@ -71,6 +71,16 @@ def is_tracing() -> bool:
     return current().trace is not None
 
 
+class DeviceName(str):
+    """A device as users see it: its name, such as "cpu" or "cuda:1"."""
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        return str(self)
+
+
 def as_device(device: Device | str | None) -> Device:
     """The Device that a user means. None is that of the call being traced, or else the default."""
     if device is None:
@@ -98,14 +108,14 @@ def as_dtype(dtype: Any) -> DType:
     return _DTYPES[found]
 
 
-def devices() -> list[Device]:
+def devices() -> list[DeviceName]:
     """The devices that this machine can run programs on."""
     found = [get_device("cpu")]
     while True:
         try:
             found.append(get_device(f"cuda:{len(found) - 1}"))
         except DeviceError:
-            return [*found, get_device("reference")]
+            return [DeviceName(device.name) for device in (*found, get_device("reference"))]
 
 
 def default_device(device: Device | str) -> AbstractContextManager[None]:

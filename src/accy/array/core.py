@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from accy.array.context import as_device, as_dtype, current
+from accy.array.context import DeviceName, as_device, as_dtype, current
 from accy.array.lengths import Length, Size, size_of
 from accy.backends.device import Device, Storage
 from accy.base import dtypes
@@ -108,9 +108,9 @@ class Array:
         return self._form.names
 
     @property
-    def device(self) -> Device:
+    def device(self) -> DeviceName:
         place = self._form.place
-        return as_device(None) if isinstance(place, str) else place
+        return DeviceName((as_device(None) if isinstance(place, str) else place).name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(to_numpy(self, "a NumPy array"), dtype, copy=copy)
@@ -158,6 +158,7 @@ class Array:
         if isinstance(form.place, str):
             return f"Array({form.place} {form})"
         values = np.array2string(to_numpy(self), separator=", ", prefix="Array(")
+        values += "" if self.size else f", shape={form.shape}"
         names = f", names={form.names}" if form.names else ""
         return f"Array({values}, dtype={form.dtype}{names}, device={form.place.name!r})"
 
@@ -271,6 +272,11 @@ def device_of(x: Array) -> Device:
 
 def moved(x: Array, device: Device) -> Array:
     return x if device_of(x) is device else from_numpy(to_numpy(x), device, x.names)
+
+
+def copied(x: Array) -> Array:
+    """A concrete array with memory of its own."""
+    return Array(x._form, device_of(x).copy(x._data.address, x.nbytes))
 
 
 def common_device(values: list[Any]) -> Device | None:

@@ -8,9 +8,10 @@ all the lengths that pass its guards.
 from __future__ import annotations
 
 import functools
-import sys
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from sys import getrefcount
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ from accy.array.context import Trace, as_device, current
 from accy.array.core import Array, Form, common_device, moved, require_fit, to_host
 from accy.array.lengths import Retrace, size_of
 from accy.backends.device import Device, Executable, Storage
+from accy.backends.host import HostMemory
 from accy.base import dtypes, extents
 from accy.base.extents import Expr, Extent
 from accy.base.location import Location, here
@@ -27,6 +29,9 @@ from accy.tensor.program import Program, subprograms
 
 CAPACITY = 4096
 """How many exact calls, or Python scalars on a device, are remembered before starting afresh."""
+
+_LEAST_LENT = 2**16
+"""Copying fewer bytes than this is quicker than finding their address."""
 
 Key: TypeAlias = Any
 """Anything hashable."""
@@ -62,12 +67,19 @@ def operand_leaf(x: Any) -> tuple[Any, Signature]:
     return values, Form.of(values.dtype, values.shape, place="host")
 
 
+_storage_of = operator.attrgetter("_data")
 _scalars: dict[tuple[Any, ...], Storage] = {}
+
+
+def _is_lent(nbytes: Any, device: Device) -> bool:
+    """Whether a NumPy argument is worth reading where it lies, for the length of the call."""
+    return nbytes >= _LEAST_LENT and isinstance(device, HostMemory)
 
 
 def _upload(x: Any, device: Device) -> Storage:
     if isinstance(x, np.ndarray):
-        return device.upload(x)
+        lends = _is_lent(x.nbytes, device) and x.flags.c_contiguous and x.flags.aligned
+        return device.borrow(x.ctypes.data, x) if lends else device.upload(x)
     key = (x or repr(x), type(x), device)  # The two zeros are equal, but their text differs.
     storage = _scalars.get(key)
     if storage is None:
@@ -86,6 +98,10 @@ class Call:
     forms: tuple[Form, ...]
     single: Form | None
     """The Form of the result, if that is one array and the executable needs only the arguments' Storages."""
+    donated: tuple[tuple[int, Form], ...]
+    """The position of each donated leaf, and the Form that it is left with."""
+    lent: tuple[int, ...]
+    """The positions of the NumPy arguments that are not copied."""
     variant: Variant
 
     def run(self, leaves: Sequence[Any]) -> Any:
@@ -94,30 +110,23 @@ class Call:
         for position, dtype in variant.narrowed:
             require_fit(leaves[position], dtype)
         storages = [x._data if type(x) is Array else _upload(x, variant.device) for x in leaves]
-        if variant.donated:
-            self._donate(leaves, storages)
-        results = self.executable(storages + variant.closure, self.symbols)
-        return variant.structure.unflatten(map(Array, self.forms, results))
-
-    def _donate(self, leaves: Sequence[Any], storages: list[Storage]) -> None:
-        """Invalidates the donated arrays. A buffer that anything else can still see is copied first."""
-        device = self.variant.device
-        for position in self.variant.donated:
+        for position, gone in self.donated:
             if type(x := leaves[position]) is Array:
-                x._form, x._data = _donated(x._form), None
-        for position in self.variant.donated:
-            if sys.getrefcount(storages[position]) > _UNSHARED or storages[position].borrowed:
-                x = leaves[position] if type(leaves[position]) is Array else np.asarray(leaves[position])
-                storages[position] = device.upload(device.download(storages[position], x.dtype, x.shape))
+                x._form, x._data = gone, None
+            if getrefcount(storages[position]) > _UNSHARED or storages[position].borrowed:
+                storages[position] = variant.device.copy(storages[position].address, gone.type.nbytes)  # type: ignore[arg-type]
+        results = self.executable(storages + variant.closure, self.symbols)
+        for position in self.lent:  # A result must not show later writes to a NumPy argument.
+            for at, result in enumerate(results):
+                if result is storages[position]:
+                    results[at] = variant.device.copy(result.address, leaves[position].nbytes)
+        if self.single:
+            return Array(self.single, results[0])
+        return variant.structure.unflatten(map(Array, self.forms, results))
 
 
 _UNSHARED = 2
 """What `sys.getrefcount` gives for an item that only its list holds."""
-
-
-@functools.lru_cache(CAPACITY)
-def _donated(form: Form) -> Form:
-    return form.but(place="donated")
 
 
 class Variant:
@@ -153,7 +162,7 @@ class Variant:
             [*(e for e, _ in self.guards), *program.symbols, *shapes], list(values)
         )
 
-    def specialise(self, values: Sequence[int]) -> Call | None:
+    def specialise(self, values: Sequence[int], signatures: Sequence[Signature]) -> Call | None:
         """The Call for these values of the symbols, unless a guard fails."""
         numbers = iter(self.evaluate(*values))
         for ((_, strict), outcome), number in zip(self.guards.items(), numbers, strict=False):
@@ -165,7 +174,11 @@ class Variant:
             for form in self.results
         )
         plain = self.structure.is_leaf() and not (self.closure or self.donated or self.narrowed)
-        return Call(self.executable, symbols, forms, forms[0] if plain else None, self)
+        operands = [_operand_form(signature) for signature in signatures if type(signature) is not int]
+        donated = tuple((at, operands[at].but(place="donated")) for at in self.donated)
+        on_host = ((at, x.type.nbytes) for at, x in enumerate(operands) if x.place == "host")
+        lent = tuple(at for at, nbytes in on_host if _is_lent(nbytes, self.device))
+        return Call(self.executable, symbols, forms, forms[0] if plain else None, donated, lent, self)
 
 
 def _trace(
@@ -215,14 +228,19 @@ def _with_lengths(signatures: Sequence[Signature], lengths: Sequence[Extent]) ->
     remaining = iter(lengths)
 
     def leaf(signature: Signature) -> Any:
-        if isinstance(signature, Form):
-            return Form.of(signature.dtype, tuple(next(remaining) for _ in signature.shape), signature.names)
         if isinstance(signature, int):
             return size_of(next(remaining))
-        dtype = {bool: dtypes.bool_, int: dtypes.int64, float: current().dtype}[signature]
-        return Form.of(dtype, (), weak=signature is not bool)
+        form = _operand_form(signature)
+        return form.but(shape=tuple(next(remaining) for _ in form.shape), place="traced")
 
     return [leaf(signature) for signature in signatures]
+
+
+def _operand_form(signature: Any) -> Form:
+    if isinstance(signature, Form):
+        return signature
+    dtype = {bool: dtypes.bool_, int: dtypes.int64, float: current().dtype}[signature]
+    return Form.of(dtype, (), weak=signature is not bool)
 
 
 def _has_checks(program: Program) -> bool:
@@ -236,7 +254,36 @@ class Cache:
         self.calls: dict[Key, Call] = {}
         self.variants: dict[Key, list[Variant]] = {}
         self.generalise, self.per_line = generalise, per_line
-        self.compiles = 0
+        self.compiles = self.runs = 0
+
+    def entry(self, function: Callable[..., Any], general: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+        """The public function. It runs known calls on positional Arrays, and passes others to `general`.
+
+        `general(args, kwargs)` is to key such calls by the Context and then each argument's Form.
+        """
+        calls = self.calls
+
+        @functools.wraps(function, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.runs += 1
+            key: list[Any] = [current()]
+            for x in args:
+                if type(x) is not Array:
+                    return general(args, kwargs)
+                key.append(x._form)
+            found = None if kwargs else calls.get(tuple(key))
+            if found is None:
+                return general(args, kwargs)
+            if found.single is None:
+                return found.run(args)
+            return Array(found.single, found.executable([*map(_storage_of, args)], found.symbols)[0])
+
+        return call
+
+    def clear(self) -> None:
+        self.calls.clear()
+        self.variants.clear()
+        self.compiles = self.runs = 0
 
     def find(
         self,
@@ -266,14 +313,14 @@ class Cache:
         variants = self.variants.setdefault((family, pattern), [])
         for variant in variants:
             if (not line or variant.location in (None, line)) and (
-                call := variant.specialise([*values.values()])
+                call := variant.specialise([*values.values()], signatures)
             ):
                 break
         else:
             examples: dict[Expr, Extent] = {s.symbol: n for s, n in values.items()}
             variants.append(Variant(function, signatures, pattern, examples, device, donated))
             self.compiles += 1
-            call = variants[-1].specialise([*values.values()])
+            call = variants[-1].specialise([*values.values()], signatures)
         assert call is not None
         if len(self.calls) >= CAPACITY:
             self.calls.clear()
@@ -294,7 +341,7 @@ def frozen(value: Any) -> Key:
     if isinstance(value, float | np.floating):
         return kind, float(value).hex()
     if kind is dict:
-        return kind, *map(frozen, value.items())
+        return kind, *value, *map(frozen, value.values())
     if kind is frozenset:
         return kind, frozenset(map(frozen, value))
     if hasattr(kind, "__dataclass_fields__") and kind.__dataclass_params__.eq:

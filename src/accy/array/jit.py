@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-from optree import tree_flatten
+from typing import Any, NamedTuple, TypeAlias
 
 from accy.array import pytree
 from accy.array.context import current
 from accy.array.core import Array, traced
-from accy.array.dispatch import Cache, Call, Key, Signature, Symbolic, frozen, operand_leaf
+from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen
+from accy.array.matching import Matcher
 from accy.array.tracing import require_operand
 from accy.base import extents
 from accy.base.errors import TracingError
 
+MOST_LAYOUTS = 64
+"""How many layouts of arguments a function tries to recognise. Forgetting one costs no compile."""
+
 TYPICAL_LENGTH = 1024
 """Code for a dynamic axis is scheduled for at least this length: short calls are quick either way."""
+
+
+History: TypeAlias = dict[Key, list[tuple[list[int], Any]]]
+"""For each kind of call, the lengths that have called for a new pattern of symbols, and that pattern."""
 
 
 class CacheInfo(NamedTuple):
@@ -49,7 +54,10 @@ def jit(
     donated = _both_ways(function, donate_argnums, ())
     if static & donated:
         raise TracingError(f"an argument cannot be both static and donated, but {static & donated} is")
-    return Jitted(function, static, donated, dynamic)
+    jitted = _Jitted(function, static, donated, dynamic)
+    entry: Any = jitted.cache.entry(function, jitted.call)
+    entry.cache_info, entry.cache_clear = jitted.cache_info, jitted.cache_clear
+    return entry
 
 
 def _both_ways(function: Callable[..., Any], positions: Any, names: Any) -> frozenset[int | str]:
@@ -73,8 +81,8 @@ def _both_ways(function: Callable[..., Any], positions: Any, names: Any) -> froz
     return frozenset(chosen.union(*(alias for alias in aliases if chosen.intersection(alias))))
 
 
-class Jitted:
-    """What `jit` returns. Within another trace it simply calls the function."""
+class _Jitted:
+    """The general path of a jitted function. Within another trace it simply calls the function."""
 
     def __init__(
         self,
@@ -83,72 +91,82 @@ class Jitted:
         donated: frozenset[int | str],
         dynamic: bool,
     ) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._function, self._static, self._donated, self._dynamic = function, static, donated, dynamic
-        self.cache_clear()
+        self.function, self.static, self.donated = function, static, donated
+        self.matchers: list[Matcher] = []
+        self.history: History = {}
+        generalise = functools.partial(_changing_lengths, self.history)
+        self.cache = Cache(generalise if dynamic else lambda _, lengths, __: lengths, per_line=False)
 
     def cache_info(self) -> CacheInfo:
-        return CacheInfo(self._runs - self._cache.compiles, self._cache.compiles)
+        return CacheInfo(self.cache.runs - self.cache.compiles, self.cache.compiles)
 
     def cache_clear(self) -> None:
-        generalise = (
-            functools.partial(_changing_lengths, {}) if self._dynamic else lambda _, lengths, __: lengths
-        )
-        self._cache = Cache(generalise, per_line=False)
-        self._runs = 0
+        self.cache.clear()
+        self.history.clear()
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = current()
-        arguments: Any
-        arguments, static = self._without_static(args, kwargs) if self._static else ((args, kwargs), {})
-        leaves, structure = tree_flatten(arguments, namespace=pytree.NAMESPACE)
+        static: dict[Any, Any] = {}
+        if self.static:
+            args, static = self._take_static(args, kwargs)
+        tree = args, kwargs or None
         if context.trace is not None:
-            return self._call(structure, static, [traced(_checked(x)) for x in leaves])
-        signatures: list[Any] = [x._form if type(x) is Array else None for x in leaves]
-        if None in signatures:
-            for position, signature in enumerate(signatures):
-                if signature is None:
-                    leaves[position], signatures[position] = operand_leaf(_checked(leaves[position]))
-        key = (context, structure, frozen(static) if static else None, *signatures)
+            leaves, structure = _flatten(tree)
+            return self._traced(structure, static, [*map(traced, leaves)])
+        for matcher in self.matchers:
+            if found := matcher.match(tree):
+                break
+        else:
+            _flatten(tree)
+            matcher = Matcher(tree)
+            self.matchers = [matcher, *self.matchers[:MOST_LAYOUTS]]
+            found = matcher.match(tree)
+        assert found is not None
+        leaves, signatures = found
+        fixed = frozen(static) if static else None
+        key = (context, matcher, fixed, signatures)
         try:
-            call = self._cache.calls.get(key)
+            call = self.cache.calls.get(key)
         except TypeError as error:
             raise TracingError(f"a static argument must be hashable, but got {static}: {error}") from None
         if call is None:
-            call = self._compile(key, structure, static, leaves)
-        self._runs += 1
+            structure = matcher.structure
+            donated = [at for at, path in enumerate(structure.paths()) if path[1] in self.donated]
+            function = functools.partial(self._traced, structure, static)
+            if not kwargs and not static and all(type(x) is Array for x in args):
+                key = (context, *signatures)  # type: ignore[assignment]
+            call = self.cache.find(
+                key, (structure, fixed, *matcher.details), signatures, leaves, function, donated
+            )
         return call.run(leaves)
 
-    def _without_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
-        static = {at: x for at, x in (*enumerate(args), *kwargs.items()) if at in self._static}
-        rest = tuple(None if position in static else x for position, x in enumerate(args))
-        return (rest, {name: x for name, x in kwargs.items() if name not in static}), static
+    def _take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
+        """Removes the static arguments from `kwargs`, and leaves None in their place in `args`."""
+        rest = list(args)
+        static: dict[Any, Any] = {}
+        at: Any
+        for at in self.static:
+            if at in kwargs:
+                static[at] = kwargs.pop(at)
+            elif type(at) is int and 0 <= at < len(args):
+                static[at], rest[at] = args[at], None
+        return rest, static
 
-    def _call(self, structure: pytree.Structure, static: dict[Any, Any], leaves: list[Any]) -> Any:
-        args, kwargs = structure.unflatten(leaves)
-        named = {name: x for name, x in static.items() if isinstance(name, str)}
-        return self._function(
-            *(static.get(position, x) for position, x in enumerate(args)), **kwargs, **named
-        )
-
-    def _compile(
-        self, key: Any, structure: pytree.Structure, static: dict[Any, Any], leaves: list[Any]
-    ) -> Call:
-        donated = [at for at, path in enumerate(structure.paths()) if path[1] in self._donated]
-        function = functools.partial(self._call, structure, static)
-        return self._cache.find(key, key[1:3], key[3:], leaves, function, donated)
+    def _traced(self, structure: pytree.Structure, static: dict[Any, Any], leaves: list[Any]) -> Any:
+        args, kwargs = pytree.unflatten(structure, leaves)
+        named = {name: x for name, x in static.items() if isinstance(name, str)} | (kwargs or {})
+        return self.function(*(static.get(position, x) for position, x in enumerate(args)), **named)
 
 
-def _checked(leaf: Any) -> Any:
-    require_operand(leaf, "arguments that are not in jit's static_argnums must be arrays or numbers")
-    return leaf
+def _flatten(arguments: Any) -> tuple[list[Any], pytree.Structure]:
+    leaves, structure = pytree.flatten(arguments)
+    for leaf in leaves:
+        require_operand(leaf, "arguments that are not in jit's static_argnums must be arrays or numbers")
+    return leaves, structure
 
 
 def _changing_lengths(
-    history: dict[Key, list[tuple[list[int], Any]]],
+    history: History,
     family: Key,
     lengths: list[int],
     _: Sequence[Signature],

@@ -19,8 +19,8 @@ def listed(arrays: Iterable[Array]) -> str:
 
 def refusal(function: str, arrays: Iterable[Array]) -> ShapeError:
     return ShapeError(
-        f"{function} depends on the order of axes, but got {listed(arrays)}; use contract, split_axis or "
-        "merge_axes, or choose an order with unnamed"
+        f"{function.lstrip('_')} depends on the order of axes, but got {listed(arrays)}; "
+        "use contract, split_axis or merge_axes, or choose an order with unnamed"
     )
 
 

@@ -53,6 +53,8 @@ _ALIGNED = 16
 """On large arrays, lengths that are multiples of this get code without a tail."""
 
 _LEAF, _ITEMS, _SLICE, _DICT = "leaf", "items", "slice", "dict"
+_CONCRETE = ("size", "axis", "axes", "static")
+"""In these roles an eager call reads an array's elements, as if they had been passed as Python values."""
 _ROLES: dict[str, Role] = {"Size": "size", "Sizes": "size", "Index": "index", "Axis": "axis", "Axes": "axes"}
 
 
@@ -68,23 +70,7 @@ def operation(function: Any = None, /, *, names: NameRule | None = None) -> Any:
     if function is None:
         return functools.partial(operation, names=names)
     general = _Operation(function, names)
-    calls = general.cache.calls
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        key: list[Any] = [current()]
-        storages = []
-        for x in args:
-            if type(x) is not Array:
-                return general(args, kwargs)
-            key.append(x._form)
-            storages.append(x._data)
-        found = None if kwargs else calls.get(tuple(key))
-        if found is None or found.single is None:
-            return general(args, kwargs)
-        return Array(found.single, found.executable(storages, found.symbols)[0])
-
-    return call
+    return general.cache.entry(function, general.call)
 
 
 class _Operation:
@@ -106,7 +92,7 @@ class _Operation:
             roles[position] = roles[name] = _role(written[name])
         return roles
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = current()
         if context.trace is not None:
             return self.traced(args, kwargs)
@@ -160,7 +146,7 @@ def _role(annotation: str) -> Role:
 def _split(x: Any, role: Role, found: tuple[list[Any], list[Signature], list[Any]]) -> Key:
     """The outline of an argument. Its operands, its leaves' Signatures and its static parts go to `found`."""
     kind = type(x)
-    if kind is Array and role != "size":
+    if kind is Array and role not in _CONCRETE:
         found[0].append(x)
         found[1].append(x._form)
         return _LEAF
@@ -186,6 +172,8 @@ def _split(x: Any, role: Role, found: tuple[list[Any], list[Signature], list[Any
         found[0].append(x)
         found[1].append(signature)
         return _LEAF
+    elif isinstance(x, (Array, np.ndarray)):
+        x = x.tolist()
     found[2].append(x)
     return frozen(x)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import optree
 
@@ -14,13 +14,24 @@ T = TypeVar("T")
 Structure: TypeAlias = optree.PyTreeSpec
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
-registered: dict[str, tuple[type, tuple[str, ...], tuple[str, ...]]] = {}
-"""Each registered dataclass by its full name, with its data fields and its meta fields."""
+
+class Fields(NamedTuple):
+    data: tuple[str, ...]
+    meta: tuple[str, ...]
+
+
+registered: dict[type, Fields] = {}
+"""The dataclasses that `register_dataclass` has been given."""
 
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, and the structure that holds them. None has no leaves."""
     return optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
+
+
+def children(tree: Any) -> tuple[list[Any], Structure]:
+    """Like `flatten`, but only one level deep."""
+    return flatten(tree, is_leaf=lambda x: x is not tree)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -74,5 +85,5 @@ def register_dataclass(
 
     kind: Any = cls
     optree.register_pytree_node(kind, take_apart, put_together, namespace=NAMESPACE)
-    registered[f"{cls.__module__}.{cls.__qualname__}"] = cls, data, meta
+    registered[cls] = Fields(data, meta)
     return cls

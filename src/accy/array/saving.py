@@ -46,7 +46,7 @@ def _key(path: tuple[Any, ...]) -> str:
 
 def _outline(tree: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Describes `tree` for JSON, and adds its arrays to `arrays`."""
-    children, structure = pytree.flatten(tree, is_leaf=lambda x: x is not tree)
+    children, structure = pytree.children(tree)
     if tree is None or type(tree) in (bool, int, float, str):
         return {"value": tree}
     if structure.is_leaf():
@@ -60,14 +60,17 @@ def _outline(tree: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) ->
         key: _outline(x, (*path, key), arrays) for key, x in zip(structure.entries(), children, strict=True)
     }
     kind = type(tree)
-    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
-    meta = pytree.registered[name][2] if name in pytree.registered else ()
+    meta = pytree.registered[kind].meta if kind in pytree.registered else ()
     return {
-        "type": name,
+        "type": _name(kind),
         "fields": getattr(tree, "_fields", None),
         "items": [[_plain(key), items[key]] for key in (tree if isinstance(tree, dict) else items)],
         "meta": {field: _plain(getattr(tree, field)) for field in meta},
     }
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
 def _plain(value: Any) -> Any:
@@ -115,8 +118,8 @@ def _rebuilt(outline: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
     name, items = outline["type"], {_static(key): _rebuilt(x, arrays) for key, x in outline["items"]}
     if name.startswith("accy."):  # accy's own dataclasses are registered when their package is imported.
         importlib.import_module(".".join(name.split(".")[:2]))
-    if name in pytree.registered:
-        return pytree.registered[name][0](**items, **{key: _static(x) for key, x in outline["meta"].items()})
+    if kind := {_name(kind): kind for kind in pytree.registered}.get(name):
+        return kind(**items, **{key: _static(x) for key, x in outline["meta"].items()})
     if outline.get("fields"):
         return collections.namedtuple(name.rpartition(".")[2], outline["fields"])(*items.values())
     if name in ("dict", "collections.OrderedDict", "collections.defaultdict"):

@@ -41,6 +41,9 @@ class Device(Protocol):
     def borrow(self, address: int, owner: object) -> Storage:
         """Another library's dense memory on this device, with `owner` kept alive while it is in use."""
 
+    def copy(self, address: int, size: int) -> Storage:
+        """A copy of `size` bytes that are on this device."""
+
     def download(self, storage: Storage, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
         """A read-only array, which on the host is a view that keeps `storage` alive."""
 

@@ -39,6 +39,9 @@ class HostMemory:
     def borrow(self, address: int, owner: object) -> Storage:
         return HostStorage(address, owner, borrowed=True)
 
+    def copy(self, address: int, size: int) -> Storage:
+        return self.upload(view(HostStorage(address, None), np.dtype(np.uint8), (size,)))
+
     def download(self, storage: Storage, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
         array = view(storage, dtype, shape)
         array.flags.writeable = False

@@ -11,13 +11,13 @@ from accy.array import lengths, pytree
 from accy.array.context import as_device, as_dtype, is_tracing
 from accy.array.core import (
     Array,
+    copied,
     device_of,
     form_of,
     from_numpy,
     moved,
     require_fit,
     to_host,
-    to_numpy,
     traced,
     wrap,
 )
@@ -37,24 +37,27 @@ def asarray(obj: Any, /, dtype: Any = None, device: Any = None, copy: bool | Non
     """`obj` as an array. Data from outside accy is copied, unless `copy=False` asks to share its memory."""
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, list | tuple) and _holds_arrays(obj):
-        obj = manipulation.stack([x if isinstance(x, int | float) else asarray(x) for x in obj])
+        obj = manipulation.stack([_item(x, dtype) for x in obj])
     elif is_off_host(obj):
         obj, copy = from_dlpack(obj), copy is not False
     if isinstance(obj, Array | Length):
         result = astype(traced(obj) if isinstance(obj, Length) else obj, dtype, device=device)
         if copy is False and result is not obj and not is_tracing():
             raise ShapeError(f"copy=False, but {form_of(obj)} has to be copied to change its dtype or device")
-        return (
-            from_numpy(to_numpy(obj), obj.device, obj.names)
-            if copy and result is obj and not is_tracing()
-            else result
-        )
+        return copied(obj) if copy and result is obj and not is_tracing() else result
     values = to_host(obj, dtype)
     if is_tracing():
         return traced(np.asarray(values))
     if copy is False:
         return borrowed(obj, values, as_device(device))
     return from_numpy(values, device)
+
+
+def _item(x: Any, dtype: DType | None) -> Any:
+    """An item of a list that holds arrays. Python data stays off any device, and scalars stay weak."""
+    if isinstance(x, Array | Length) or (isinstance(x, list | tuple) and _holds_arrays(x)):
+        return x if dtype is None and not isinstance(x, list | tuple) else asarray(x, dtype)
+    return x if dtype is None and isinstance(x, int | float) else to_host(x, dtype)
 
 
 def _holds_arrays(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -87,7 +90,7 @@ def to_device(x: Array, device: Any, /, *, stream: Any = None) -> Array:
     device = as_device(device)
     if x._form.place != "traced":
         return moved(x, device)
-    if device is not x.device:
+    if device.name != x.device:
         raise DeviceError(f"a traced function runs on one device, so {x._form} cannot move to {device.name}")
     return x
 

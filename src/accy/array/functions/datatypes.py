@@ -8,9 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from accy.array import context
-from accy.array.context import as_dtype
+from accy.array.context import DeviceName, as_dtype
 from accy.array.core import Array
-from accy.backends.device import Device
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.errors import DTypeError
@@ -82,10 +81,10 @@ class NamespaceInfo:
     def capabilities(self) -> dict[str, Any]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
-    def default_device(self) -> Device:
-        return context.as_device(None)
+    def default_device(self) -> DeviceName:
+        return DeviceName(context.as_device(None).name)
 
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[DeviceName]:
         return context.devices()
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:

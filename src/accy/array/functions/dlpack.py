@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from accy.array.context import as_device, as_dtype
-from accy.array.core import Array, Form, device_of, from_numpy, moved, to_numpy
+from accy.array.core import Array, Form, copied, device_of, from_numpy, moved
 from accy.backends.device import Device
 from accy.base import dtypes
 from accy.base.errors import DeviceError, DTypeError, ShapeError
@@ -75,7 +75,7 @@ def to_dlpack(
         x, copy = moved(x, as_device("cpu")), None
     device = device_of(x)
     if copy:
-        x = from_numpy(to_numpy(x), device)
+        x = copied(x)
     if _location(device)[0] == _CUDA and stream != -1:
         device.order_before(stream or _LEGACY_STREAM)  # type: ignore[attr-defined]
     interface = {
@@ -109,7 +109,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
     if kind not in (_CPU, _CUDA, _PINNED, _MANAGED):
         raise DeviceError(f"accy takes DLPack memory on the host or on CUDA, but got the device type {kind}")
     on_host = kind in (_CPU, _PINNED)
-    source = x.device if isinstance(x, Array) else as_device("cpu" if on_host else f"cuda:{ordinal}")
+    source = device_of(x) if isinstance(x, Array) else as_device("cpu" if on_host else f"cuda:{ordinal}")
     view = _view_of(x, None if on_host else source.stream)  # type: ignore[attr-defined]
     target = source if device is None else as_device(device)
     dense = _location(target) == _location(source) and view.flags.c_contiguous
@@ -120,7 +120,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
             f"copy=False, but this {view.dtype}{list(view.shape)} cannot be shared with {target.name}"
         )
     if dense and not on_host:
-        storage = target.copy(view.ctypes.data, view.nbytes)  # type: ignore[attr-defined]
+        storage = target.copy(view.ctypes.data, view.nbytes)
         return Array(Form.of(view.dtype, view.shape, place=target), storage)
     return from_numpy(view if on_host else _downloaded(view, source), target)
 

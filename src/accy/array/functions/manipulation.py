@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -204,10 +204,10 @@ def window(x: Array, axis: int, start: Size, length: Size) -> Array:
 
 
 @operation
-def split(x: Array, /, indices_or_sections: int | Sequence[int], axis: Axis = 0) -> list[Array]:
+def split(x: Array, /, indices_or_sections: Any, axis: Axis = 0) -> list[Array]:
     """`x` cut along `axis` into that many equal parts, or at the given positions."""
     at = one_axis(x, axis)
-    if isinstance(indices_or_sections, Sequence):
+    if isinstance(indices_or_sections, Sequence | np.ndarray):
         cuts = itertools.pairwise([None, *indices_or_sections, None])
         return [x[(slice(None),) * at + (slice(*cut),)] for cut in cuts]
     count = int(indices_or_sections)
@@ -398,6 +398,17 @@ def name_axes(x: Array, *names: str) -> Array:
 def unnamed(x: Array, *names: str) -> Array:
     """`x` as a positional array with its axes in the order of `names`."""
     return named.with_names(x if names == (x.names or ()) else permute_dims(x, names), None)
+
+
+def axis_first(x: Array, vector: Array, function: Callable[[Array, Array], Array]) -> Array:
+    """Calls a positional function on named `x` and a vector, with the vector's axis as the first of `x`."""
+    names = list(named.lengths_by_name([vector, x]))
+    if vector.ndim != 1 or len(names) != x.ndim:
+        raise ShapeError(
+            f"expected a vector along one axis of the other array, but got {named.listed([vector, x])}"
+        )
+    result = function(unnamed(x, *names), named.with_names(vector, None))
+    return permute_dims(named.with_names(result, names), x.names)
 
 
 def rename(x: Array, **new: str) -> Array:

@@ -14,6 +14,7 @@ from accy.array.functions.elementwise import where
 from accy.array.lengths import Size, extent_of
 from accy.array.operation import Axis, operation
 from accy.array.promotion import common_shape, converted, many_axes, one_axis, result_type
+from accy.array.tracing import composite
 from accy.base import dtypes, extents
 from accy.base.errors import ShapeError
 from accy.tensor import build
@@ -154,7 +155,7 @@ def inner(a: Array, b: Array, /) -> Array:
 @operation
 def outer(x1: Array, x2: Array, /) -> Array:
     """The matrix of every element of `x1` times every element of `x2`."""
-    return manipulation.ravel(x1)[:, None] * manipulation.ravel(x2)
+    return composite("outer", lambda a, b: a[:, None] * b, manipulation.ravel(x1), manipulation.ravel(x2))
 
 
 @operation

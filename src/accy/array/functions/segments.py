@@ -41,8 +41,10 @@ def _integers(x: Array, what: str) -> Array:
     return converted(x, dtypes.int32 if x.dtype == dtypes.int32 else dtypes.int64)
 
 
-@operation
+@operation(names="own")
 def _by_ids(data: Array, ids: Array, count: Size, combine: str) -> Array:
+    if data.names or ids.names:
+        return manipulation.axis_first(data, ids, lambda data, ids: _by_ids(data, ids, count, combine))
     if data.shape[: ids.ndim] != ids.shape:
         raise ShapeError(f"segments need an id for each row, but got {named.listed([data, ids])}")
     ids = in_range(
@@ -79,7 +81,10 @@ def _segments(combine: str, data: Any, ids: Any, num_segments: Size | None, offs
 def segment_sum(
     data: Any, ids: Any = None, *, num_segments: Size | None = None, offsets: Any = None
 ) -> Array:
-    """The sum of the rows of `data` that have each id, or of the rows `offsets[i]:offsets[i + 1]`."""
+    """The sum of the rows of `data` that have each id, or of the rows `offsets[i]:offsets[i + 1]`.
+
+    Named ids have one axis, which in the result runs over the segments.
+    """
     if form_of(data).dtype == dtypes.bool_:
         data = elementwise.convert(data, int)
     return _segments("add", data, ids, num_segments, offsets)

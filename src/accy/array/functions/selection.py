@@ -94,14 +94,10 @@ def compact(
     if mask.dtype != dtypes.bool_:
         raise DTypeError(f"compact needs a bool mask, but got {mask._form}")
     if x.names or mask.names:
-        named.lengths_by_name([x, mask])
-        if mask.ndim != 1:
-            raise named.refusal("compact with a mask of several axes", [x, mask])
-        order = [*mask.names, *(name for name in x.names or () if name not in mask.names)]  # type: ignore[misc, operator]
-        values, count = compact(
-            x.unnamed(*order), named.with_names(mask, None), size=size, fill_value=fill_value
+        values = manipulation.axis_first(
+            x, mask, lambda x, mask: compact(x, mask, size=size, fill_value=fill_value)[0]
         )
-        return manipulation.permute_dims(named.with_names(values, order), x.names), count
+        return values, reductions.sum(mask)
     if x.shape[: mask.ndim] != mask.shape:
         raise ShapeError(f"compact needs a mask for the leading axes, but got {named.listed([x, mask])}")
     room = mask.size if size is None else size
