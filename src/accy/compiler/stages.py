@@ -164,7 +164,7 @@ class _Finder:
             self.start(node)
 
     def pays_to_store(self, node: Node, demands: dict[tuple[Stage, Index], _Demand]) -> bool:
-        if not demands or not node.operands:
+        if not demands or not node.operands or underlying(node) is not node:
             return False
         cone, size = self.cones[node], max(1, estimate(node.type.size))
         if max(demand.depth for demand in demands.values()) > _DEEPEST:
