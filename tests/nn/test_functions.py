@@ -147,5 +147,7 @@ def test_dropout(device):
     assert y.mean() == pytest.approx(1, abs=0.06)
     assert set(nn.dropout(key, x, 0.0).tolist()) == {1}
     assert set(nn.dropout(key, x, 1.0).tolist()) == {0}
+    for dtype in (np.float16, np.float64):
+        assert set(nn.dropout(key, np.ones(99, dtype), 0.1).tolist()) == {0, float(dtype(1 / 0.9))}
     with pytest.raises(CheckError, match="rate"):
         np.asarray(nn.dropout(key, x, 1.5))

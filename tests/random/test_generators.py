@@ -71,8 +71,18 @@ def test_keys_under_vmap_and_with_names():
         assert ab.unnamed("a", "b").tolist() == ba.unnamed("a", "b").tolist()
 
 
+def test_a_seed_is_any_64_bits():
+    with accy.default_device("reference"):
+        for seed in (2**64 - 1, -1, np.uint64(2**64 - 1)):
+            assert random.key(seed, "threefry").tolist() == [ONES, ONES]
+
+
 def test_mistakes():
     with accy.default_device("reference"):
+        with pytest.raises(DTypeError, match="at most 64 bits"):
+            random.key(2**64)
+        with pytest.raises(ShapeError, match="negative"):
+            random.normal(random.key(0), (-2, -3))
         with pytest.raises(DTypeError, match=r"one key .* uint32\[3, 4\]"):
             random.normal(random.split(random.key(0), 3))
         with pytest.raises(DTypeError, match=r"accy\.random\.key"):

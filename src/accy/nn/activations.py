@@ -9,13 +9,14 @@ import accy
 from accy import Array, random, sigmoid
 from accy.array.defining import checked, float_op
 from accy.array.operation import operation
-from accy.array.promotion import inexact, widened
+from accy.array.promotion import converted, inexact, widened
+from accy.array.tracing import composite
 
 
 @operation(names="aligned")
 def relu(x: Array) -> Array:
     """max(x, 0). NaN passes through, and the gradient at 0 is 0."""
-    return accy.where(x <= 0, 0, x)
+    return composite("relu", lambda x: accy.where(x <= 0, 0, x), x)
 
 
 @operation(names="aligned")
@@ -75,7 +76,7 @@ def swiglu(gate: Array, value: Array) -> Array:
 @operation(names="own")
 def dropout(key: Array, x: Array, rate: Array | float) -> Array:
     """Zeroes each element with probability `rate`, and scales up the rest so that the mean stays."""
-    keep = 1 - widened(accy.asarray(rate))
+    keep = 1 - converted(rate, widened(x).dtype)
     keep = checked(keep, (keep >= 0) & (keep <= 1), "dropout's rate must lie in [0, 1]")
     kept = random.bernoulli(key, keep, dict(zip(x.names, x.shape, strict=True)) if x.names else x.shape)
     return accy.where(kept, x * (1 / accy.where(keep > 0, keep, 1)), 0).astype(inexact(x.dtype))

@@ -70,6 +70,8 @@ def cross_entropy(
         raise ValueError(f"reduction is 'none', 'mean' or 'sum', but got {reduction!r}")
     axis = one_axis(logits, axis)
     count, rows = logits.shape[axis], (*logits.shape[:axis], *logits.shape[axis + 1 :])
+    if count == 0:
+        raise ShapeError(f"cross_entropy needs at least one class, but got {listed([logits])}")
     if labels.shape == rows:
         labels = accy.expand_dims(labels, axis=axis)
     elif (

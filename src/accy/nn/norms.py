@@ -60,7 +60,7 @@ def _norm(name: str, x: Array, weight: Array | None, bias: Array | None, eps: fl
         return _affine(_standardized(x, axes, eps, centre=name == "layer_norm"), weight, bias)
 
     weight, bias = (_along(name, x, axes, factor) for factor in (weight, bias))
-    return float_op(name, definition, x, weight, bias, axes=axes, eps=eps)
+    return float_op(name, definition, x, weight, bias, axes=axes, eps=eps, biased=bias is not None)
 
 
 @operation
@@ -102,6 +102,8 @@ def batch_norm(
         y = (widened(x) - per_channel(mean)) * per_channel(accy.rsqrt(widened(variance) + eps))
         return _affine(y, weight, bias).astype(accy.result_type(x, 1.0)), (mean, variance)
 
+    if x.size == x.shape[1]:
+        raise ShapeError(f"batch_norm needs more than one value in each channel, but got {listed([x])}")
     others, wide = (0, *range(2, x.ndim)), accy.stop_gradient(widened(x))
     mean, variance = accy.mean(wide, axis=others), accy.var(wide, axis=others, correction=1)
     if statistics is not None:

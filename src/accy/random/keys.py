@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import accy
 from accy import Array
 from accy.array.context import as_dtype
+from accy.array.core import wrap
 from accy.array.lengths import Size
 from accy.array.named import arranged, listed, with_names
 from accy.array.operation import Sizes, operation
 from accy.array.promotion import as_shape
 from accy.array.tracing import composite
 from accy.base.dtypes import INTEGERS, UNSIGNED, DType, uint32, uint64
-from accy.base.errors import DTypeError
+from accy.base.errors import DTypeError, ShapeError
 from accy.random.generators import halves, joined, philox, squares, threefry
 
 # Each way to derive a key changes its parent differently, so that none repeats another or `bits`.
@@ -54,9 +55,9 @@ def _elements(key: Array) -> Sequence[Array]:
 
 
 def _as_uint64(name: str, x: Array) -> Array:
-    if x.dtype not in INTEGERS or x.ndim:
-        raise DTypeError(f"{name} takes one integer, but got {listed([x])}")
-    return x.astype(x._form.type.dtype).astype(uint64)
+    if x._data.dtype not in INTEGERS or x.ndim:
+        raise DTypeError(f"{name} takes one integer of at most 64 bits, but got {listed([x])}")
+    return wrap(x._data).astype(uint64)  # No longer a Python int, so a negative one wraps.
 
 
 def _derived(parent: Sequence[Array], way: int, counter: Array, algorithm: str) -> Array:
@@ -71,7 +72,10 @@ def _derived(parent: Sequence[Array], way: int, counter: Array, algorithm: str) 
 def laid_out(shape: Sizes, fill: Callable[[Size], Array]) -> Array:
     """`fill(count)` as an array of `shape`. Named axes are filled in alphabetical order, whatever theirs."""
     if not isinstance(shape, dict):
-        return fill(math.prod(as_shape(shape))).reshape(as_shape(shape))
+        shape = as_shape(shape)
+        if any(length < 0 for length in shape):
+            raise ShapeError(f"a length cannot be negative, but got the shape {shape}")
+        return fill(math.prod(shape)).reshape(shape)
     ordered = sorted(shape)
     values = with_names(laid_out([shape[name] for name in ordered], fill), ordered)
     return with_names(arranged(values, list(shape)), list(shape))
