@@ -2,6 +2,7 @@
 
 import functools
 import time
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ def language_reference() -> str:
 
 def read_text(path: Path, encoding: str, least: int) -> str:
     try:
-        text = path.read_text(encoding).removeprefix("\N{BYTE ORDER MARK}")
+        text = unicodedata.normalize("NFC", path.read_text(encoding)).removeprefix("\N{BYTE ORDER MARK}")
     except (UnicodeError, LookupError) as error:
         raise typer.BadParameter(f"cannot read {path} ({error}); name its --encoding") from None
     if len(text) < least:
