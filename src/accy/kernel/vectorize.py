@@ -33,6 +33,9 @@ from accy.kernel.ir import (
 
 _FALSE = Constant(dtypes.bool_, False)
 
+# Loading this many vectors and permuting them is still cheaper than one gather.
+_WINDOW_VECTORS = 4
+
 
 def vectorize(kernel: Kernel) -> Kernel:
     return dataclasses.replace(kernel, body=_outside(kernel.body))
@@ -256,11 +259,11 @@ class _Lanes:
             self.statements.append(
                 self.widen(op, operands=(Address(memory, first), *value, *mask), attributes=attributes)
             )
-        elif stride == -1 and not value and not mask:
-            backwards = self.vector("load", memory.dtype, Address(memory, first - (self.width - 1)))
-            pattern = {"pattern": tuple(reversed(range(self.width)))}
+        elif not value and (window := self.window(address, first)):
+            start, pattern = window
+            loaded = self.vector("load", memory.dtype, Address(memory, start), lanes=max(pattern) + 1)
             self.statements.append(
-                self.widen(op, name="permute", operands=(backwards, backwards), attributes=pattern)
+                self.widen(op, name="permute", operands=(loaded, loaded), attributes={"pattern": pattern})
             )
         elif stride is not None and memory.space != "global":
             self.lane_by_lane(op)
@@ -269,6 +272,19 @@ class _Lanes:
             self.statements.append(
                 self.widen(op, name=name, operands=(*op.operands, *mask), attributes=attributes)
             )
+
+    def window(self, address: Address, first: Extent) -> tuple[Extent, tuple[int, ...]] | None:
+        """If the lanes read a fixed pattern out of a few vectors' worth of memory: its start, and the pattern."""
+        spread = address.offset - first
+        if self.varies(first) or extents.symbols(spread) != [self.lane]:
+            return None
+        evaluate = extents.evaluator([spread], [self.lane])
+        steps = [evaluate(lane)[0] for lane in range(self.width)]
+        start, length = first + min(steps), max(steps) - min(steps) + 1
+        inside = extents.at_most(0, start) and extents.at_most(start + length, address.memory.size)
+        if length > _WINDOW_VECTORS * self.width or not (inside or self.mask is None):
+            return None
+        return start, tuple(step - min(steps) for step in steps)
 
     def lane_by_lane(self, op: Op) -> None:
         """Runs an op that has no vector form once for each active lane, in order."""

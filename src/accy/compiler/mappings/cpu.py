@@ -1,5 +1,6 @@
 """Mappings for a CPU, where a block is one core's loop over vectors."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ _TILE_BYTES = 4096
 
 # The side of a tile when one array is read down its columns.
 _SQUARE = 32
+
+_SHORT_RUN = 7
 
 
 def _width(axis: Axis, domain: Domain, target: Target) -> int:
@@ -50,14 +53,17 @@ class Across:
     def __init__(self, domain: Domain, target: Target) -> None:
         self.axis, self.terms = _for_lanes(domain.rows, domain, target), domain.terms.size
         self.width = _width(self.axis, domain, target)
+        if isinstance(run := domain.rows.inner, int) and 0 < run <= _SHORT_RUN and domain.rows.outer != 1:
+            # With a whole number of short runs in each step, their accesses are fixed permutations.
+            self.axis, self.width = domain.rows.whole(), math.lcm(run, min(16, target.lanes(domain.itemsize)))
         self.segmented = not extents.at_most(self.terms, 2 * SEGMENT_STEPS)
         if self.terms != 1:
             self.span = self._reducing_span(domain, target)
-        elif domain.transposed:
+        elif domain.transposed and self.axis == domain.rows:
             self.width = min(self.width, _SQUARE)
             self.span = _SQUARE
         else:
-            self.span = power_of_two(_BLOCK_WORK // max(4, domain.cost) + self.width)
+            self.span = power_of_two(_BLOCK_WORK // max(4, domain.cost) // self.width) * self.width
         self.height = _per_block(extents.minimum(self.span, self.axis.inner) * self.terms, domain)
         self.own_rows = self.slots = min(
             self.span, -(-extents.bounds(self.axis.inner)[1] // self.width) * self.width
