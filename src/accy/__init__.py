@@ -244,11 +244,13 @@ imag = zeros_like
 
 methods.install()
 
-_SUBJECTS = ("image", "kernel", "linalg", "nn", "optim", "random", "spatial", "tree")
+_SUBJECTS = ("catalog", "image", "kernel", "linalg", "nn", "optim", "random", "spatial", "tree")
 
 
 def __getattr__(name: str) -> typing.Any:
     """Imports `accy.nn` and the other subjects when they are first used."""
+    if name == "tune":
+        return importlib.import_module("accy.array.tuning").tune
     if name not in _SUBJECTS:
         raise AttributeError(f"module 'accy' has no attribute {name!r}")
     return importlib.import_module(f"accy.{name}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from sys import getrefcount
@@ -220,7 +221,17 @@ def _trace_once(
     recorded = tracing.trace(flat, *(leaf for leaf in leaves if isinstance(leaf, Form)))
     if any(size_of(e) < 0 for e in tracing.requirements(recorded.program)):
         raise Retrace(trace.examples)  # With fixed lengths, the op that made the shape says what is wrong.
+    if trace.examples and _needs_fixed_lengths(recorded.program):
+        raise Retrace(trace.examples)
     return recorded, trace, operands
+
+
+def _needs_fixed_lengths(program: Program) -> bool:
+    """Whether a kernel is registered for just these lengths. If not, guards keep the code from those."""
+    from accy.library.claims import static_conditions
+
+    found = static_conditions(program) if program.symbols else ()
+    return any(all(size_of(e) == 0 for e in conditions) for conditions in found)
 
 
 def _with_lengths(signatures: Sequence[Signature], lengths: Sequence[Extent]) -> list[Any]:
@@ -255,6 +266,7 @@ class Cache:
         self.variants: dict[Key, list[Variant]] = {}
         self.generalise, self.per_line = generalise, per_line
         self.compiles = self.runs = 0
+        _caches.add(self)
 
     def entry(self, function: Callable[..., Any], general: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         """The public function. It runs known calls on positional Arrays, and passes others to `general`.
@@ -326,6 +338,17 @@ class Cache:
             self.calls.clear()
         self.calls[(key, line) if line and call.variant.location else key] = call
         return call
+
+
+_caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+
+
+def forget_compiled() -> None:
+    """Drops the code of every function, for when the compiler would now choose other kernels."""
+    for cache in list(_caches):
+        cache.calls.clear()
+        cache.variants.clear()
+    tracing.executables.clear()
 
 
 _ATOMS = frozenset({int, bool, str, type, type(None), type(...)})

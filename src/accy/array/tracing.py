@@ -124,12 +124,12 @@ def _unreshaped(node: Node) -> Node:
     return _unreshaped(node.operands[0]) if node.operands else node
 
 
-_executables: weakref.WeakKeyDictionary[Program, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+executables: weakref.WeakKeyDictionary[Program, dict[Any, Executable]] = weakref.WeakKeyDictionary()
 
 
 def executable_for(program: Program, device: Device) -> Executable:
     """Like `compile_for`, but keeps the code for as long as `program` lives."""
-    compiled, key = _executables.setdefault(program, {}), (device, current().watch)
+    compiled, key = executables.setdefault(program, {}), (device, current().watch)
     if key not in compiled:
         compiled[key] = compile_for(program, device)
     return compiled[key]

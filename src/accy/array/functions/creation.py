@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,13 @@ def ones(shape: Sizes, dtype: Any = None, *, device: Any = None) -> Array:
 
 def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
     """An array with the shape, names, dtype and device of `x` that repeats `fill_value`."""
-    x = x if isinstance(x, Array) else asarray(x)
-    shape = dict(zip(x.names, x.shape, strict=True)) if x.names else x.shape
-    return full(shape, fill_value, x.dtype if dtype is None else dtype, device=device or x.device)
+    filled = _full_like(x, fill_value, dtype)
+    return filled if device is None else to_device(filled, device)
+
+
+@operation(names="own")
+def _full_like(x: Array, fill_value: Array, dtype: DType | None) -> Array:
+    return with_names(full(x.shape, fill_value, x.dtype if dtype is None else dtype), x.names)
 
 
 def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
@@ -242,6 +247,11 @@ def triu(x: Array, /, k: Size = 0) -> Array:
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Array]:
     """Coordinate arrays for the grid that the vectors span. With "xy" the first two axes are swapped."""
+    return _meshgrid(arrays, indexing)
+
+
+@operation
+def _meshgrid(arrays: Sequence[Array], indexing: str) -> list[Array]:
     if indexing not in ("xy", "ij"):
         raise ShapeError(f"indexing is 'xy' or 'ij', but got {indexing!r}")
     axes = list(range(len(arrays)))

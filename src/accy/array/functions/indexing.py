@@ -301,7 +301,7 @@ def _item(item: Any) -> Any:
 
 
 def _is_mask(item: Any) -> bool:
-    return type(item) not in _PLAIN and item.dtype == dtypes.bool_
+    return type(item) not in _PLAIN and item.dtype.kind == "b"
 
 
 def _is_one_mask(index: Any) -> bool:
@@ -309,6 +309,8 @@ def _is_one_mask(index: Any) -> bool:
 
 
 def _items(index: Any) -> Any:
+    if type(index) in _PLAIN or type(index) is Array:
+        return (index,)
     if type(index) is dict:
         return {name: _item(item) for name, item in index.items()}
     return tuple(map(_item, index)) if type(index) is tuple else (_item(index),)
@@ -343,7 +345,7 @@ def _require_mask_fits(x: Array, mask: Any, axis: int) -> None:
 
 def getitem(x: Array, index: Any) -> Array:
     """`x[index]`."""
-    if type(index) in _PLAIN:
+    if type(index) in _PLAIN or (type(index) is Array and not _is_mask(index)):
         return _get(x, (index,))
     index = _items(index)
     if _is_one_mask(index) and isinstance(mask := index[0], Array):

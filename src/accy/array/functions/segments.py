@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -28,8 +29,8 @@ from accy.tensor import primitives as p
 
 def _grouped(data: Array, ids: Array, count: Size, combine: str) -> Array:
     """Combines the rows of `data` by their ids. Rows whose id is out of range are dropped."""
+    data = converted(data, dtypes.int64) if data.dtype == dtypes.bool_ and combine == "add" else data
     empty = full((count, *data.shape[ids.ndim :]), identity(combine, data.dtype), data.dtype)
-    combine = elementwise.combiner(combine, data.dtype)
     return wrap(
         p.scatter(node_of(empty), node_of(data), node_of(ids), axes=(0,), combine=combine, unique=False)
     )
@@ -85,8 +86,6 @@ def segment_sum(
 
     Named ids have one axis, which in the result runs over the segments.
     """
-    if form_of(data).dtype == dtypes.bool_:
-        data = elementwise.convert(data, int)
     return _segments("add", data, ids, num_segments, offsets)
 
 
@@ -135,20 +134,24 @@ def histogram(x: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
     """NumPy's `(counts, edges)`. `bins` is a number of equal bins over `range`, or their ascending edges."""
     if np.ndim(bins):
         return _histogram(x, bins if isinstance(bins, Array) else np.asarray(bins), weights, False)
-    if operator.index(bins) < 1:
-        raise ShapeError(f"a histogram needs at least one bin, but got {bins}")
-    dtype = _edge_dtype(form_of(x).dtype)
+    if isinstance(bins, str) or operator.index(bins) < 1:
+        raise ShapeError(f"a histogram needs edges, or a number of bins above 0, but got {bins!r}")
     if range is None:
         return _histogram(x, _edges_of_data(x, bins), weights, True)
+    dtype = _edge_dtype(x.dtype if isinstance(x, Array) else form_of(x).dtype)
+    return _histogram(x, _even_edges(dtype, int(bins), *map(_number, range)), weights, True)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _even_edges(dtype: DType, bins: int, *span: Any) -> np.ndarray:
     try:
-        edges = np.histogram_bin_edges(np.empty(0, dtype), bins, tuple(map(_number, range)))
+        return np.histogram_bin_edges(np.empty(0, dtype), bins, span)
     except ValueError as error:
-        raise ShapeError(f"a histogram cannot have {bins} bins over {range}: {error}") from None
-    return _histogram(x, edges, weights, True)
+        raise ShapeError(f"a histogram cannot have {bins} bins over {span}: {error}") from None
 
 
 def _number(x: Any) -> Any:
-    return np.asarray(x)[()] if isinstance(x, Array) else x
+    return np.asarray(x)[()] if isinstance(x, Array | np.ndarray) else x
 
 
 def _edge_dtype(dtype: DType) -> DType:
