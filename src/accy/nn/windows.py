@@ -109,7 +109,9 @@ def conv(
         patches, depth = _patches(x, windows, 0), math.prod(w.shape[1:])
         batch, places = x.shape[0], patches.shape[x.ndim :]
         columns = patches.reshape(batch, groups, depth, math.prod(places))
-        y = accy.einsum("god,bgdp->bgop", w.reshape(groups, w.shape[0] // groups, depth), columns)
+        rows = (groups, w.shape[0] // groups, depth)
+        # With a product for each image, both the columns and the result are plain row-major matrices.
+        y = accy.broadcast_to(w.reshape(rows), (batch, *rows)) @ columns
         return y.reshape(batch, w.shape[0], *places)
 
     y = composite(
