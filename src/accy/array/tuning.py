@@ -126,7 +126,7 @@ class _Tuner:
         before, observer = compile_program(program, device), _Observer(claims)
         with contextlib.suppress(_AllSeen):
             observer.run(simple, _downloaded(storages, program.parameters, device))
-        outcomes = [(found.choice, _raced(found, *rest, device)) for found, *rest in observer.cases]
+        outcomes = [(case[0].choice, _raced(*case, device)) for case in observer.cases]
         for choice, tuned in outcomes:
             _keep(choice, device, tuned.winner)
 
@@ -143,7 +143,7 @@ class _Tuner:
 
     def new_claims(self, program: Program, device: Device) -> dict[Node, Claim]:
         """A node for each entry of the table that has not been raced yet, and has something to race."""
-        claims = {}
+        claims: dict[Node, Claim] = {}
         for node in program.nodes:
             if (found := claim(node, device.target)) is None:
                 for inner in subprograms(node):

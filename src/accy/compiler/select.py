@@ -8,13 +8,14 @@ from accy.base.elementwise import identity
 from accy.base.extents import Extent
 from accy.compiler.simplify import simplify
 from accy.kernel.hardware import Target
-from accy.library import catalog
+from accy.library.claims import claim
+from accy.library.family import Descriptor
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node
 from accy.tensor.primitives import Axes
-from accy.tensor.program import Program, record
+from accy.tensor.program import Program
 
 # A block should reduce at least this many elements to be worth a second kernel that joins the parts.
 _BLOCK_ELEMENTS = 2**15
@@ -30,13 +31,16 @@ def select(program: Program, target: Target) -> Program:
 class _Selector(Rewriter):
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.within: list[Descriptor] = []
+        """A user's function may call the op that it is registered for, and then gets the next best kernel."""
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
-        if not catalog.claims(node, self.target):
+        found = claim(node, self.target, self.within)
+        if found is None:
             return super().evaluate(node, *operands)
-        types = [x.type for x in operands]
-        expansion = record(lambda *parameters: catalog.expand(node, parameters, self.target), types)
-        results = self.run(expansion, operands)
+        self.within.append(found.choice.descriptor)
+        results = self.run(found.expansion(self.target), operands)
+        self.within.pop()
         return results if isinstance(node.types, tuple) else results[0]
 
     def composite(self, node: Node, *operands: Node, definition: Program, **_: Any) -> list[Node]:

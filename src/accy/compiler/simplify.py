@@ -14,7 +14,7 @@ from accy.base import dtypes
 from accy.base.elementwise import ELEMENTWISE, identity
 from accy.base.extents import Shape
 from accy.kernel.hardware import Target
-from accy.library import catalog
+from accy.library.claims import claim
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
@@ -82,7 +82,7 @@ class _Simplifier(Rewriter):
         return self.known[key]
 
     def composite(self, node: Node, *operands: Node, definition: Program, **attributes: Any) -> Any:
-        if self.target is None or not catalog.claims(node, self.target):
+        if self.target is None or not claim(node, self.target):
             return self.run(definition, operands)
         key = (operands, node.types, *(item for item in attributes.items() if not isinstance(item[1], Rule)))
         if key not in self.known:

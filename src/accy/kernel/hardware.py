@@ -17,6 +17,8 @@ class Target:
     """Threads that can shuffle values among themselves; 0 if that size cannot be relied on."""
     features: frozenset[str] = frozenset()
     """The optional ops of `accy.kernel.ir.OPS` that are there, and "fma" if it is one instruction."""
+    processor: str = ""
+    """Its name, under which tuning results are kept."""
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize

@@ -85,9 +85,8 @@ def _expand(query: Sort, schedule: Merging, target: Target, x: Node) -> list[Nod
     return [build.convert(order, dtypes.int64)]
 
 
-FAMILY = Family(
-    "sort", Sort, {"argsort": _pose}, [Descriptor("merge_sort", 1, dtypes.ALL, _schedules, _expand)]
-)
+_MERGE = Descriptor("merge_sort", 1, dtypes.ALL, _schedules, _expand, example=Sort(dtypes.float32, 1, 2**22))
+FAMILY = Family("sort", Sort, {"argsort": _pose}, [_MERGE])
 
 
 def _run_length(length: Extent) -> int:

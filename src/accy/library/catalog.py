@@ -1,22 +1,94 @@
-"""The families, and the choice of a kernel for a query or for a node."""
+"""The families and the kernels that users have registered, and the choice among them for a query."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from accy.base.extents import Expr, Extent
 from accy.kernel.hardware import Target
-from accy.library import argsort, cumulative, matmul
-from accy.library.family import Descriptor, Family, Problem, Query
+from accy.library import (
+    activation,
+    argsort,
+    attention,
+    cumulative,
+    factor,
+    filter,
+    histogram,
+    image,
+    indexing,
+    layout,
+    matmul,
+    random,
+    reduction,
+    rows,
+    segmented,
+    sparse,
+    spatial,
+    stencil,
+    winners,
+)
+from accy.library.family import Descriptor, Family, Query
+from accy.library.matmul import special
 from accy.tensor import build
 from accy.tensor.node import Node, Type
 
 FAMILIES: tuple[Family, ...] = (
+    activation.FAMILY,
+    activation.FUSED,
+    attention.FAMILY,
+    special.MATRICES,
     matmul.FAMILY,
+    special.VECTOR,
+    special.OUTER,
+    layout.FAMILY,
+    reduction.FAMILY,
+    rows.FAMILY,
+    rows.CROSS_ENTROPY,
+    indexing.GATHER,
+    indexing.SCATTER,
+    indexing.SCATTER_ADD,
     cumulative.FAMILY,
     argsort.FAMILY,
+    filter.FAMILY,
+    histogram.FAMILY,
+    segmented.FAMILY,
+    random.FAMILY,
+    sparse.FAMILY,
+    factor.FAMILY,
+    spatial.FAMILY,
+    image.FAMILY,
+    stencil.FAMILY,
 )
+
+
+@dataclass(frozen=True)
+class Registration:
+    """A user's kernel, for the queries of a family that have some `fields`. If it fixes all, it is static."""
+
+    family: Family
+    fields: Mapping[str, Any]
+    descriptor: Descriptor
+    needs_lengths: bool = False
+    """Whether it is traced from Python, which may look at the lengths."""
+
+    def conditions(self, query: Query) -> list[Extent] | None:
+        """The symbolic extents that must all be 0 for it to serve `query`, or None if it never does."""
+        if type(query) is not self.family.query:
+            return None
+        pairs, found = [(getattr(query, name), wanted) for name, wanted in self.fields.items()], []
+        for value, wanted in pairs:
+            if isinstance(value, tuple) and isinstance(wanted, tuple) and len(value) == len(wanted):
+                pairs += zip(value, wanted, strict=True)
+            elif isinstance(value, Expr) and isinstance(wanted, int):
+                found.append(value - wanted)
+            elif value is not wanted and (value is None or wanted is None or value != wanted):
+                return None
+        return found
+
+
+registered: list[Registration] = []
+"""In order of preference."""
 
 
 @dataclass(frozen=True)
@@ -27,55 +99,30 @@ class Choice:
     descriptor: Descriptor
     schedule: Any
 
+    def candidates(self, target: Target) -> list["Choice"]:
+        """The same with each distinct schedule, the default first."""
+        schedules = {repr(s): s for s in self.descriptor.schedules(self.query, target)}
+        return [dataclasses.replace(self, schedule=schedule) for schedule in schedules.values()]
+
     def expand(self, target: Target, operands: Sequence[Node]) -> list[Node]:
-        operands = _reshaped(operands, self.query.operands)
+        operands = reshaped(operands, self.query.operands)
         return list(self.descriptor.expand(self.query, self.schedule, target, *operands))
 
 
-def choose(query: Query, target: Target) -> Choice | None:
-    if any(0 in x.shape for x in (*query.operands, *query.results)):
-        return None
-    descriptors = (d for family in FAMILIES if family.query is type(query) for d in family.descriptors)
-    for descriptor in descriptors:
-        if query.dtype in descriptor.dtypes and ("gpu" if target.gpu else "cpu") in descriptor.devices:
-            for schedule in descriptor.schedules(query, target):
-                return Choice(query, descriptor, schedule)
-    return None
-
-
-def name_of(node: Node) -> str:
-    return node.params["name"] if node.op == "composite" else node.op
-
-
-@functools.cache
-def _posers() -> dict[str, list[Callable[..., Problem | None]]]:
-    """The ways to pose each op, for the families that have kernels."""
-    posers: dict[str, list[Callable[..., Problem | None]]] = {}
-    for family in FAMILIES:
-        for name, pose in family.ops.items() if family.descriptors else ():
-            posers.setdefault(name, []).append(pose)
-    return posers
-
-
-def _answers(node: Node, operands: Sequence[Node], target: Target) -> Iterator[tuple[Problem, Choice]]:
-    for pose in _posers().get(name_of(node), ()):
-        if "batched" not in node.params or "batched" in inspect.signature(pose).parameters:
-            problem = pose(node, *operands, **node.params)
-            if problem and (choice := choose(problem.query, target)):
-                yield problem, choice
-
-
-def claims(node: Node, target: Target) -> bool:
-    """Whether a kernel of the catalog stands in for `node`."""
-    return name_of(node) in _posers() and any(_answers(node, node.operands, target))
-
-
-def expand(node: Node, operands: Sequence[Node], target: Target) -> list[Node]:
-    """What stands in for a claimed node, on other operands of the same types."""
-    problem, choice = next(_answers(node, operands, target))
-    results = problem.finish(*choice.expand(target, problem.operands))
-    return _reshaped(results, node.types if isinstance(node.types, tuple) else [node.types])
-
-
-def _reshaped(nodes: Sequence[Node], types: Sequence[Type]) -> list[Node]:
+def reshaped(nodes: Sequence[Node], types: Sequence[Type]) -> list[Node]:
     return [build.reshape(x, type_.shape) for x, type_ in zip(nodes, types, strict=True)]
+
+
+def choices(query: Query, descriptors: Collection[Descriptor], target: Target) -> Iterator[Choice]:
+    """Those of `descriptors` that answer `query`, each with its tuned schedule or else its default."""
+    if any(0 in x.shape for x in (*query.operands, *query.results)):
+        return
+    for descriptor in descriptors:
+        if query.dtype not in descriptor.dtypes or ("gpu" if target.gpu else "cpu") not in descriptor.devices:
+            continue
+        schedules = iter(descriptor.schedules(query, target))
+        for default in schedules:
+            name = winners.find(descriptor, query, target)
+            tuned = (schedule for schedule in schedules if repr(schedule) == name) if name else iter(())
+            yield Choice(query, descriptor, next(tuned, default))
+            break

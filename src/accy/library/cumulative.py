@@ -110,9 +110,9 @@ def _expand(query: Scan, lines: Lines, target: Target, x: Node) -> list[Node]:
     return build.results(p.custom_call(*operands, instance=instance))
 
 
-FAMILY = Family(
-    "scan", Scan, {"cumulative": _pose}, [Descriptor("chunked_scan", 1, dtypes.ALL, _schedules, _expand)]
-)
+_EXAMPLE = Scan("add", dtypes.float32, 1, 2**22, 1)
+_CHUNKED = Descriptor("chunked_scan", 1, dtypes.ALL, _schedules, _expand, example=_EXAMPLE)
+FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_CHUNKED])
 
 
 def _span(query: Scan, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:

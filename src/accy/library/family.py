@@ -30,6 +30,9 @@ class Query:
 
     dtype: DType
 
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
     @property
     def operands(self) -> tuple[Type, ...]:
         raise NotImplementedError
@@ -72,6 +75,8 @@ class Descriptor:
     """Called as `expand(query, schedule, target, *operands)`. It builds the results from `custom_call` nodes,
     and from ordinary ones where the fuser would do better."""
     devices: Collection[str] = ANYWHERE
+    example: Query | None = None
+    """A typical query, for which `accy catalog` lists the schedules."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,10 @@ class Instance:
 
     def __str__(self) -> str:
         return f"{self.target}{self.schedule}"
+
+
+def result_types(node: Node) -> tuple[Type, ...]:
+    return node.types if isinstance(node.types, tuple) else (node.types,)
 
 
 def strides(source: Source) -> tuple[Extent | None, ...]:

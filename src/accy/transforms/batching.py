@@ -235,10 +235,11 @@ class Batcher(Lifting):
         return self.unpack(control.while_loop(lambda state: _any(state[0]), step, init)[1:], carried)
 
     def composite(self, node: Node, *operands: Lanes, definition: Program, **attributes: Any) -> Any:
-        """Stays one op. Its attribute `batched` has flags for each first axis that its operands gained."""
+        """Stays one op. `batched` and `batched_results` have flags for each first axis that was gained."""
         flags, results, size = self.lifted(operands), self.lifted_results(node, operands), self.size
         smooth = pick(flags, floats(node.operands))
         changes: dict[str, Any] = {"batched": (tuple(flags), *attributes.get("batched", ()))}
+        changes["batched_results"] = (tuple(results), *attributes.get("batched_results", ()))
         if "jvp" in attributes:
             changes["jvp"] = Rule(lambda: [batch(attributes["jvp"].programs[0], size, [*flags, *smooth])])
         if "vjp" in attributes:

@@ -20,7 +20,7 @@ from accy.transforms.derivatives import DERIVATIVES
 from accy.transforms.flags import Flags, floats, pick, present, spread
 from accy.transforms.lifting import Lifting
 from accy.transforms.partial import separate
-from accy.transforms.rules import has_rule
+from accy.transforms.rules import has_rule, keeps_whole
 from accy.transforms.transpose import or_zeros, transpose
 
 
@@ -60,9 +60,12 @@ class Forward(Lifting):
         if node.op == "projection":
             return super().evaluate(node, *operands)
         if isinstance(node.types, tuple):
-            if any(self.lifted_results(node, operands)):
-                return super().evaluate(node, *operands)
-            return [Dual(y) for y in rebuild(node, *primals(operands))]
+            if not any(self.lifted_results(node, operands)):
+                return [Dual(y) for y in rebuild(node, *primals(operands))]
+            results = super().evaluate(node, *operands)
+            if node.op == "composite" and any(test(node) for test in keeps_whole):
+                return list(map(Dual, rebuild(node, *primals(operands)), (y.tangent for y in results)))
+            return results
         y = rebuild(node, *primals(operands))
         moves = y.dtype in dtypes.FLOATS and any(self.lifted(operands))
         return Dual(y, super().evaluate(y, *operands) if moves else None)

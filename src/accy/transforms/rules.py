@@ -19,6 +19,9 @@ from accy.tensor import primitives as p
 from accy.tensor.node import Node
 from accy.tensor.program import Program, record
 
+keeps_whole: list[Callable[[Node], object]] = []
+"""Tests for the composites whose results must still come from the op itself once it is differentiated."""
+
 
 class Rule:
     """Programs that are recorded when first needed, since a rule usually calls the op that it is for."""

@@ -1,6 +1,7 @@
 """What the host's processor can do, and how many of its cores this process may use."""
 
 import contextlib
+import functools
 import math
 import os
 from pathlib import Path
@@ -20,12 +21,13 @@ def host_machine() -> Machine:
 
 def target_of(machine: Machine, cores: int) -> Target:
     has = {feature[1:] for feature in machine.features.split(",") if feature.startswith("+")}
+    target = functools.partial(Target, False, cores, processor=machine.processor)
     if not machine.triple.startswith("x86_64"):
-        return Target(False, cores, 16, 2**20, vector_registers=32, features=frozenset({"fma"}))
+        return target(16, 2**20, vector_registers=32, features=frozenset({"fma"}))
     features = frozenset(has & {"fma", "f16c"})
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
-        return Target(False, cores, 64, 2**20, vector_registers=32, features=features | {"scale"})
-    return Target(False, cores, 32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
+        return target(64, 2**20, vector_registers=32, features=features | {"scale"})
+    return target(32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
 
 
 def usable_cores() -> int:

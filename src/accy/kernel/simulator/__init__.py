@@ -18,7 +18,13 @@ from accy.kernel.simulator.memory import Cells
 from accy.kernel.verify import verify
 
 GPU = Target(
-    gpu=True, cores=4, vector_bytes=16, shared_bytes=163 * 1024, subgroup=32, features=frozenset({"fma"})
+    gpu=True,
+    cores=4,
+    vector_bytes=16,
+    shared_bytes=163 * 1024,
+    subgroup=32,
+    features=frozenset({"fma"}),
+    processor="simulator",
 )
 """A small GPU with the limits and features of compute capability 8.0."""
 

@@ -112,7 +112,8 @@ def _tiled(
 
 def _descriptor(name: str, version: int, algorithm: Any, device: str) -> Descriptor:
     schedules, expand = functools.partial(_schedules, algorithm), functools.partial(_tiled, algorithm)
-    return Descriptor(name, version, dtypes.NUMBERS, schedules, expand, [device])
+    example = BatchedProduct(dtypes.bfloat16, dtypes.bfloat16, 1, 2048, 2048, 2048)
+    return Descriptor(name, version, dtypes.NUMBERS, schedules, expand, [device], example)
 
 
 FAMILY = Family(

@@ -66,7 +66,7 @@ WARP = {  # By the size of an element.
     ),
 }
 WARPGROUP = (
-    Candidate(WarpgroupTiling(128, 256, 64, 4), 3140, 2200),
+    Candidate(WarpgroupTiling(128, 256, 64, 4), 3140, 3600),
     Candidate(WarpgroupTiling(128, 192, 64, 5), 3010, 1600),
     Candidate(WarpgroupTiling(128, 128, 64, 6), 2870, 1000),
     Candidate(WarpgroupTiling(64, 128, 64, 8, teams=2), 2300, 470),

@@ -1,0 +1,112 @@
+"""Finds the kernel of the catalog, if any, that stands in for a node."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from accy.base.extents import Extent
+from accy.kernel.hardware import Target
+from accy.library import catalog
+from accy.library.catalog import Choice, Registration
+from accy.library.family import Descriptor, Family, Problem, result_types
+from accy.tensor.node import Node, Type
+from accy.tensor.program import Program, record, subprograms
+from accy.transforms.batching import batch
+
+
+@dataclass(frozen=True)
+class Claim:
+    node: Node
+    pose: Callable[..., Problem | None]
+    choice: Choice
+    by_example: bool
+    """Whether the kernel does the op as it was before `vmap`, and so has to be mapped too."""
+
+    def expansion(self, target: Target) -> Program:
+        """What stands in for the node."""
+        if not self.by_example:
+            return self._expanded(self.node, target)
+        node, *levels = _examples(self.node)
+        program = self._expanded(node, target)
+        for mapped in levels:
+            flags = mapped.params["batched"][0]
+            size = mapped.operands[flags.index(True)].shape[0]
+            program = batch(program, size, flags, mapped.params["batched_results"][0])
+        return program
+
+    def _expanded(self, node: Node, target: Target) -> Program:
+        def expand(*operands: Node) -> list[Node]:
+            problem = self.pose(node, *operands, **node.params)
+            assert problem is not None
+            results = problem.finish(*self.choice.expand(target, problem.operands))
+            return catalog.reshaped(results, result_types(node))
+
+        return record(expand, [x.type for x in node.operands])
+
+
+def claim(node: Node, target: Target, without: Collection[Descriptor] = ()) -> Claim | None:
+    """A registered kernel comes before those of the families."""
+    for entry, problem in _posed_for_users(node):
+        if entry.descriptor not in without and entry.conditions(problem.query) == []:
+            for choice in catalog.choices(problem.query, [entry.descriptor], target):
+                return Claim(node, entry.family.ops[_name(node)], choice, by_example=True)
+    for family in _families_with_kernels().get(_name(node), ()):
+        pose = family.ops[_name(node)]
+        if "batched" in node.params and "batched" not in inspect.signature(pose).parameters:
+            continue
+        if posed := pose(node, *node.operands, **node.params):
+            for choice in catalog.choices(posed.query, family.descriptors, target):
+                return Claim(node, pose, choice, by_example=False)
+    return None
+
+
+def may_be_registered(node: Node) -> bool:
+    """Whether a user's kernel serves `node`, on some device and for some values of its symbols."""
+    return any(entry.conditions(problem.query) is not None for entry, problem in _posed_for_users(node))
+
+
+def static_conditions(program: Program) -> Iterator[list[Extent]]:
+    """Lists of extents. If all in one list are 0, a user's kernel applies, but only to fixed lengths."""
+    for node in program.nodes if catalog.registered else ():
+        for entry, problem in _posed_for_users(node):
+            conditions = entry.conditions(problem.query)
+            if conditions or (conditions is not None and entry.needs_lengths):
+                yield conditions
+        for inner in subprograms(node):
+            yield from static_conditions(inner)
+
+
+def _name(node: Node) -> str:
+    return node.params["name"] if node.op == "composite" else node.op
+
+
+@functools.cache
+def _families_with_kernels() -> dict[str, list[Family]]:
+    families: dict[str, list[Family]] = {}
+    for family in catalog.FAMILIES:
+        for name in family.ops if family.descriptors else ():
+            families.setdefault(name, []).append(family)
+    return families
+
+
+def _posed_for_users(node: Node) -> Iterator[tuple[Registration, Problem]]:
+    for entry in catalog.registered:
+        if pose := entry.family.ops.get(_name(node)):
+            example = _examples(node)[0]
+            if problem := pose(example, *example.operands, **example.params):
+                yield entry, problem
+
+
+def _examples(node: Node) -> list[Node]:
+    """The types and attributes that `node` had before any `vmap`, and then after each."""
+    if not node.params.get("batched"):
+        return [node]
+
+    def one(types: Sequence[Type], flags: Sequence[bool]) -> tuple[Type, ...]:
+        return tuple(Type(x.dtype, x.shape[flag:]) for x, flag in zip(types, flags, strict=True))
+
+    (operands, *inner), (results, *inner_results) = node.params["batched"], node.params["batched_results"]
+    parameters = tuple(Node("parameter", (), {}, x) for x in one([x.type for x in node.operands], operands))
+    params = {**node.params, "batched": tuple(inner), "batched_results": tuple(inner_results)}
+    return [*_examples(Node(node.op, parameters, params, one(result_types(node), results))), node]
