@@ -9,8 +9,8 @@ import pytest
 
 from accy import kernel as k
 from accy.backends import get_device
-from accy.backends.host import view
 from accy.backends.cuda.architecture import describe
+from accy.backends.host import view
 from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, While
 from accy.base import dtypes, extents
 from accy.base.errors import CheckError, DeviceError

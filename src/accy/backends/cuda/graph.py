@@ -64,7 +64,8 @@ class _Builder:
         self.waiting: list[tuple[Function, int, list[int | Entry], list[Access]]] = []
         self.last: list[Any] = []
         """The nodes that nothing depends on yet."""
-        self.conditionals: set[int] = set()
+        # Beside conditional nodes, programmatic edges make compute-sanitizer fail on valid accesses.
+        self.overlaps = all(isinstance(step, Launch) for step in layout.plan.steps)
 
     def inside(self, graph: Any) -> _Builder:
         return _Builder(self.device, self.layout, self.table, self.kept, graph)
@@ -142,7 +143,7 @@ class _Builder:
         node = filled(cuda.CUgraphNodeParams(), type=cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL)
         filled(node.kernel, func=function.handle, kernelParams=parameters.address)
         with_geometry(node.kernel, function, blocks)
-        early = function.starts_early and self.conditionals.isdisjoint(map(int, after))
+        early = function.starts_early and self.overlaps
         edges = [_programmatic_edge()] * len(after) if early and after else None
         return checked(cuda.cuGraphAddNode(self.graph, after, edges, len(after), node))
 
@@ -154,7 +155,6 @@ class _Builder:
         filled(node.conditional, handle=handle, size=bodies, ctx=self.device.context.handle)
         node.conditional.type = getattr(cuda.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
         self.last = [checked(cuda.cuGraphAddNode(self.graph, self.last, None, len(self.last), node))]
-        self.conditionals.add(int(self.last[0]))
         return [self.inside(graph) for graph in node.conditional.phGraph_out]
 
 
