@@ -10,6 +10,7 @@ import numpy as np
 from accy.array import context
 from accy.array.context import DeviceName, as_dtype
 from accy.array.core import Array
+from accy.array.promotion import result_type
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.errors import DTypeError
@@ -64,15 +65,8 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether `to` is of the same kind as `from_`, and holds all of its values."""
-    source, target = (
-        as_dtype(getattr(from_, "dtype", from_) if isinstance(from_, Array) else from_),
-        as_dtype(to),
-    )
-    same_kind = any(
-        source in kind and target in kind for kind in ({dtypes.bool_}, dtypes.INTEGERS, dtypes.FLOATS)
-    )
-    return same_kind and dtypes.promote(source, target) == target
+    """Whether `from_`, a dtype or an array, is promoted to `to` when the two meet."""
+    return result_type(from_, to) == as_dtype(to)
 
 
 class NamespaceInfo:
