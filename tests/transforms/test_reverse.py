@@ -3,6 +3,9 @@
 import numpy as np
 
 import accy
+from accy.array import tracing
+from accy.backends import get_device
+from accy.compiler.pipeline import plan_program
 
 
 class Ops(accy.Interpreter):
@@ -48,6 +51,24 @@ def test_gathers_in_a_loop_add_into_one_table():
 def test_adjacent_slices_become_one_concatenation():
     ops = Ops(accy.grad(lambda x: accy.sum(x[:, :2] * x[:, 2:4] * x[:, 4:])), f32(3, 6))
     assert (len(ops.named("concatenate")), ops.named("pad")) == (1, [])
+
+
+def test_checkpoint_lowers_peak_memory():
+    def block(x, w):
+        for _ in range(6):
+            x = accy.tanh(x @ w)
+        return x
+
+    def arena_bytes(block):
+        def loss(w, x):
+            for _ in range(6):
+                x = block(x, w)
+            return accy.sum(x)
+
+        program = tracing.trace(accy.grad(loss), f32(64, 64), f32(4096, 64)).program
+        return plan_program(program, get_device("cpu").target).arena_bytes
+
+    assert arena_bytes(accy.checkpoint(block)) < arena_bytes(block) / 2
 
 
 def test_an_unused_carry_gets_no_derivative():

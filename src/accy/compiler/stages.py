@@ -24,8 +24,8 @@ from accy.tensor import primitives as p
 from accy.tensor.node import Node
 from accy.tensor.program import Program
 
-CONTROL = frozenset({"scan", "while_loop", "cond", "print"})
-"""The ops that are steps of a plan, not kernels. They take and give whole buffers."""
+CONTROL = frozenset({"scan", "while_loop", "cond", "print", "run_kernel"})
+"""The ops that are steps of a plan as they stand. They take and give whole buffers."""
 
 # These bound a stage's code, and the depth to which lowering it recurses.
 _DEEPEST = 40
@@ -152,6 +152,8 @@ class _Finder:
 
     def visit(self, node: Node) -> None:
         demands = self.demands.pop(node, {})
+        if not demands and node not in self.stored and not isinstance(node.types, tuple):
+            return  # Only an `after` mentions it.
         if not is_given(node) and not (
             _is_always_stage(node) or node in self.stored or self.pays_to_store(node, demands)
         ):

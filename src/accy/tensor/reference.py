@@ -167,6 +167,11 @@ class Reference(Interpreter):
     def composite(self, node: Node, *operands: ndarray, definition: Program, **_: Any) -> list[ndarray]:
         return self.run(definition, operands)
 
+    def custom_call(
+        self, node: Node, *operands: ndarray, instance: Any, shapes: Sequence[Shape], lengths: Shape, batches: Any
+    ) -> list[ndarray]:
+        return instance.evaluate(operands, list(map(self.known, shapes)), self.known(lengths), batches)
+
     def scan(
         self,
         node: Node,

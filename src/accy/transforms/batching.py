@@ -19,7 +19,7 @@ from accy.transforms.flags import Flags, drop, floats, merge, pick
 from accy.transforms.lifting import Lifting
 from accy.transforms.rules import Rule, stop_gradient
 
-_CAN_FAIL = frozenset({"check", "while_loop"})
+_CAN_FAIL = frozenset({"check", "custom_call", "while_loop"})
 """Ops that may raise, or never end, in a lane that should not have run them."""
 
 _SHARE_OPERANDS = frozenset({"dot_general", "gather", "scan"})
@@ -96,6 +96,16 @@ class Batcher(Lifting):
         return [Lanes(y, True) for y in control.scan(step, [], pick(nodes, flags), self.size)[1]]
 
     select = convert = bitcast = check = _alike
+
+    def custom_call(self, node: Node, *operands: Lanes, shapes: Sequence[Shape], batches: Any, **_: Any) -> Any:
+        """A user's kernel gets a larger grid."""
+        results = rebuild(
+            node,
+            *(x.node for x in operands),
+            shapes=tuple((self.size, *shape) for shape in shapes),
+            batches=((self.size, tuple(self.lifted(operands))), *batches),
+        )
+        return [Lanes(y, True) for y in results]
 
     def after(self, node: Node, x: Lanes, *others: Lanes) -> Node:
         return self.full(Lanes(p.after(x.node, *(other.node for other in others)), x.batched))
