@@ -98,6 +98,6 @@ def test_steering_kernels_call_the_driver():
 
 def test_too_much_shared_memory_is_refused():
     with k.Builder("greedy", A100.target) as builder:
-        k.shared(10**5, dtypes.float32)
+        k.shared(10**5, dtypes.float32)[0] = 1.0
     with pytest.raises(KernelError, match="400000 bytes of shared memory"):
         emit(builder.kernel(), A100)
