@@ -52,19 +52,19 @@ class Context:
 
 _DTYPES = {dtype: dtype for dtype in dtypes.ALL}
 _shared = functools.cache(Context)
-_current = ContextVar("context", default=_shared(None, dtypes.float32, False, None, None))  # noqa: B039
-current = _current.get
+CURRENT = ContextVar("context", default=_shared(None, dtypes.float32, False, None, None))  # noqa: B039
+current = CURRENT.get
 
 
 @contextmanager
 def changed(**changes: Any) -> Iterator[None]:
     """Replaces some fields of the current Context for the length of a `with` block."""
     *settings, trace = (changes.get(name, getattr(current(), name)) for name in Context.__slots__)
-    token = _current.set((Context if trace else _shared)(*settings, trace))  # type: ignore[call-arg]
+    token = CURRENT.set((Context if trace else _shared)(*settings, trace))  # type: ignore[call-arg]
     try:
         yield
     finally:
-        _current.reset(token)
+        CURRENT.reset(token)
 
 
 def is_tracing() -> bool:

@@ -68,7 +68,6 @@ def operand_leaf(x: Any) -> tuple[Any, Signature]:
     return values, Form.of(values.dtype, values.shape, place="host")
 
 
-_storage_of = operator.attrgetter("_data")
 _scalars: dict[tuple[Any, ...], Storage] = {}
 
 
@@ -266,6 +265,9 @@ class Cache:
         self.variants: dict[Key, list[Variant]] = {}
         self.generalise, self.per_line = generalise, per_line
         self.compiles = self.runs = 0
+        self._recipes: dict[Key, Any] = {}
+        self._tried: set[Key] = set()
+        self._shortcut: Callable[[tuple[Any, ...]], Any] = lambda args: None
         _caches.add(self)
 
     def entry(self, function: Callable[..., Any], general: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -278,22 +280,42 @@ class Cache:
         @functools.wraps(function, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             self.runs += 1
+            if kwargs:
+                return general(args, kwargs)
+            if (result := self._shortcut(args)) is not None:
+                return result
             key: list[Any] = [current()]
             for x in args:
                 if type(x) is not Array:
                     return general(args, kwargs)
                 key.append(x._form)
-            found = None if kwargs else calls.get(tuple(key))
-            if found is None:
+            if (found := calls.get(known := tuple(key))) is None:
                 return general(args, kwargs)
-            if found.single is None:
-                return found.run(args)
-            return Array(found.single, found.executable([*map(_storage_of, args)], found.symbols)[0])
+            if known not in self._tried:
+                self._add_shortcut(known, found)
+            return found.run(args)
 
         return call
 
+    def _add_shortcut(self, key: tuple[Any, ...], call: Call) -> None:
+        self._tried.add(key)
+        variant, prepare = call.variant, getattr(call.executable, "native", None)
+        if call.donated or not prepare or not (native := prepare(call.symbols)):
+            return
+        from accy.array import shortcut
+
+        finish = operator.itemgetter(0) if call.single else variant.structure.unflatten
+        if recipe := shortcut.recipe(native, len(key) - 1, variant.closure, call.forms, finish):
+            if not self._recipes:
+                self._shortcut = shortcut.runner(self._recipes)
+            self._recipes[key] = recipe
+
+    def forget_calls(self) -> None:
+        for known in (self.calls, self._recipes, self._tried):
+            known.clear()
+
     def clear(self) -> None:
-        self.calls.clear()
+        self.forget_calls()
         self.variants.clear()
         self.compiles = self.runs = 0
 
@@ -335,7 +357,7 @@ class Cache:
             call = variants[-1].specialise([*values.values()], signatures)
         assert call is not None
         if len(self.calls) >= CAPACITY:
-            self.calls.clear()
+            self.forget_calls()
         self.calls[(key, line) if line and call.variant.location else key] = call
         return call
 
@@ -346,7 +368,7 @@ _caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 def forget_compiled() -> None:
     """Drops the code of every function, for when the compiler would now choose other kernels."""
     for cache in list(_caches):
-        cache.calls.clear()
+        cache.forget_calls()
         cache.variants.clear()
     tracing.executables.clear()
 

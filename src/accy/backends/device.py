@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,23 @@ Executable: TypeAlias = Callable[[Sequence[Storage], Sequence[int]], list[Storag
 
 A result may be one of the arguments' Storages, and two results may be the same Storage.
 """
+
+
+class NativeCall(NamedTuple):
+    """How native code can run an Executable at known lengths. One that allows it has `native(lengths)`.
+
+    `int64 function(int64 *words)` takes the `fixed` words, then the addresses of the arguments and of a
+    Storage from each allocator. It gives 0, or a status for `fail` to raise.
+    """
+
+    function: int
+    fixed: tuple[int, ...]
+    allocators: tuple[Callable[[], Storage], ...]
+    results: tuple[int, ...]
+    """Positions among those Storages."""
+    fail: Callable[[int], None]
+    owner: object
+    """Whatever keeps the addresses valid."""
 
 
 class Device(Protocol):

@@ -87,6 +87,11 @@ class Plan:
     results: tuple[Slot, ...]
     """Each is an argument or an output."""
 
+    def entry(self, slot: Slot) -> int:
+        """The number of a buffer that each call gives anew: the arguments come first, then the outputs."""
+        assert isinstance(slot.at, int)
+        return slot.at + (self.arguments if slot.kind == "output" else 0)
+
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
     """Every step, nested ones included."""

@@ -3,8 +3,9 @@
 import ctypes
 import functools
 import itertools
+import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,17 @@ from accy.backends import host
 from accy.backends.cpu import library, processor
 from accy.backends.cpu.driver import Driver
 from accy.backends.cpu.emitter import CpuEmitter
-from accy.backends.cpu.memory import PooledStorage, Shelf, shelf_for
+from accy.backends.cpu.memory import PooledStorage, shelf_for
 from accy.backends.cpu.pool import Pool
-from accy.backends.device import Executable, Storage
+from accy.backends.device import Executable, NativeCall, Storage
 from accy.backends.llvm.machine import Machine
 from accy.backends.plan import HostCall, Plan, Slot
 from accy.base import extents
+from accy.base.extents import Extent
 from accy.kernel.ir import Kernel
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # A CFUNCTYPE call releases the GIL.
+_address_of = operator.attrgetter("address")
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -63,47 +66,35 @@ class CpuDevice(host.HostMemory):
                     addresses.append(owned[-1].address)
         statics = np.array([self.pool.address, self.pool.launch, scratch_bytes, *addresses], np.int64)
         work_bytes = plan.arena_bytes + scratch_bytes * self.target.cores
-        run = _caller(plan, _Run(entry["run"]), statics.ctypes.data, work_bytes)
-        run.owned = owned, statics  # type: ignore[attr-defined]
-        return run
+        return CpuExecutable(plan, entry["run"], statics, work_bytes, owned)
 
 
-def _caller(
-    plan: Plan, native: Callable[[bytes], int], statics: int, work_bytes: extents.Extent
-) -> Executable:
-    """The Python side of a call. It is written out for the plan, as a loop would cost more than a kernel."""
-    measure = extents.evaluator([work_bytes, *plan.output_bytes], plan.symbols)
+class CpuExecutable:
+    def __init__(
+        self, plan: Plan, function: int, statics: np.ndarray, work_bytes: Extent, owned: object
+    ) -> None:
+        self._function, self._run, self._statics, self._owned = function, _Run(function), statics, owned
+        self._errors, self._results = plan.errors, tuple(map(plan.entry, plan.results))
+        fresh = [*plan.output_bytes, work_bytes] if work_bytes != 0 else plan.output_bytes
+        measure = extents.evaluator(fresh, plan.symbols)
+        self._shelves = functools.lru_cache(256)(lambda *lengths: [*map(shelf_for, measure(*lengths))])
+        # With no arena its word is read but never used, so that one is only padding.
+        words = struct.Struct(f"{1 + len(plan.symbols) + plan.arguments + len(fresh)}q8x")
+        self._pack = functools.partial(words.pack, statics.ctypes.data)
 
-    @functools.lru_cache(maxsize=256)
-    def shelves(*lengths: int) -> list[Shelf]:
-        return [shelf_for(nbytes) for nbytes in measure(*lengths)]
+    def __call__(self, arguments: Sequence[Storage], lengths: Sequence[int]) -> list[Storage]:
+        storages = [*arguments, *map(PooledStorage, self._shelves(*lengths))]
+        if status := self._run(self._pack(*lengths, *map(_address_of, storages))):
+            self._fail(status)
+        return [storages[number] for number in self._results]
 
-    arguments = [f"argument{n}" for n in range(plan.arguments)]
-    outputs = [f"output{n}" for n in range(len(plan.output_bytes))]
-    fresh = ["work" if work_bytes != 0 else "", *outputs]
-    words = [
-        "work.address" if fresh[0] else "0",
-        "*lengths",
-        *(f"{name}.address" for name in arguments + outputs),
-    ]
-    lines = [
-        "def run(arguments, lengths):",
-        f"[{', '.join(arguments)}] = arguments",
-        f"found = {'shelves(*lengths)' if plan.symbols else 'fixed'}",
-        *(f"{name} = Storage(found[{n}])" for n, name in enumerate(fresh) if name),
-        f"if status := native(pack({statics}, {', '.join(words)})): raise errors[status - 1]()",
-        f"return [{', '.join(f'{slot.kind}{slot.at}' for slot in plan.results)}]",
-    ]
-    names: dict[str, Any] = {
-        "Storage": PooledStorage,
-        "errors": plan.errors,
-        "fixed": None if plan.symbols else shelves(),
-        "native": native,
-        "pack": struct.Struct(f"{2 + len(plan.symbols) + len(arguments + outputs)}q").pack,
-        "shelves": shelves,
-    }
-    exec("\n    ".join(lines), names)
-    return names.pop("run")
+    def native(self, lengths: Sequence[int]) -> NativeCall:
+        allocators = tuple(functools.partial(PooledStorage, shelf) for shelf in self._shelves(*lengths))
+        fixed = (self._statics.ctypes.data, *lengths)
+        return NativeCall(self._function, fixed, allocators, self._results, self._fail, self)
+
+    def _fail(self, status: int) -> None:
+        raise self._errors[status - 1]()
 
 
 def _call_host(call: HostCall, words: Sequence[int]) -> None:

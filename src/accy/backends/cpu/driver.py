@@ -2,8 +2,8 @@
 
     int64 run(int64 *call)
 
-`call` holds the address of the table of statics, the arena, then the symbols' values, the arguments and the
-outputs. The statics are the pool, its launch function, the scratch bytes for each thread, and whatever
+`call` holds the address of the table of statics, the symbols' values, the arguments, the outputs and the
+arena. The statics are the pool, its launch function, the scratch bytes for each thread, and whatever
 `Driver.statics` lists; so the code holds no address, and can be cached. The scratch follows the arena.
 The result is 0, or one more than the number of the first flag that was set.
 """
@@ -25,8 +25,9 @@ class Driver:
         self.code = code = Code()
         self.indices = Indices(code, narrow_scalars=False)
         self.call = Value(POINTER, "%call")
-        self.table, self.arena = self.word(self.call, 0), self.word(self.call, 1)
-        for position, symbol in enumerate(plan.symbols, 2):
+        self.table = self.word(self.call, 0)
+        self.arena = self.word(self.call, 1 + len(plan.symbols) + plan.arguments + len(plan.output_bytes))
+        for position, symbol in enumerate(plan.symbols, 1):
             self.indices.bind(symbol, code.load(I64, code.offset(self.call, "i64", position)))
         self.scratch = code.offset(self.arena, "i8", self.indices.value(plan.arena_bytes))
         self.flags = code.variable(f"[{len(plan.errors)} x i32]")
@@ -54,8 +55,7 @@ class Driver:
             return self.code.offset(self.flags, "i32", slot.at)
         if slot.kind == "constant":
             return self.static(slot)
-        skipped = 2 + len(self.plan.symbols) + (self.plan.arguments if slot.kind == "output" else 0)
-        return self.word(self.call, skipped + slot.at)
+        return self.word(self.call, 1 + len(self.plan.symbols) + self.plan.entry(slot))
 
     def status(self) -> Value:
         code, status = self.code, constant(I64, 0)

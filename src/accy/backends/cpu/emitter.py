@@ -10,9 +10,10 @@ from accy.backends.cpu.x86 import X86Arithmetic
 from accy.backends.llvm.code import I64, POINTER, Value
 from accy.backends.llvm.emitter import Emitter
 from accy.backends.plan import ALIGNMENT
-from accy.base import extents
+from accy.base import dtypes, extents
+from accy.kernel.emulation import emulate
 from accy.kernel.hardware import Target
-from accy.kernel.ir import Kernel
+from accy.kernel.ir import Address, Kernel, Op, dtype_of
 from accy.kernel.serialize import serialize
 from accy.kernel.vectorize import vectorize
 
@@ -23,9 +24,19 @@ class CpuEmitter(Emitter):
         if triple.startswith("x86_64"):
             self.arithmetic = X86Arithmetic(self.code, target.features)
 
+    def op_atomic(self, op: Op) -> Value:
+        """One thread runs a whole block, so nothing contends for its shared memory."""
+        (address, x), dtype = op.operands, dtype_of(op.operands[1])
+        if not isinstance(address, Address) or address.memory.space != "shared" or dtype in dtypes.HALVES | {dtypes.bool_}:
+            return super().op_atomic(op)
+        pointer, value = self.pointer(address), self.value(x)
+        old = self.code.load(value.type, pointer)
+        self.code.store(self.arithmetic.apply(op.attributes["combine"], dtype, old, value), pointer)
+        return old
+
     def module(self, kernel: Kernel) -> tuple[str, int]:
         """The LLVM text, and the bytes of scratch that it needs."""
-        symbols, kernel = kernel.symbols, serialize(kernel, self.target.lanes(4))
+        symbols, kernel = kernel.symbols, serialize(emulate(kernel, self.target), self.target.lanes(4))
         code, arguments, scratch_bytes = self.code, Value(POINTER, "%arguments"), 0
         for position, memory in enumerate(kernel.buffers):
             self.memories[memory] = code.load(POINTER, code.offset(arguments, "i64", position))

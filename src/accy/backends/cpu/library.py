@@ -1,5 +1,6 @@
 """Loads LLVM modules into this process as native code."""
 
+import ctypes
 import functools
 import itertools
 import weakref
@@ -32,3 +33,8 @@ def load(machine: Machine, text: str, *names: str, optimize: bool = True) -> llv
             builder.export_symbol(name)
         library = _loaded[machine, text] = builder.link(_linker(), f"accy{next(_numbers)}")
     return library
+
+
+def keep_forever(item: object) -> None:
+    """For what native code may still use while the interpreter shuts down."""
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(item)

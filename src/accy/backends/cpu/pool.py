@@ -231,7 +231,7 @@ class Pool:
         self._memory = ctypes.create_string_buffer(_HEADER_BYTES + (threads + 1) * ctypes.sizeof(_Seat))
         self.launch: int = self._library["launch"]
         self.address = -(-ctypes.addressof(self._memory) // 128) * 128
-        _python("Py_IncRef", ctypes.py_object)(self)  # The threads outlive the interpreter, so this must too.
+        library.keep_forever(self)
         self._start()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start)

@@ -13,6 +13,7 @@ from accy.base.errors import DeviceError
 from accy.kernel.hardware import Target
 
 
+@functools.cache
 def host_machine() -> Machine:
     return Machine(
         llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()

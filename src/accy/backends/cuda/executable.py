@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from accy.backends import host
+from accy.backends.cuda import native
+from accy.backends.cuda.driver import checked, cuda
 from accy.backends.cuda.graph import Graph
-from accy.backends.cuda.launch import FLAG_BYTES, DirectLaunch, Entry, Layout, entry
-from accy.backends.device import Storage
+from accy.backends.cuda.launch import FLAG_BYTES, DirectLaunch, Entry, Layout
+from accy.backends.device import NativeCall, Storage
 from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Step, While, walk
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
@@ -53,7 +56,7 @@ class CudaExecutable:
         self._constants = [device.upload(constant) for constant in plan.constants]
         self._checks = Checks(device, plan.errors) if plan.errors else None
         self._sizes = extents.evaluator([plan.arena_bytes, *plan.output_bytes], plan.symbols)
-        self._results = [entry(plan, slot) for slot in plan.results]
+        self._results = tuple(map(plan.entry, plan.results))
         self._runs: dict[tuple[int, ...], Run | None] = {}
 
     def __call__(self, arguments: Sequence[Storage], lengths: Sequence[int]) -> list[Storage]:
@@ -69,6 +72,26 @@ class CudaExecutable:
                 device.unread[self._checks] = None
             (self._runs.get(key) or self._prepare(key))([storage.address for storage in storages])
         return [storages[number] for number in self._results]
+
+    def native(self, lengths: Sequence[int]) -> NativeCall | None:
+        """Only a lone kernel, which needs no arena and no turn at the stream, is launched natively."""
+        run, memory = self._runs.get((0, *lengths)), self._device.memory
+        if (
+            not isinstance(run, DirectLaunch)
+            or self._checks
+            or any(f.scratch_bytes for f in self._functions.values())
+        ):
+            return None
+        table = run.table(self._device.context)
+        allocators = tuple(map(memory.allocator, self._sizes(*lengths)[1:]))
+        return NativeCall(
+            native.launcher(),
+            (ctypes.addressof(table),),
+            allocators,
+            self._results,
+            _fail,
+            (self, run, table),
+        )
 
     def _prepare(self, key: tuple[int, ...]) -> Run:
         plan, (arena, *lengths) = self._plan, key
@@ -88,6 +111,10 @@ class CudaExecutable:
             del self._runs[next(iter(self._runs))]
         self._runs[key] = None if trial else run
         return run
+
+
+def _fail(status: int) -> None:
+    checked((cuda.CUresult(status),))
 
 
 def _direct(device: CudaDevice, layout: Layout, steps: Sequence[Step], counters: Mapping[Expr, int]) -> Run:

@@ -12,7 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from accy.backends.cuda.driver import checked, cuda, filled
+from accy.backends.cuda import native
+from accy.backends.cuda.driver import Context, checked, cuda, filled
 from accy.backends.cuda.memory import Memory
 from accy.backends.cuda.modules import Function
 from accy.backends.plan import Launch, Plan, Slot
@@ -28,11 +29,6 @@ class Entry(NamedTuple):
     """Stands for an address that each call gives anew: the arguments are numbered first, then the outputs."""
 
     number: int
-
-
-def entry(plan: Plan, slot: Slot) -> int:
-    assert isinstance(slot.at, int)
-    return slot.at + (plan.arguments if slot.kind == "output" else 0)
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,7 @@ class Layout:
                 return self.constants[self.evaluate(slot.at)]
             case "flag":
                 return self.flags + FLAG_BYTES * self.evaluate(slot.at)
-        return Entry(entry(self.plan, slot))
+        return Entry(self.plan.entry(slot))
 
     def words(self, launch: Launch, counters: Mapping[Expr, int]) -> list[int | Entry]:
         """`counters` has the words of the enclosing Repeats' counters."""
@@ -101,6 +97,12 @@ class DirectLaunch:
             early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             filled(self._config, attrs=[early], numAttrs=1)
+
+    def table(self, context: Context) -> Any:
+        """What `native.launcher` needs to make this launch."""
+        numbers = dict(self._entries)
+        parameters = [(word, numbers.get(at, -1) + 1) for at, word in enumerate(self._parameters.words)]
+        return native.table(int(context.handle), self._config.getPtr(), int(self._function), parameters)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         parameters = self._parameters

@@ -6,6 +6,7 @@ still uses it is ahead in the stream.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -38,18 +39,23 @@ class Pool:
         self._take, self._give_back = take, give_back
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
+    def shelf(self, size: int) -> tuple[int, list[int]]:
+        """The size of the blocks that serve a request, and the free ones."""
+        size = _SMALLEST if size <= _SMALLEST else size + -size % (1 << (size.bit_length() - _SIZE_BITS))
+        return size, self._free[size]
+
     def allocate(self, size: int) -> Block:
-        if size <= _SMALLEST:
-            size = _SMALLEST
-        else:
-            size += -size % (1 << (size.bit_length() - _SIZE_BITS))
-        free = self._free[size]
-        return Block(free.pop() if free else int(checked(self._take(size))), size, free)
+        size, free = self.shelf(size)
+        try:
+            return Block(free.pop(), size, free)
+        except IndexError:
+            return Block(int(checked(self._take(size))), size, free)
 
     def empty(self) -> None:
         for free in self._free.values():
-            while free:
-                checked(self._give_back(free.pop()))
+            with contextlib.suppress(IndexError):  # An allocator in another thread may take the last one.
+                while True:
+                    checked(self._give_back(free.pop()))
 
 
 class Loan:
@@ -89,6 +95,19 @@ class Memory:
             raise MemoryError(
                 f"cannot allocate {size:,} bytes on the GPU, which has {free:,} free of {total:,}"
             ) from None
+
+    def allocator(self, size: int) -> Callable[[], Block]:
+        """Gives blocks of one size, and may be called outside the context."""
+        size, free = self._pool.shelf(size)
+
+        def allocate() -> Block:
+            try:
+                return Block(free.pop(), size, free)
+            except IndexError:
+                with self.context:
+                    return self.allocate(size)
+
+        return allocate
 
     def _release_unused(self) -> None:
         self._arena = None

@@ -221,6 +221,10 @@ class Code:
             self.line(f"br {self.binary('icmp ne', following, stop)}, label %{top}, label %{end}\n{end}:")
         return None
 
+    def finish(self, result: Value) -> None:
+        """Returns from the function."""
+        self.line(f"ret {result}\n{self._labels(1)[0]}:")
+
     def repeat(self, test: Callable[[], Value], body: Callable[[], None]) -> None:
         top, inside, end = self._labels(3)
         with self._scope("loop"):
