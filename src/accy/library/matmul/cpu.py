@@ -9,7 +9,6 @@ Packing is also where layouts, half types and prologues are dealt with, once for
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
@@ -17,6 +16,16 @@ from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source, strides
+from accy.library.matmul.cpu_tiles import (
+    Tile,
+    best_shape,
+    even,
+    pack_across,
+    pack_transposing,
+    piece,
+    pieces,
+    tile_shapes,
+)
 from accy.library.matmul.query import BatchedProduct
 
 _SLICE_BYTES = 1280
@@ -30,9 +39,6 @@ _LAUNCH = 8192
 
 # And what it costs for two cores to write to one row: each prefetches the other's cache lines away.
 _SHARED_ROW = 600
-
-# Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.
-_PACKED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ def tilings(query: BatchedProduct, target: Target) -> Iterator[Blocking]:
     yield Blocking()
     distinct = {_best_tiles(query, target, Blocking())[0]}
     for blocking in (
-        *(Blocking(registers=shape) for shape in _register_tiles(target.vector_registers)),
+        *(Blocking(registers=shape) for shape in tile_shapes(target.vector_registers)),
         *(Blocking(slice_bytes=size) for size in (_SLICE_BYTES // 2, _SLICE_BYTES * 2)),
         Blocking(most_rows=_MOST_ROWS // 4),
     ):
@@ -99,10 +105,10 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
     itemsize = dtypes.widened(query.dtype).itemsize
     batch, m, n, depth = (max(1, estimate(length)) for length in (query.batch, query.m, query.n, query.k))
     lanes = min(target.lanes(max(itemsize, 4)), max(2, 1 << (extents.bounds(query.n)[1] - 1).bit_length()))
-    shapes = [blocking.registers] if blocking.registers else _register_tiles(target.vector_registers)
-    rows, vectors = _register_tile(query.m, n, lanes, shapes)
+    shapes = [blocking.registers] if blocking.registers else tile_shapes(target.vector_registers)
+    rows, vectors = best_shape(query.m, -(-n // lanes), shapes)
     columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
-    slice_ = _even(query.k, -(-depth // deepest), lanes, deepest)
+    slice_ = even(query.k, -(-depth // deepest), lanes, deepest)
     tallest = blocking.most_rows // rows * rows
     widest = (
         min(1024, target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize)) // columns * columns
@@ -110,8 +116,8 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
 
     def time(cuts: tuple[int, int]) -> float:
         height, width = (
-            estimate(_even(m, cuts[0], rows, tallest)),
-            estimate(_even(n, cuts[1], columns, widest)),
+            estimate(even(m, cuts[0], rows, tallest)),
+            estimate(even(n, cuts[1], columns, widest)),
         )
         blocks = batch * -(-m // height) * -(-n // width)
         each = depth * (height * width + _PACKING * (height + width)) / lanes
@@ -120,44 +126,15 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
 
     spare = range(min(target.cores, 16) + 1)
     down, across = min(((-(-m // tallest) + i, -(-n // widest) + j) for i in spare for j in spare), key=time)
-    height, width = _even(query.m, down, rows, tallest), _even(query.n, across, columns, widest)
+    height, width = even(query.m, down, rows, tallest), even(query.n, across, columns, widest)
     return Tiles(rows, vectors, lanes, height, width, slice_), time((down, across))
-
-
-def _register_tiles(registers: int) -> list[tuple[int, int]]:
-    return [(6, 4), (8, 3), (12, 2), (8, 2), (16, 1)] if registers > 16 else [(6, 2), (4, 3), (8, 1)]
-
-
-def _register_tile(m: Extent, n: int, lanes: int, shapes: list[tuple[int, int]]) -> tuple[int, int]:
-    """The tile that wastes the least on edges and on loads."""
-    shapes = [(min(rows, extents.bounds(m)[1]), vectors) for rows, vectors in shapes]
-
-    def time(shape: tuple[int, int]) -> float:
-        rows, vectors = shape
-        count = -(-estimate(m) // rows) * -(-n // (vectors * lanes))
-        return count * (max(rows * vectors, rows + vectors, 8) + 0.15 * (rows + vectors) + 0.3)
-
-    return min(shapes, key=time)
-
-
-def _even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
-    """The size, a multiple of `unit`, that cuts `length` into about so many equal pieces."""
-    return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most // unit), 1) * unit
-
-
-def _piece(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
-    if extents.at_most(total, size):
-        return 0, k.lift(total)
-    return number * k.lift(size), k.minimum(k.lift(size), k.lift(total) - number * k.lift(size))
 
 
 @k.inline
 def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
     height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
-    slices = (
-        1 if extents.at_most(depth, tiles.depth) else k.lift(extents.maximum(ceil_div(depth, tiles.depth), 1))
-    )
+    slices = pieces(depth, tiles.depth)
     by_rows, b_by_rows = _is_row_major(a), _is_row_major(b)
     rows_ahead = -(-tiles.rows * tiles.columns // estimate(tiles.width))
     lines_ahead = min(4, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
@@ -171,22 +148,16 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
         strips = k.shared((height // tiles.rows, deepest + 2, 1 << (tiles.rows - 1).bit_length()), dtype)
 
     item, down, across = k.blocks(batch, ceil_div(m, tiles.height), ceil_div(n, tiles.width))
-    (top, rows), (left, columns) = _piece(down, tiles.height, m), _piece(across, tiles.width, n)
+    (top, rows), (left, columns) = piece(down, tiles.height, m), piece(across, tiles.width, n)
     for number in range(slices):
-        first, length = _piece(number, tiles.depth, depth)
-        pack = _pack_across if b_by_rows else _pack_transposing
-        pack(
-            panels,
-            tiles.columns,
-            lambda step, j: b[item, first + step, left + j],
-            length,
-            columns,
-            tiles.lanes,
-        )
+        first, length = piece(number, tiles.depth, depth)
+        from_b = lambda step, j: b[item, first + step, left + j]  # noqa: E731
+        if b_by_rows:
+            pack_across(panels, tiles.columns, from_b, length, columns)
+        else:
+            pack_transposing(panels, tiles.columns, from_b, length, columns, tiles.lanes)
         if not by_rows:
-            _pack_across(
-                strips, tiles.rows, lambda step, i: a[item, top + i, first + step], length, rows, tiles.lanes
-            )
+            pack_across(strips, tiles.rows, lambda step, i: a[item, top + i, first + step], length, rows)
 
         for row in range(0, rows, tiles.rows):
             count, held = min(tiles.rows, rows - row), 0 if k.index(slices) == 1 else row
@@ -213,9 +184,15 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                         sums.prefetch((held + tiles.rows + i, j))
 
             for panel in range((columns + tiles.columns - 1) // tiles.columns):
-                _register_tile_product(
-                    tiles, sums, held, panels, panel, factor, look_ahead, length, number > 0
-                )
+                tile = Tile(tiles.rows, tiles.vectors, tiles.lanes, dtype)
+                tile.load(sums, held, panel * tiles.columns, resumes=number > 0)
+                for start in range(0, length, tiles.lanes):
+                    look_ahead(panel, start)
+                    for step in range(start, start + min(tiles.lanes, length - start)):
+                        tile.add(
+                            lambda i: factor(step, i), lambda j: panels.vector((panel, step, j), tiles.lanes)
+                        )
+                tile.store(sums, held, panel * tiles.columns)
             if number == slices - 1:
                 for i in range(count):
                     for j in k.vectorized(columns, min(tiles.columns, 2 * tiles.lanes)):
@@ -225,90 +202,3 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
 def _is_row_major(x: Source) -> bool:
     _, down, across = strides(x)
     return down != 1 or across == 1
-
-
-@k.inline
-def _register_tile_product(
-    tiles: Tiles,
-    sums: k.Buffer,
-    row: Scalar,
-    panels: k.Buffer,
-    panel: Scalar,
-    factor: Any,
-    look_ahead: Any,
-    length: Scalar,
-    resumes: Scalar,
-) -> None:
-    lanes, tile = tiles.lanes, k.local((tiles.rows, tiles.columns), sums.dtype)
-    registers = [(i, v * lanes) for i in k.unrolled(tiles.rows) for v in k.unrolled(tiles.vectors)]
-    if resumes:
-        for i, j in registers:
-            tile[i, j] = sums.vector((row + i, panel * tiles.columns + j), lanes)
-    else:
-        zeros = k.pack([k.convert(0, sums.dtype)] * lanes)
-        for i, j in registers:
-            tile[i, j] = zeros
-
-    def multiply(step: Scalar) -> None:
-        vectors = {j: panels.vector((panel, step, j), lanes) for j in k.unrolled(0, tiles.columns, lanes)}
-        for i in k.unrolled(tiles.rows):
-            scalar = factor(step, i)
-            for j, vector in vectors.items():
-                tile[i, j] = k.fma(scalar, vector, tile.vector((i, j), lanes))
-
-    for first in range(0, length, lanes):
-        look_ahead(panel, first)
-        for step in range(min(lanes, length - first)):
-            multiply(first + step)
-    for i, j in registers:
-        sums[row + i, panel * tiles.columns + j] = tile.vector((i, j), lanes)
-
-
-@k.inline
-def _pack_across(
-    panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar, lanes: int
-) -> None:
-    """Packs an operand whose neighbours in memory lie across the panels."""
-    padded = panels.extents[2]  # A whole vector is copied, even where a panel is narrower than that.
-    whole = max(columns - padded + width, 0) // width
-    for first in range(0, length, _PACKED_ROWS):
-        for panel in range(whole):
-            for step in range(first, min(first + _PACKED_ROWS, length)):
-                for j in k.lanes(padded):
-                    panels[panel, step, j] = element(step, panel * width + j)
-    for panel in range(whole, (columns + width - 1) // width):
-        for step in range(length):
-            for j in k.lanes(padded):
-                panels[panel, step, j] = (
-                    element(step, panel * width + j) if panel * width + j < columns else 0
-                )
-
-
-@k.inline
-def _pack_transposing(
-    panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar, lanes: int
-) -> None:
-    """Packs an operand whose neighbours in memory lie along k, by transposing squares in registers."""
-    square = k.local((lanes, lanes), panels.dtype)
-    for column in range(0, (columns + width - 1) // width * width, lanes):
-        for first in range(0, length, lanes):
-            for j in range(lanes):
-                for step in k.lanes(lanes, min(lanes, length - first)):
-                    square[j, step] = element(first + step, min(column + j, columns - 1))
-            for step, vector in enumerate(
-                transposed([square.vector((j, 0), lanes) for j in k.unrolled(lanes)])
-            ):
-                panels[column // width, first + step, column % width] = vector
-
-
-def transposed(rows: list[k.Value]) -> list[k.Value]:
-    """Each round swaps the off-diagonal quarters of every square of twice its distance."""
-    lanes = distance = len(rows)
-    while distance := distance // 2:
-        low = [lane + lanes - distance if lane & distance else lane for lane in range(lanes)]
-        high = [lane + distance for lane in low]
-        rows = [
-            k.permute(rows[i & ~distance], rows[i | distance], high if i & distance else low)
-            for i in range(lanes)
-        ]
-    return rows

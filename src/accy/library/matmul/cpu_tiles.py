@@ -1,0 +1,154 @@
+"""What the CPU kernels that multiply share: a tile of sums in registers, and the packing of operands."""
+
+from collections.abc import Callable
+from typing import Any
+
+from accy import kernel as k
+from accy.base import extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent, ceil_div, estimate
+from accy.kernel import Scalar
+
+# Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.
+_PACKED_ROWS = 8
+
+
+class Tile:
+    """Sums in `rows` by `vectors` registers. Each vector that is loaded meets every row."""
+
+    def __init__(self, rows: int, vectors: int, lanes: int, dtype: DType) -> None:
+        self.rows, self.lanes, self.columns = rows, lanes, range(0, vectors * lanes, lanes)
+        self.sums = k.local((rows, vectors * lanes), dtype)
+        self.places = [(i, j) for i in range(rows) for j in self.columns]
+
+    def __getitem__(self, place: tuple[int, int]) -> k.Value:
+        return self.sums.vector(place, self.lanes)
+
+    def clear(self) -> None:
+        zeros = k.pack([k.convert(0, self.sums.dtype)] * self.lanes)
+        for place in self.places:
+            self.sums[place] = zeros
+
+    def load(self, buffer: k.Buffer, row: Scalar, column: Scalar, resumes: Scalar = True) -> None:
+        """Starts from a part of a matrix if it `resumes`, and otherwise from zeros."""
+
+        def resume() -> None:
+            for i, j in self.places:
+                self.sums[i, j] = buffer.vector((row + i, column + j), self.lanes)
+
+        k.branch(resumes, resume, self.clear)
+
+    def store(self, buffer: k.Buffer, row: Scalar, column: Scalar) -> None:
+        for i, j in self.places:
+            buffer[row + i, column + j] = self[i, j]
+
+    def add(self, left: Callable[[int], Scalar], right: Callable[[int], Scalar], fma: Any = k.fma) -> None:
+        """One step of the product: adds `left(i) * right(j)` to the register at each row and column."""
+        vectors = {j: right(j) for j in self.columns}
+        for i in range(self.rows):
+            factor = left(i)
+            for j, vector in vectors.items():
+                self.sums[i, j] = fma(factor, vector, self[i, j])
+
+
+def tile_shapes(registers: int) -> list[tuple[int, int]]:
+    """The rows and vectors of the tiles that keep the FMA units busy and fit so many registers."""
+    return [(6, 4), (8, 3), (12, 2), (8, 2), (16, 1)] if registers > 16 else [(6, 2), (4, 3), (8, 1)]
+
+
+def tile_time(shape: tuple[int, int], m: int, vectors: int) -> float:
+    """One step over `m` rows of so many vectors, in multiply-adds. Edges, loads and latency all count."""
+    rows, across = shape
+    count = -(-m // rows) * -(-vectors // across)
+    return count * (max(rows * across, rows + across, 8) + 0.15 * (rows + across) + 0.3)
+
+
+def best_shape(m: Extent, vectors: int, shapes: list[tuple[int, int]]) -> tuple[int, int]:
+    fitted = ((min(rows, extents.bounds(m)[1]), across) for rows, across in shapes)
+    return min(fitted, key=lambda shape: tile_time(shape, estimate(m), vectors))
+
+
+def even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
+    """The size, a multiple of `unit`, that cuts `length` into about so many equal pieces."""
+    return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most // unit), 1) * unit
+
+
+def pieces(total: Extent, size: Extent) -> Scalar:
+    """How many pieces of `size` make `total`. Nothing is one empty piece."""
+    return 1 if extents.at_most(total, size) else k.lift(extents.maximum(ceil_div(total, size), 1))
+
+
+def piece(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
+    """Where one of those pieces starts, and its length."""
+    if extents.at_most(total, size):
+        return 0, k.lift(total)
+    return number * k.lift(size), k.minimum(k.lift(size), k.lift(total) - number * k.lift(size))
+
+
+def vector_of(element: Callable[[Scalar], Scalar], dtype: DType, lanes: int, count: Scalar = None) -> k.Value:
+    """`element(lane)` in the first `count` lanes of a register, and zeros in the others."""
+    register = k.local(lanes, dtype)
+    register[0] = k.pack([k.convert(0, dtype)] * lanes)
+    for lane in k.lanes(lanes, count):
+        register[lane] = element(lane)
+    return register.vector(0, lanes)
+
+
+@k.inline
+def pack_across(panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar) -> None:
+    """Fills `panels[j // width, step, j % width]` with `element(step, j)`, whose neighbours lie along `j`."""
+    padded = panels.extents[2]  # A whole vector is copied, even where a panel is narrower than that.
+    whole = max(columns - padded + width, 0) // width
+    for first in range(0, length, _PACKED_ROWS):
+        for panel in range(whole):
+            for step in range(first, min(first + _PACKED_ROWS, length)):
+                for j in k.lanes(padded):
+                    panels[panel, step, j] = element(step, panel * width + j)
+    for panel in range(whole, (columns + width - 1) // width):
+        for step in range(length):
+            for j in k.lanes(padded):
+                panels[panel, step, j] = (
+                    element(step, panel * width + j) if panel * width + j < columns else 0
+                )
+
+
+@k.inline
+def pack_transposing(
+    panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar, lanes: int
+) -> None:
+    """The same where neighbours lie along `step`, by transposing squares in registers."""
+    square = k.local((lanes, lanes), panels.dtype)
+    for column in range(0, (columns + width - 1) // width * width, lanes):
+        for first in range(0, length, lanes):
+            for j in range(lanes):
+                for step in k.lanes(lanes, min(lanes, length - first)):
+                    square[j, step] = element(first + step, min(column + j, columns - 1))
+            for step, vector in enumerate(
+                transposed([square.vector((j, 0), lanes) for j in k.unrolled(lanes)])
+            ):
+                panels[column // width, first + step, column % width] = vector
+
+
+def _exchanged(a: k.Value, b: k.Value, distance: int) -> tuple[k.Value, k.Value]:
+    """Swaps the odd runs of `distance` lanes in `a` with the even ones in `b`."""
+    low = [lane + a.lanes - distance if lane & distance else lane for lane in range(a.lanes)]
+    return k.permute(a, b, low), k.permute(a, b, [lane + distance for lane in low])
+
+
+def transposed(rows: list[k.Value]) -> list[k.Value]:
+    """Each round swaps the off-diagonal quarters of every square of twice its distance."""
+    rows, distance = list(rows), len(rows)
+    while distance := distance // 2:
+        for i in (i for i in range(len(rows)) if not i & distance):
+            rows[i], rows[i + distance] = _exchanged(rows[i], rows[i + distance], distance)
+    return rows
+
+
+def lane_sums(vectors: list[k.Value]) -> k.Value:
+    """A vector whose lane `i` is the sum of `vectors[i]`: a transpose that adds instead of keeping both."""
+    distance = 1
+    while distance < vectors[0].lanes:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [k.apply("add", *_exchanged(a, b, distance)) for a, b in pairs]
+        distance *= 2
+    return vectors[0]
