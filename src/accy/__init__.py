@@ -190,6 +190,7 @@ from accy.array.functions.selection import (
 )
 from accy.array.functions.stencil import stencil
 from accy.array.jit import jit
+from accy.array.launch import launch
 from accy.array.promotion import result_type
 from accy.array.tracing import spec
 from accy.array.transforms.autodiff import (

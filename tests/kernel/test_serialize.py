@@ -98,11 +98,11 @@ def test_the_serial_kernel_is_sound(definition, inputs, expected):
     np.testing.assert_array_equal(out, expected)
 
 
-def test_a_shuffle_needs_subgroups():
+def test_a_shuffle_needs_whole_subgroups():
     @k.define
     def swapped(out: k.Out):
-        t = k.threads(32)
+        t = k.threads(20)
         out[t] = k.shuffle(out[t], t ^ 1)
 
-    with pytest.raises(KernelError, match="no subgroups"):
-        serialize(swapped.instantiate(get_device("cpu").target, np.zeros(32)), lanes=8)
+    with pytest.raises(KernelError, match="whole subgroups"):
+        swapped.instantiate(get_device("cpu").target, np.zeros(32))

@@ -76,7 +76,7 @@ def operation(function: Any = None, /, *, names: NameRule | None = None) -> Any:
 class _Operation:
     def __init__(self, function: Callable[..., Any], names: NameRule | None) -> None:
         self.function, self.names = function, names
-        self.cache = Cache(_length_classes, per_line=True)
+        self.cache = Cache(length_classes, per_line=True)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -194,7 +194,7 @@ def _join(outline: Key, leaves: Iterator[Any], statics: Iterator[Any]) -> Any:
     )
 
 
-def _length_classes(_: Key, lengths: list[int], signatures: Sequence[Signature]) -> list[int | Symbolic]:
+def length_classes(_: Key, lengths: list[int], signatures: Sequence[Signature]) -> list[int | Symbolic]:
     """Equal lengths share a symbol, whose range is one of a few coarse classes."""
     sizes = [extents.size(s.shape) for s in signatures if isinstance(s, Form)]
     large = max([math.prod(abs(s) or 1 for s in signatures if type(s) is int), *sizes]) > _SMALL  # type: ignore[operator, type-var]

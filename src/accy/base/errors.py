@@ -1,5 +1,7 @@
 """The errors that accy raises for mistakes in a user's program. Each names the user's line."""
 
+from typing import Any
+
 from accy.base.location import Location, here
 
 
@@ -37,6 +39,16 @@ class CheckError(AccyError, ValueError):
 
 class KernelError(AccyError):
     """A kernel breaks a rule of the kernel language."""
+
+
+class LengthNeededError(KernelError):
+    """A kernel needs at compile time the extent `length`, which is symbolic."""
+
+    length: Any
+
+
+class KernelBoundsError(KernelError, BoundsError):
+    """The simulator saw an index outside its range."""
 
 
 class RangeError(AccyError, OverflowError, ValueError):

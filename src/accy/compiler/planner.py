@@ -18,11 +18,13 @@ import numpy as np
 from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Step, While
 from accy.base import dtypes, extents
 from accy.base.errors import AccyError, BoundsError, CheckError
+from accy.base.location import Location
 from accy.compiler.fuse import Group, fuse
 from accy.compiler.launches import Kernels, nodes_of
 from accy.compiler.memory import Allocation, Place, share_arena
 from accy.compiler.stages import underlying
 from accy.kernel.hardware import Target
+from accy.kernel.ir import Kernel
 from accy.tensor import build
 from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, record
@@ -89,9 +91,8 @@ class _Planner:
         self.constants.append(value)
         return Place(Allocation(value.nbytes, slot=Slot("constant", len(self.constants) - 1)))
 
-    def flag(self, check: Node) -> Allocation:
-        error = BoundsError if check.params["bounds"] else CheckError
-        self.errors.append(functools.partial(error, check.params["message"], check.location))
+    def flag(self, message: str, location: Location | None, bounds: bool = True) -> Allocation:
+        self.errors.append(functools.partial(BoundsError if bounds else CheckError, message, location))
         return Allocation(4, slot=Slot("flag", len(self.errors) - 1))
 
     def add(self, step: Any, used: Sequence[Allocation]) -> None:
@@ -111,7 +112,10 @@ class _Planner:
             return
         nodes, _ = nodes_of(group)
         checks = [node for node in nodes if node.op == "check"]
-        numbered = {node: self.flag(node) for node in sorted(checks, key=lambda node: node.serial)}
+        numbered = {
+            node: self.flag(node.params["message"], node.location, node.params["bounds"])
+            for node in sorted(checks, key=lambda node: node.serial)
+        }
         kernel, allocations = self.kernels.get(
             group, places, {node: numbered[node] for node in checks}, contracted
         )
@@ -336,6 +340,34 @@ class _Region:
         ]
         self.add(Branch(holds.allocation, *arms), holds, *arguments, *results)  # type: ignore[arg-type]
         return results
+
+    def run_kernel(
+        self,
+        group: Group,
+        node: Node,
+        *,
+        kernel: Kernel,
+        results: Sequence[Type],
+        cleared: Sequence[bool],
+        failures: Any,
+    ) -> list[Place]:
+        planner, operands, count = self.planner, node.operands, len(node.operands) - sum(cleared)
+        zeros = (
+            self.changeable(x, [*operands[:n], *operands[n + 1 :]])
+            for n, x in enumerate(operands)
+            if n >= count
+        )
+        outputs = [next(zeros) if clear else self.fresh(x) for x, clear in zip(results, cleared, strict=True)]
+        outputs = [
+            at if at.offset == 0 else planner.copy(x, at) for x, at in zip(results, outputs, strict=True)
+        ]
+        inputs = list(map(self.whole, operands[:count]))
+        written = iter([*(place.allocation for place in outputs), *(planner.flag(*x) for x in failures)])
+        read = (place.allocation for place in inputs)
+        buffers: Any = tuple(next(written if memory.writable else read) for memory in kernel.buffers)
+        if kernel.blocks != 0:
+            self.add(Launch(kernel, buffers, (node.location,)), *inputs, *outputs)
+        return outputs
 
     def print(self, group: Group, node: Node, *, text: str) -> list[Place]:
         places, types = list(map(self.whole, node.operands)), tuple(x.type for x in node.operands)

@@ -17,10 +17,20 @@ from typing import Any
 from accy.base.elementwise import ELEMENTWISE
 from accy.kernel.buffers import Buffer, barrier, local, parameter, prefetch, shared, shuffle
 from accy.kernel.builder import Builder, target
+from accy.kernel.collectives import (
+    ballot,
+    block_reduce,
+    block_scan,
+    lane,
+    reduce,
+    subgroup_reduce,
+    subgroup_scan,
+)
 from accy.kernel.control import below, branch, chunk, lanes, loop, serial, strips, unrolled, vectorized, when
-from accy.kernel.definition import In, Out, define
+from accy.kernel.definition import Definition, In, Out, define
 from accy.kernel.frontend import inline
-from accy.kernel.schedules import blocks, parallel, thread_blocks, threads
+from accy.kernel.schedules import Schedule, blocks, thread_blocks, threads
+from accy.kernel.tiling import Span, parallel, rows, staged, tiles, together, zeros
 from accy.kernel.values import (
     Scalar,
     Value,

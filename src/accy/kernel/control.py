@@ -18,6 +18,11 @@ from accy.kernel.values import Scalar, Value, assume, convert, index, lift, natu
 # Branches with this few pure ops between them are both computed: a select is cheaper than the jump.
 _SPECULATED_OPS = 8
 
+SHARED_VARIABLE = (
+    "iterations that run in parallel must be independent, but these share a variable; "
+    "total them with sum(... for i in k.together(n)), or with an atomic"
+)
+
 
 class Unset:
     """Stands for a value that one arm of a branch does not produce, and that nothing reads after it."""
@@ -97,10 +102,11 @@ def read(variable: buffers.Buffer) -> Value:
 
 def repeat_while(test: Callable[[], Scalar], body: Callable[[], None]) -> None:
     builder = current()
-    with builder.collecting() as testing:
-        condition = operand(test(), dtypes.bool_)
-    with builder.collecting() as statements:
-        body()
+    with builder.within(loops=builder.loops + 1):
+        with builder.collecting() as testing:
+            condition = operand(test(), dtypes.bool_)
+        with builder.collecting() as statements:
+            body()
     builder.statements.append(While(tuple(testing), condition, tuple(statements)))
 
 
@@ -125,16 +131,18 @@ def cut_short(statement: Statement, going_on: Callable[[], Scalar]) -> None:
 class Loop:
     """A run-time loop. Iterating over it runs the Python body once for each copy that the kernel gets."""
 
-    def __init__(self, copies: Callable[[], Iterator[Any]]) -> None:
-        self._copies = copies
+    def __init__(self, copies: Callable[[], Iterator[Any]], independent: bool = False) -> None:
+        self._copies, self.independent = copies, independent
 
     def __iter__(self) -> Iterator[Any]:
         return self._copies()
 
 
-def loop(generator: Callable[..., Iterator[Any]]) -> Callable[..., Loop]:
+def loop(generator: Callable[..., Iterator[Any]], independent: bool = False) -> Callable[..., Loop]:
     """Makes a loop form of a generator that opens a block, yields the index, and closes the block."""
-    return functools.wraps(generator)(lambda *args, **kwargs: Loop(lambda: generator(*args, **kwargs)))
+    return functools.wraps(generator)(
+        lambda *args, **kwargs: Loop(lambda: generator(*args, **kwargs), independent)
+    )
 
 
 @contextmanager
@@ -168,7 +176,7 @@ def _counted(count: Scalar, lanes: int) -> Iterator[Scalar]:
         yield 0
     elif not extents.at_most(count, 0):
         counter = builder.symbol(0, count - 1 if not lanes else extents.minimum(count, lanes) - 1)
-        with builder.collecting() as statements:
+        with builder.collecting() as statements, builder.within(loops=builder.loops + 1):
             yield Value(counter)
         builder.statements.append(For(counter, count, tuple(statements), lanes))
 
@@ -187,8 +195,23 @@ def serial(start: Scalar, stop: Scalar = None, step: Scalar = 1) -> Iterator[Sca
     """What `range` means in a kernel. A step that is known only at run time must be positive."""
     start, stop = (0, start) if stop is None else (lift(index(start)), stop)
     step = lift(index(step))
+    if isinstance(step, Value) and current().notes_needs:
+        step = assume(step, 1, max(1, extents.bounds(index(step))[1]), "the step of a range")
     for counter in _counted(trip_count(start, stop, step), 0):
         yield start + step * counter
+
+
+class Range(Loop):
+    """Python's `range`, as a decorated function has it."""
+
+    def __init__(self, *bounds: Scalar) -> None:
+        super().__init__(lambda: iter(serial(*bounds)))
+        self.bounds = bounds
+
+    def __reversed__(self) -> Range:
+        start, stop, step = (*(0, *self.bounds)[len(self.bounds) > 1 :], 1)[:3]
+        start, step = lift(index(start)), lift(index(step))
+        return Range(start + step * lift(trip_count(start, stop, step) - 1), start - step, -step)
 
 
 unrolled = range
@@ -198,6 +221,8 @@ unrolled = range
 @loop
 def lanes(width: int, count: Scalar = None) -> Iterator[Scalar]:
     """`count` independent iterations, at most `width`, run at once as the lanes of vectors."""
+    if type(width) is not int or not 1 <= width <= buffers.MOST_LANES:
+        raise error(f"a loop has 1 to {buffers.MOST_LANES} lanes, known at compile time, but got {width!r}")
     yield from _counted(width if count is None else count, width if width > 1 else 0)
 
 

@@ -10,11 +10,13 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
-from accy.kernel import buffers, control, syntax, values
+from accy.base import dtypes
+from accy.base.errors import AccyError
+from accy.kernel import buffers, collectives, control, syntax, values
 from accy.kernel.builder import current, error
 from accy.kernel.control import Conflict, Loop, Unset, branch, is_number
 from accy.kernel.ir import Register
@@ -28,22 +30,58 @@ _ONWARD, _CONTINUE, _BREAK, _RETURN = range(4)
 _JUMPS: dict[type[ast.stmt], int] = {ast.Continue: _CONTINUE, ast.Break: _BREAK, ast.Return: _RETURN}
 
 
-def _extreme(builtin: Callable[..., Any], combine: Callable[..., Any]) -> Callable[..., Any]:
-    def function(*items: Any, **options: Any) -> Any:
-        items = items if len(items) > 1 else tuple(items[0])
-        return (
-            functools.reduce(combine, items)
-            if any(isinstance(x, Value) for x in items)
-            else builtin(items, **options)
-        )
+def _total(builtin: Callable[..., Any], combine: str) -> Callable[..., Any]:
+    """`sum`, `min` or `max`, which also take run-time values and generators with run-time loops."""
+
+    def function(*arguments: Any, **options: Any) -> Any:
+        items, *start = arguments if len(arguments) == 1 or builtin is sum else [arguments]
+        if inspect.isgenerator(items) and not options:
+            items = [collectives.reduce(items, combine)]
+        items = [*start, *_listed(items)]
+        if any(isinstance(x, Value) for x in items):
+            return (
+                collectives.reduce(items, combine)
+                if builtin is sum
+                else functools.reduce(functools.partial(values.apply, combine), items)
+            )
+        return builtin(items[1:], items[0]) if start else builtin(items, **options)
 
     return function
 
 
+def _cast(builtin: type, dtype: Any) -> Any:
+    """A stand-in for `int`, `float` or `bool` where it is called."""
+    return lambda x, *more: values.convert(x, dtype) if isinstance(x, Value) else builtin(x, *more)
+
+
+def _listed(items: Any) -> Any:
+    """What a list is made from, which must be known at compile time."""
+    if isinstance(items, control.Range) and not any(isinstance(x, Value) for x in items.bounds):
+        return range(*items.bounds)
+    if isinstance(items, Loop):
+        raise error(
+            "a list cannot be made by a run-time loop; use k.local, or a generator in sum, min or max"
+        )
+    return items
+
+
+def _as_truth(items: Iterable[Any]) -> Iterator[Any]:
+    return (values.convert(x, dtypes.bool_) if isinstance(x, Value) else bool(x) for x in items)
+
+
 _BUILTINS: dict[str, Any] = {
-    "range": control.serial,
-    "min": _extreme(min, values.minimum),
-    "max": _extreme(max, values.maximum),
+    "range": control.Range,
+    "sum": _total(sum, "add"),
+    "min": _total(min, "minimum"),
+    "max": _total(max, "maximum"),
+    "any": lambda items: collectives.reduce(_as_truth(items), "maximum") > 0,
+    "all": lambda items: collectives.reduce(_as_truth(items), "minimum") > 0,
+    "len": lambda x: x.shape[0] if isinstance(x, buffers.Buffer) else len(_listed(x)),
+    "<int>": _cast(int, dtypes.int64),
+    "<float>": _cast(float, float),
+    "<bool>": _cast(bool, dtypes.bool_),
+    "<when>": control.when,
+    "<listed>": _listed,
     "<not>": values.logical_not,
     "<if>": branch,
     "<and>": lambda a, b: branch(a, b, lambda: False) if isinstance(a, Value) else a and b(),
@@ -89,14 +127,22 @@ class _Frame:
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names
+        self.private: set[str] = set()
+        """Names from before a parallel loop that it assigns: each iteration starts without them."""
 
     def evaluate(self, statement: Statement) -> Any:
         current().location = statement.location
         try:
             return statement.code and eval(statement.code, self.names)
         except NameError as missing:
+            if missing.name in self.private:
+                raise error(control.SHARED_VARIABLE) from None
             hint = "a name set under run-time control flow needs a number before it, or on every path"
             raise error(f"{missing}; {hint}") from None
+        except (TypeError, AttributeError) as unsupported:
+            if isinstance(unsupported, AccyError) or statement.kind is ast.Raise:
+                raise
+            raise error(f"a kernel cannot do this: {unsupported}") from unsupported
 
     def run(self, block: Sequence[Statement]) -> bool:
         """Runs a block from its start, and says whether it is sure to end in a jump."""
@@ -190,9 +236,14 @@ class _Frame:
 
     def iterate(self, statement: Statement, items: Any) -> None:
         if not isinstance(items, Loop):
+            here = current().statements
             for item in items:
+                if current().statements is not here and not inspect.isgenerator(items):
+                    raise error("a run-time loop cannot pass through enumerate, zip or the like")
                 self.step(statement, item)
             return self.finish(statement)
+        if items.independent:
+            return self.share_out(statement, items)
 
         def build(load: Callable[[], None], store: Callable[[], None]) -> None:
             def going_on() -> Any:
@@ -211,6 +262,19 @@ class _Frame:
                     current().statements.append(loop)
 
         return self.carrying(statement, build)
+
+    def share_out(self, statement: Statement, items: Loop) -> None:
+        if statement.jumps - {ast.Continue}:
+            raise error("the iterations of this loop run in parallel, so one can leave only by continue")
+        self.private |= self.names.keys() & statement.assigns
+        with closing(iter(items)) as copies:  # type: ignore[type-var]
+            for item in copies:
+                self.update(statement.assigns, [Conflict] * len(statement.assigns))
+                self.names[_FLOW] = _ONWARD
+                self.step(statement, item)
+                current().location = statement.location
+        self.update(statement.assigns, [Conflict] * len(statement.assigns))
+        self.finish(statement)
 
     def repeat(self, statement: Statement, condition: Callable[[], Any]) -> None:
         def build(load: Callable[[], None], store: Callable[[], None]) -> None:

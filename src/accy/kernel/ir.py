@@ -7,7 +7,7 @@ alignment and ranges straight off an address.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -40,6 +40,15 @@ class Memory:
     size: Extent
     writable: bool = True
     name: str = ""
+
+
+class Need(NamedTuple):
+    """An op is safe only if `low <= position <= high`."""
+
+    position: Extent
+    low: Extent
+    high: Extent
+    what: str
 
 
 class Address(NamedTuple):
@@ -135,6 +144,7 @@ OPS: dict[str, Signature] = {
     "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
+    "fail": Signature("VVV", "optional: `what`, the first operand, is not between the other two", pure=False),
     "set_condition": Signature("VV", "steers the CUDA graph node with this handle", pure=False),
     # The ops of optional features, which `accy.kernel.matrix` explains.
     "subgroup_barrier": Signature("", "a barrier for one subgroup", pure=False),
@@ -222,6 +232,46 @@ def walk(block: Sequence[Statement]) -> Iterator[Statement]:
         if not isinstance(statement, Op):
             for inner in blocks_of(statement):
                 yield from walk(inner)
+
+
+def ops(block: Sequence[Statement]) -> Iterator[Op]:
+    return (statement for statement in walk(block) if isinstance(statement, Op))
+
+
+def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """The statement with each of its own blocks changed."""
+    match statement:
+        case If(condition, then, otherwise):
+            return If(condition, change(then), change(otherwise))
+        case For(counter, count, body, lanes):
+            return For(counter, count, change(body), lanes)
+        case While(test, condition, body):
+            return While(change(test), condition, change(body))
+    return statement
+
+
+def with_ops(block: Block, replace: Callable[[Op], Sequence[Statement]]) -> Block:
+    """The block with statements in the place of each op, nested ones included."""
+    return tuple(
+        new
+        for old in block
+        for new in (
+            replace(old) if isinstance(old, Op) else [with_blocks(old, lambda x: with_ops(x, replace))]
+        )
+    )
+
+
+def has_lanes(statement: Statement) -> bool:
+    if isinstance(statement, Op):
+        widths = map(lanes_of, (*statement.operands, *statement.results))
+        return max(widths, default=1) > 1 or statement.attributes.get("lanes", 1) > 1
+    return isinstance(statement, For) and statement.lanes > 0
+
+
+def is_collective(statement: Statement) -> bool:
+    """Whether it is an op that several threads must come to together."""
+    names = ("barrier", "shuffle", "subgroup_barrier", "load_fragments", "warp_product")
+    return isinstance(statement, Op) and statement.name in names
 
 
 def _shown(x: Operand | Memory, names: dict[object, str]) -> str:

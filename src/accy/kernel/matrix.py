@@ -19,13 +19,16 @@ from accy.kernel.values import Scalar, Value, operand
 
 WARP, WARPGROUP = 32, 128
 
+EMULATED = ("copy_async", "warp_product")
+"""The features that a CPU runs too, slowly: see `accy.kernel.emulation`."""
+
 TILE_WIDTH = 64
 """A swizzled tile has rows of this many 16-bit elements, and a multiple of 8 rows. Row `r` has its
 16-byte piece `p` in place `p ^ r % 8`, so that columns spread over the banks as well as rows do."""
 
 
 def _require(feature: str) -> None:
-    if feature not in target().features:
+    if feature not in target().features and (target().gpu or feature not in EMULATED):
         raise error(f"this needs the feature {feature!r}, which the target lacks")
 
 

@@ -1,77 +1,99 @@
-"""How a kernel's work maps to blocks and threads: stated in the body, or apart from it by a schedule."""
+"""How a kernel's work maps to blocks and threads: stated in the body, or apart from it by a Schedule."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+import dataclasses
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from accy.base import extents
+from accy.base.errors import KernelError
 from accy.base.extents import Shape
-from accy.kernel.builder import current, error, target
-from accy.kernel.control import below, loop, serial, vectorized
-from accy.kernel.values import Scalar, index, lift, minimum
+from accy.kernel.builder import current, error
+from accy.kernel.values import Scalar, index, lift
 
 MOST_THREADS = 1024
 
+_POWERS_OF_TWO = [1 << n for n in range(7)]
 
-def _coordinates(level: str, shape: Shape) -> Any:
-    grid, count = current().grid, extents.size(shape)
-    declared, symbol = grid.setdefault(level, (count, extents.symbol(f"%{level}", 0, count - 1)))
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the loops of `accy.kernel.tiling` run. What is None is chosen from the body and the shapes."""
+
+    threads: int | None = None
+    """The threads of a GPU block."""
+    tile: tuple[int, ...] | None = None
+    """The points that a block takes along the last axes of the domain."""
+    lanes: int | None = None
+    """The neighbouring points that a thread runs as one vector."""
+    unrolled: int | None = None
+    """The vectors that a thread runs in one pass of its loop."""
+
+    def __post_init__(self) -> None:
+        for name, found, allowed, wording in (
+            ("threads", [self.threads], range(1, MOST_THREADS + 1), f"from 1 to {MOST_THREADS}"),
+            ("tile", self.tile or (), range(1, 2**31), "positive"),
+            ("lanes", [self.lanes], _POWERS_OF_TWO, "a power of two up to 64"),
+            ("unrolled", [self.unrolled], range(1, 65), "from 1 to 64"),
+        ):
+            if not all(n is None or (type(n) is int and n in allowed) for n in found):
+                raise KernelError(f"a schedule's {name} must be {wording}, but got {getattr(self, name)!r}")
+
+    def __repr__(self) -> str:
+        return f"Schedule({', '.join(f'{k}={v}' for k, v in vars(self).items() if v is not None)})"
+
+    def split(self, *tile: int) -> Schedule:
+        return dataclasses.replace(self, tile=tile)
+
+    def vectorize(self, lanes: int) -> Schedule:
+        return dataclasses.replace(self, lanes=lanes)
+
+    def unroll(self, count: int) -> Schedule:
+        return dataclasses.replace(self, unrolled=count)
+
+
+def thread_blocks(threads: int = 256) -> Schedule:
+    """A schedule with so many threads to a GPU block. Go on with `.split`, `.vectorize` and `.unroll`."""
+    return Schedule(threads)
+
+
+def coordinates(level: str, shape: Shape) -> tuple[Scalar, ...]:
+    """States how many blocks or threads there are, and gives this one's place among them."""
+    builder, count = current(), extents.size(shape)
+    declared, symbol = builder.grid.setdefault(level, (count, extents.symbol(f"%{level}", 0, count - 1)))
     if declared != count:
         raise error(f"this kernel already has {declared} {level}s, but {count} are asked for here")
-    coordinates = tuple(map(lift, extents.unflatten(symbol, shape)))
-    return coordinates[0] if len(shape) == 1 else coordinates
+    if any(atom.text.startswith("%i") for symbol in extents.symbols(count) for atom in extents.atoms(symbol)):
+        raise error("the size of the grid may depend on shapes, but not on data, scalars or loop counters")
+    if builder.outline is not None:  # Each axis gets a counter of its own, which is easier to reason about.
+        counters = [extents.symbol(f"%{level}{shape}{axis}", 0, n - 1) for axis, n in enumerate(shape)]
+        builder.outline.setdefault(level, dict(zip(counters, shape, strict=True)))
+        return tuple(0 if n == 1 else lift(counter) for counter, n in zip(counters, shape, strict=True))
+    return tuple(map(lift, extents.unflatten(symbol, shape)))
+
+
+def _stated(level: str, shape: Shape) -> Any:
+    if current().scheduled:
+        raise error(f"the schedule places this kernel's work, so the body cannot state its {level}s")
+    place = coordinates(level, shape)
+    return place[0] if len(shape) == 1 else place
 
 
 def blocks(*shape: Scalar) -> Any:
     """States the grid of blocks, and gives this block's place in it. The last axis varies fastest."""
-    return _coordinates("block", tuple(map(index, shape)))
+    return _stated("block", tuple(extents.maximum(index(length), 0) for length in shape))
 
 
 def threads(*shape: int) -> Any:
     """States the threads of a block, and gives this thread's place among them."""
-    if not all(type(length) is int for length in shape) or extents.size(shape) not in range(
-        1, MOST_THREADS + 1
-    ):
+    if not all(type(n) is int and n > 0 for n in shape) or extents.size(shape) not in range(MOST_THREADS + 1):
         raise error(f"a block has 1 to {MOST_THREADS} threads, known at compile time, but got {shape}")
-    return _coordinates("thread", shape)
+    return _stated("thread", shape)
 
 
-class Schedule(Protocol):
-    def distribute(self, shape: tuple[Scalar, ...]) -> Iterator[tuple[Scalar, ...]]:
-        """Opens the loops and guards that give each point of `shape` to one thread, and yields the point."""
-
-
-@dataclass(frozen=True)
-class thread_blocks:
-    """A point for each GPU thread, `size` to a block. A CPU runs neighbouring points as SIMD lanes."""
-
-    size: int = 256
-
-    # Enough points for a CPU block to outweigh the cost of handing it to a core.
-    _CPU_POINTS = 16384
-
-    def distribute(self, shape: tuple[Scalar, ...]) -> Iterator[tuple[Scalar, ...]]:
-        lengths = tuple(map(index, shape))
-        if target().gpu:
-            count = extents.size(lengths)
-            for point in below(
-                blocks(extents.ceil_div(count, self.size)) * self.size + threads(self.size), count
-            ):
-                yield tuple(map(lift, extents.unflatten(index(point), lengths)))
-            return
-        rows, columns = extents.size(lengths[:-1]), lengths[-1]
-        height, width = max(1, self._CPU_POINTS // max(1, extents.estimate(columns))), self._CPU_POINTS
-        down, across = blocks(extents.ceil_div(rows, height), extents.ceil_div(columns, width))
-        for row in serial(down * height, minimum((down + 1) * height, rows)):
-            outer = map(lift, extents.unflatten(index(row), lengths[:-1]))
-            leading = tuple(outer)
-            for column in vectorized(minimum(width, shape[-1] - across * width), target().lanes(4)):
-                yield (*leading, across * width + column)
-
-
-@loop
-def parallel(*shape: Scalar) -> Iterator[Any]:
-    """Independent iterations over a domain, which the kernel's schedule maps to the hardware."""
-    schedule: Schedule = current().schedule or thread_blocks()
-    for point in schedule.distribute(tuple(lift(index(length)) for length in shape)):
-        yield point[0] if len(shape) == 1 else point
+def team() -> tuple[Scalar, int]:
+    """This thread's number in its block, and how many threads that has."""
+    count, symbol = current().grid.get("thread", (1, 0))
+    assert isinstance(count, int)
+    return lift(symbol) if count > 1 else 0, count

@@ -1,7 +1,7 @@
 """Lets one CPU thread do the work of all the threads of a block.
 
 The body is cut at its barriers, and each piece becomes a loop over the threads, as SIMD lanes where it can.
-Loops and branches around a barrier stay outside the pieces: all threads take them alike, so thread 0 decides.
+Loops and branches around a barrier stay outside the pieces, and a mask says which threads have taken them.
 What a thread carries from one piece to another waits in an array with a place for each thread.
 """
 
@@ -9,24 +9,34 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from accy.base import extents
-from accy.base.errors import KernelError
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
 from accy.base.extents import Expr, Extent
 from accy.kernel import ir
-from accy.kernel.ir import Address, Block, For, If, Kernel, Memory, Op, Operand, Register, Statement, While
+from accy.kernel.ir import (
+    Address,
+    Block,
+    Constant,
+    For,
+    If,
+    Kernel,
+    Memory,
+    Op,
+    Operand,
+    Register,
+    Statement,
+    While,
+)
+
+_TRUE = Constant(dtypes.bool_, True)
 
 
 def serialize(kernel: Kernel, lanes: int) -> Kernel:
     """A kernel with the same effect, one thread to a block and no barriers."""
-    for op in _ops(kernel.body):
-        if op.name == "shuffle":
-            raise KernelError(
-                "this target has no subgroups to shuffle in; see k.target().subgroup", op.location
-            )
     if kernel.threads == 1 and not any(map(_synchronizes, kernel.body)):
         return kernel
     cutter = _Cutter(kernel, lanes)
-    body = cutter.block(kernel.body)
+    body = cutter.block(kernel.body, None)
     shared = (*kernel.shared, *cutter.arrays.values())
     return dataclasses.replace(kernel, shared=shared, threads=1, thread=cutter.symbol(0, 0), body=body)
 
@@ -36,62 +46,105 @@ class _Cutter:
 
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self.thread, self.threads, self.lanes = kernel.thread, kernel.threads, lanes
-        self.definitions = {result: op for op in _ops(kernel.body) for result in op.results}
+        self.definitions = {result: op for op in ir.ops(kernel.body) for result in op.results}
         self.arrays: dict[object, Memory] = {}
         """For each register or private memory that outlives its piece, the copies of all the threads."""
-        self.kept_whole = {x for s in ir.walk(kernel.body) if _has_lanes(s) for x in _uses([s])}
+        self.kept_whole = {x for s in ir.walk(kernel.body) if ir.has_lanes(s) for x in _uses([s])}
         self.numbers = itertools.count()
 
     def symbol(self, low: Extent, high: Extent) -> Expr:
         return extents.symbol(f"%t{next(self.numbers):03}", low, high)
 
-    def block(self, block: Block) -> Block:
+    def block(self, block: Block, mask: Memory | None) -> Block:
         runs = [(together, list(run)) for together, run in itertools.groupby(block, _synchronizes)]
         done: Block = ()
         for together, run in reversed(runs):
             for part in (
-                map(self.around_barriers, reversed(run)) if together else [self.piece(run, self.threads)]
+                (self.around_barriers(x, mask) for x in reversed(run))
+                if together
+                else [self.piece(run, mask)]
             ):
                 done = part + done
         return done
 
-    def around_barriers(self, statement: Statement) -> Block:
+    def around_barriers(self, statement: Statement, mask: Memory | None) -> Block:
         match statement:
             case If(condition, then, otherwise):
-                asking, answer = self.ask(condition)
-                return *asking, If(answer, self.block(then), self.block(otherwise))
+                done: Block = ()
+                for arm, wanted in ((otherwise, False), (then, True)):
+                    if arm:
+                        inner = self.scratch(dtypes.bool_, self.threads)
+                        taken, (asking, anyone) = (
+                            self.block(arm, inner),
+                            self.narrow(inner, condition, wanted),
+                        )
+                        done = (*self.copy(mask, inner), *asking, If(anyone, taken), *done)
+                return done
             case While(test, condition, body):
-                repeated, (asking, answer) = self.block(body), self.ask(condition)
-                return (While(self.block(test) + asking, answer, repeated),)
+                inner = self.scratch(dtypes.bool_, self.threads)
+                repeated, (asking, anyone) = self.block(body, inner), self.narrow(inner, condition, True)
+                return *self.copy(mask, inner), While(self.block(test, inner) + asking, anyone, repeated)
             case For(counter, count, body):
-                asking, answer = self.ask(ir.index_operand(count))
-                if isinstance(answer, Register):
-                    count = self.symbol(*extents.bounds(count))
-                    asking += (Op("bind", (count,), (answer,)),)
-                return *asking, For(counter, count, self.block(body))
+                if not any(x == self.thread or x in self.definitions for x in extents.symbols(count)):
+                    return (For(counter, count, self.block(body, mask)),)
+                # It runs for as long as the thread that needs it longest.
+                most, longest = Address(self.scratch(dtypes.int64, 1), 0), Register(dtypes.int64)
+                due, own, limit = (
+                    Register(dtypes.bool_),
+                    ir.index_operand(count),
+                    self.symbol(0, max(0, extents.bounds(count)[1])),
+                )
+                asks = self.definitions[due] = Op("less", (due,), (counter, own))
+                steps = self.block((asks, If(due, body)), mask)
+                asking = self.piece(
+                    [Op("atomic", (Register(dtypes.int64),), (most, own), {"combine": "maximum"})], mask
+                )
+                answer = Op("load", (longest,), (most,)), Op("bind", (limit,), (longest,))
+                return _store(most, ir.index_operand(0)), *asking, *answer, For(counter, limit, steps)
         return ()
 
-    def ask(self, x: Operand) -> tuple[Block, Operand]:
-        """Statements that fetch `x` from thread 0, and what holds it after them."""
-        if not any(part == self.thread or part in self.definitions for part in _parts(x)):
-            return (), x
-        answer = Register(ir.dtype_of(x))
-        variable = Address(Memory("private", answer.dtype, 1), 0)
-        telling = self.piece([Op("store", (), (variable, x), {"lanes": 1})], 1, variable.memory)
-        return (Op("declare", (), (variable,)), *telling, Op("load", (answer,), (variable,))), answer
+    def scratch(self, dtype: DType, size: int) -> Memory:
+        return self.arrays.setdefault(object(), Memory("shared", dtype, size))
 
-    def piece(self, statements: Sequence[Statement], threads: int, *outside: Memory) -> Block:
-        own = [op for op in _ops(statements) if op.name == "declare"]
-        present: set[object] = {*outside, *_uses(own), *(x for op in _ops(statements) for x in op.results)}
+    def copy(self, source: Memory | None, mask: Memory) -> Block:
+        """Starts `mask` with the threads of `source`."""
+        if source is None:
+            return (_store(Address(mask, 0), _TRUE, self.threads),)
+        found = Register(dtypes.bool_, self.threads)
+        return Op("load", (found,), (Address(source, 0),)), _store(Address(mask, 0), found, self.threads)
+
+    def narrow(self, mask: Memory, condition: Operand, wanted: bool) -> tuple[Block, Register]:
+        """Statements that leave in `mask` the threads whose condition is as wanted; and whether any are."""
+        stays, everyone, anyone = (
+            Register(dtypes.bool_),
+            Register(dtypes.bool_, self.threads),
+            Register(dtypes.bool_),
+        )
+        test = Op("equal", (stays,), (condition, Constant(dtypes.bool_, wanted)))
+        asking = self.piece([test, _store(Address(mask, self.thread), stays)], mask)
+        if self.threads == 1:
+            return (*asking, Op("load", (anyone,), (Address(mask, 0),))), anyone
+        answer = Op("load", (everyone,), (Address(mask, 0),)), Op("reduce_lanes", (anyone,), (everyone,))
+        return (*asking, *answer), anyone
+
+    def piece(self, statements: Sequence[Statement], mask: Memory | None) -> Block:
+        own = [op for op in ir.ops(statements) if op.name == "declare"]
+        present: set[object] = {*_uses(own), *(x for op in ir.ops(statements) for x in op.results)}
         saving = [
-            Op("store", (), (self.place(x, x.lanes), x), {"lanes": x.lanes})
-            for op in _ops(statements)
+            _store(self.place(x, x.lanes), x, x.lanes)
+            for op in ir.ops(statements)
             for x in op.results
             if isinstance(x, Register) and x in self.arrays
         ]
-        body = self.relocated((*self.restoring(_uses(statements), present), *statements, *saving))
+        body = ir.with_ops(
+            (*self.restoring(_uses(statements), present), *statements, *saving), self.relocated
+        )
+        if mask:
+            active = Register(dtypes.bool_)
+            body = Op("load", (active,), (Address(mask, self.thread),)), If(active, body)
 
-        width = 1 if threads == 1 or any(map(_has_lanes, ir.walk(body))) else self.lanes
+        threads = self.threads
+        width = 1 if threads == 1 or any(map(ir.has_lanes, ir.walk(body))) else self.lanes
         groups = extents.ceil_div(threads, width)
         group = self.symbol(0, groups - 1)
         if width == 1:
@@ -127,40 +180,22 @@ class _Cutter:
             self.arrays[owner], self.thread * size + offset if whole else offset * self.threads + self.thread
         )
 
-    def relocated(self, block: Block) -> Block:
-        """With the private memories that outlive a piece moved into their arrays."""
-        done: list[Statement] = []
-        for statement in block:
-            match statement:
-                case Op("declare", _, (Address(memory),)) if memory in self.arrays:
-                    pass
-                case Op(_, _, (Address(memory, offset), *rest)) if memory in self.arrays:
-                    operands = (self.place(memory, memory.size, offset), *rest)
-                    done.append(dataclasses.replace(statement, operands=operands))
-                case Op():
-                    done.append(statement)
-                case If(condition, then, otherwise):
-                    done.append(If(condition, self.relocated(then), self.relocated(otherwise)))
-                case For(counter, count, body, lanes):
-                    done.append(For(counter, count, self.relocated(body), lanes))
-                case While(test, condition, body):
-                    done.append(While(self.relocated(test), condition, self.relocated(body)))
-        return tuple(done)
+    def relocated(self, op: Op) -> Block:
+        """With a private memory that outlives its piece moved into its array."""
+        match op:
+            case Op("declare", _, (Address(memory),)) if memory in self.arrays:
+                return ()
+            case Op(_, _, (Address(memory, offset), *rest)) if memory in self.arrays:
+                return (dataclasses.replace(op, operands=(self.place(memory, memory.size, offset), *rest)),)
+        return (op,)
 
 
-def _ops(statements: Sequence[Statement]) -> Iterator[Op]:
-    return (statement for statement in ir.walk(statements) if isinstance(statement, Op))
+def _store(address: Address, x: Operand, lanes: int = 1) -> Op:
+    return Op("store", (), (address, x), {"lanes": lanes})
 
 
 def _synchronizes(statement: Statement) -> bool:
-    return any(op.name == "barrier" for op in _ops([statement]))
-
-
-def _has_lanes(statement: Statement) -> bool:
-    if isinstance(statement, Op):
-        widths = map(ir.lanes_of, (*statement.operands, *statement.results))
-        return max(widths, default=1) > 1 or statement.attributes.get("lanes", 1) > 1
-    return isinstance(statement, For) and statement.lanes > 0
+    return any(op.name == "barrier" for op in ir.ops([statement]))
 
 
 def _parts(x: Operand) -> Sequence[object]:

@@ -10,6 +10,10 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
+import linecache
+import re
+import sys
 import textwrap
 from dataclasses import dataclass
 from types import CodeType
@@ -38,21 +42,40 @@ class Statement:
 
 
 @functools.cache
+def source(code: CodeType) -> list[str] | None:
+    """The lines of a definition: from its file, its notebook cell, or the command given to `python -c`."""
+    if code.co_filename == "<string>":
+        texts = [text for flag, text in itertools.pairwise(sys.orig_argv) if re.fullmatch(r"-\w*c", flag)]
+        lines = texts[0].splitlines(True) if texts and _holds(compile(texts[0], "", "exec"), code) else []
+    else:
+        linecache.checkcache(code.co_filename)
+        lines = linecache.getlines(code.co_filename)
+    return inspect.getblock(lines[code.co_firstlineno - 1 :]) if len(lines) >= code.co_firstlineno else None
+
+
+def _holds(outer: CodeType, code: CodeType) -> bool:
+    return outer == code or any(_holds(x, code) for x in outer.co_consts if isinstance(x, CodeType))
+
+
+@functools.cache
 def parse(code: CodeType) -> tuple[Statement, ...]:
-    location = Location(code.co_filename, code.co_firstlineno)
-    try:
-        lines, first = inspect.getsourcelines(code)
-    except OSError:
+    lines, first = source(code), code.co_firstlineno
+    location = Location(code.co_filename, first)
+    if code.co_name == "<lambda>":
+        raise KernelError("a kernel or helper must be written with def", location)
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
+        raise KernelError("a kernel or helper cannot yield or be async; see k.loop", location)
+    if not lines:
         raise KernelError(
-            f"a kernel is read from source, and that of {code.co_name} is missing", location
-        ) from None
+            f"a kernel is read from source, and that of {code.co_name} is missing; define it in a file, a "
+            "notebook or `python -c`, or put the text that `exec` runs in `linecache`",
+            location,
+        )
     # The wrapper keeps the columns of an indented definition, which tracebacks underline.
     indented = textwrap.dedent(lines[0]) != lines[0]
     tree = ast.parse("if 1:\n" * indented + "".join(lines))
     ast.increment_lineno(tree, first - 1 - indented)
-    function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
-    if isinstance(function, ast.Lambda):
-        raise KernelError("a kernel or helper must be written with def", location)
+    function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     return _block([_Overloads().visit(node) for node in function.body], code)
 
 
@@ -129,6 +152,30 @@ class _Overloads(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         arms = (self._later(self.visit(arm)) for arm in (node.body, node.orelse))
         return self._call(node, "<if>", self.visit(node.test), *arms)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if isinstance(node.func, ast.Name) and node.func.id in ("int", "float", "bool") and node.args:
+            node.func.id = f"<{node.func.id}>"
+        return self.generic_visit(node)
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        """Each `if` clause becomes a loop that runs once or not at all."""
+        self.generic_visit(node)
+        clauses, node.generators = node.generators, []
+        for clause in clauses:
+            node.generators.append(ast.comprehension(clause.target, clause.iter, [], 0))
+            for test in clause.ifs:
+                node.generators.append(
+                    ast.comprehension(ast.Name(ITEM, ast.Store()), self._call(test, "<when>", test), [], 0)
+                )
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
+        for clause in node.generators:
+            clause.iter = self._call(clause.iter, "<listed>", clause.iter)
+        return self.generic_visit(node)
+
+    visit_SetComp = visit_DictComp = visit_ListComp
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1:

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.elementwise import ELEMENTWISE, evaluate
+from accy.base.errors import LengthNeededError
 from accy.base.extents import Expr, Extent
 from accy.kernel.builder import current, error
-from accy.kernel.ir import Constant, Operand, Register, dtype_of, lanes_of
+from accy.kernel.ir import Constant, Need, Operand, Register, dtype_of, lanes_of
 
 Scalar = Any
 """A Value, or a Python number, or an Expr."""
@@ -60,6 +61,7 @@ class Value:
         return convert(self, dtype)
 
     def bitcast(self, dtype: DType) -> Value:
+        dtype = as_dtype(dtype)
         if dtype.itemsize != self.dtype.itemsize:
             raise error(f"bitcast needs types of one width, but got {self.dtype} and {dtype}")
         return self if dtype == self.dtype else emit("bitcast", dtype, self)
@@ -73,7 +75,23 @@ class Value:
         )
 
     def __index__(self) -> int:
-        raise error("this value is known only at run time, but a compile-time integer is needed here")
+        message = "this value is known only at run time, but a compile-time integer is needed here"
+        if isinstance(self.operand, Expr) and "%" not in "".join(map(str, extents.symbols(self.operand))):
+            needed = LengthNeededError(message, current().location)
+            needed.length = self.operand
+            raise needed
+        raise error(message)
+
+    def __float__(self) -> NoReturn:
+        raise error(
+            "Python cannot compute with a run-time value; use the kernel language's k.exp, k.sqrt and so on"
+        )
+
+    def __round__(self) -> Scalar:
+        return apply("round", self).astype(dtypes.int64)
+
+    def __pos__(self) -> Value:
+        return self
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{f'x{self.lanes}' if self.lanes > 1 else ''}>"
@@ -125,12 +143,21 @@ def index(x: Scalar) -> Extent:
     return current().bind(x.operand, *dtypes.limits(x.dtype))
 
 
-def assume(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
+def assume(x: Scalar, low: Scalar, high: Scalar, what: str = "an assumed index") -> Scalar:
     """The integer `x`, with a promise that `low <= x <= high` here, which later arithmetic may use."""
     e, first, last = as_extent(x), index(low), index(high)
     if e is not None and (isinstance(e, int) or (extents.at_most(first, e) and extents.at_most(e, last))):
         return lift(e)
-    return Value(current().bind(x.operand if e is None else e, first, last))
+    needs = {"needs": (Need(e := index(x), first, last, what),)} if current().notes_needs else {}
+    return Value(current().bind(x.operand if e is None else e, first, last, **needs))
+
+
+def as_dtype(dtype: Any) -> DType:
+    """A dtype from any of NumPy's ways to name one. Python's `float` is the kernel's own."""
+    found = current().float if dtype is float else np.dtype(dtype)
+    if found not in dtypes.ALL:
+        raise error(f"a kernel cannot compute with {found}")
+    return found
 
 
 def natural_dtype(*operands: Scalar) -> DType:
@@ -143,7 +170,7 @@ def natural_dtype(*operands: Scalar) -> DType:
         if isinstance(x, Value | np.generic | bool):
             continue
         if isinstance(x, float):
-            dtype = dtype if dtype in dtypes.FLOATS else dtypes.float32
+            dtype = dtype if dtype in dtypes.FLOATS else current().float
         elif isinstance(x, int | Expr):
             dtype = dtypes.int64 if dtype == dtypes.bool_ else dtype
         else:
@@ -153,9 +180,11 @@ def natural_dtype(*operands: Scalar) -> DType:
 
 def convert(x: Scalar, dtype: DType) -> Value:
     """`x` as `dtype`; this is also how a Python number gets a type of its own."""
+    dtype = dtype if isinstance(dtype, np.dtype) and dtype in dtypes.ALL else as_dtype(dtype)
     if isinstance(x, Expr):
         x = Value(x)
     if not isinstance(x, Value):
+        natural_dtype(x)
         if (
             isinstance(x, int)
             and dtype in dtypes.INTEGERS
@@ -190,7 +219,7 @@ def apply(name: str, *operands: Scalar) -> Scalar:
         return known
     dtype = natural_dtype(*operands)
     if row.dtypes == dtypes.FLOATS and dtype not in dtypes.FLOATS:
-        dtype = dtypes.float32
+        dtype = current().float
     if dtype not in row.dtypes:
         raise error(f"{name} does not take {' and '.join(map(repr, operands))}")
     working = dtype if name == "nextafter" else dtypes.widened(dtype)
@@ -198,10 +227,27 @@ def apply(name: str, *operands: Scalar) -> Scalar:
     if row.predicate:
         return emit(name, dtypes.bool_, *values)
     if row.native:
-        return convert(emit(name, working, *values), dtype)
+        return convert(_contracting(name, working, *values), dtype)
     from accy.kernel import maths
 
-    return convert(getattr(maths, name)(*values), dtype)
+    with current().within(products=None, float=dtypes.float32):  # These round just as they are written.
+        return convert(getattr(maths, name)(*values), dtype)
+
+
+def _contracting(name: str, dtype: DType, *operands: Value) -> Value:
+    """Adds a native op, or a multiply-add in the place of a sum with a product."""
+    products = current().products
+    if products is not None and dtype in dtypes.FLOATS and name in ("add", "subtract"):
+        a, b = operands
+        if a.operand in products:
+            return emit("fma", dtype, *products[a.operand], b if name == "add" else -b)
+        if b.operand in products:
+            x, y = products[b.operand]
+            return emit("fma", dtype, x if name == "add" else -x, y, a)
+    result = emit(name, dtype, *operands)
+    if products is not None and name == "multiply":
+        products[result.operand] = operands
+    return result
 
 
 def _known_result(name: str, operands: Sequence[Scalar]) -> Scalar | None:

@@ -8,8 +8,9 @@ only if some lane takes it, so the scalar code inside is as safe as it was.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
@@ -35,6 +36,17 @@ _FALSE = Constant(dtypes.bool_, False)
 
 # Loading this many vectors and permuting them is still cheaper than one gather.
 _WINDOW_VECTORS = 4
+
+Runs: TypeAlias = Sequence[tuple[Extent, Sequence[int]]]
+"""Offsets, each with the lanes that take the consecutive elements from there on."""
+
+
+def _halves(runs: Runs) -> tuple[Runs, Runs]:
+    return runs[: len(runs) // 2], runs[len(runs) // 2 :]
+
+
+def _lanes_in(runs: Runs) -> list[int]:
+    return sorted(lane for _, lanes in runs for lane in lanes)
 
 
 def vectorize(kernel: Kernel) -> Kernel:
@@ -265,6 +277,15 @@ class _Lanes:
             self.statements.append(
                 self.widen(op, name="permute", operands=(loaded, loaded), attributes={"pattern": pattern})
             )
+        elif stride is None and not mask and (runs := self.runs(address, first)):
+            if value:
+                x = value[0]
+                if isinstance(x, Expr) and self.varies(x):
+                    x = self.vector("add", dtypes.int64, x, ir.index_operand(0))
+                self.store_runs(op, memory, runs, x)
+            else:
+                assert isinstance(op.results[0], Register)
+                self.vectors[op.results[0]] = self.load_runs(memory, runs)
         elif stride is not None and memory.space != "global":
             self.lane_by_lane(op)
         else:
@@ -285,6 +306,44 @@ class _Lanes:
         if length > _WINDOW_VECTORS * self.width or not (inside or self.mask is None):
             return None
         return start, tuple(step - min(steps) for step in steps)
+
+    def runs(self, address: Address, first: Extent) -> Runs | None:
+        """If the lanes are a square whose rows or columns are consecutive in memory: where each starts."""
+        side = math.isqrt(self.width)
+        if side < 4 or side * side != self.width or side & (side - 1) or self.varies(first):
+            return None
+        row, column = (extents.symbol(f"{self.lane}.{name}", 0, side - 1) for name in ("row", "column"))
+        offset = extents.substitute(address.offset, {self.lane: side * row + column})
+        for along, other, steps in ((column, row, (side, 1)), (row, column, (1, side))):
+            if extents.stride(offset, along) == 1:
+                starts = [extents.substitute(offset, {along: 0, other: n}) for n in range(side)]
+                return [
+                    (start, range(n * steps[0], self.width, steps[1])[:side])
+                    for n, start in enumerate(starts)
+                ]
+        return None
+
+    def load_runs(self, memory: Memory, runs: Runs) -> Register:
+        """Joins them by halves, each time in the order of the lanes: the usual steps of a transposition."""
+        if len(runs) == 1:
+            return self.vector("load", memory.dtype, Address(memory, runs[0][0]), lanes=len(runs[0][1]))
+        a, b = _halves(runs)
+        joined = _lanes_in(a) + _lanes_in(b)
+        return self.permuted(self.load_runs(memory, a), self.load_runs(memory, b), joined, sorted(joined))
+
+    def store_runs(self, op: Op, memory: Memory, runs: Runs, x: Operand) -> None:
+        if len(runs) == 1:
+            operands = Address(memory, runs[0][0]), x
+            return self.statements.append(Op("store", (), operands, {"lanes": len(runs[0][1])}, op.location))
+        for half in _halves(runs):
+            part = self.permuted(x, x, _lanes_in(runs), _lanes_in(half)) if self.varies(x) else x
+            self.store_runs(op, memory, half, part)
+        return None
+
+    def permuted(self, a: Operand, b: Operand, held: Sequence[int], wanted: Sequence[int]) -> Register:
+        places = {lane: place for place, lane in enumerate(held)}
+        pattern = tuple(places[lane] for lane in wanted)
+        return self.vector("permute", ir.dtype_of(a), a, b, lanes=len(wanted), pattern=pattern)
 
     def lane_by_lane(self, op: Op) -> None:
         """Runs an op that has no vector form once for each active lane, in order."""

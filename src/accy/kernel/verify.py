@@ -9,8 +9,12 @@ from accy.base.errors import KernelError
 from accy.base.extents import Expr
 from accy.base.location import Location
 from accy.kernel import ir
+from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address, Block, For, If, Kernel, Op, Operand, Register, While, dtype_of, lanes_of
+
+# A GPU thread's limit, and well within a CPU thread's stack.
+_STACK_BYTES = 500_000
 
 _ARITHMETIC = dtypes.ALL - dtypes.HALVES
 
@@ -42,7 +46,8 @@ class _Verifier:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.location: Location | None = None
-        self.in_lanes = False
+        self.in_lanes = 0
+        self.stack_bytes = 0
 
     def require(self, holds: object, message: str) -> None:
         if not holds:
@@ -63,7 +68,11 @@ class _Verifier:
                     self.use(ir.index_operand(count), visible)
                     self.require(counter not in visible, f"the counter {counter} is already in use")
                     self.require(not (lanes and self.in_lanes), "loops that run as SIMD lanes cannot nest")
-                    outside, self.in_lanes = self.in_lanes, self.in_lanes or bool(lanes)
+                    outside, self.in_lanes = self.in_lanes, self.in_lanes or lanes
+                    self.require(
+                        not lanes or extents.at_most(count, lanes),
+                        f"a loop of {lanes} lanes may have more iterations",
+                    )
                     self.block(body, visible | {counter})
                     self.in_lanes = outside
                 case While(test, condition, body):
@@ -147,7 +156,15 @@ class _Verifier:
 
     def declare(self, op: Op) -> bool:
         (address,) = op.operands
-        return isinstance(address, Address) and address.memory.space == "private"
+        assert isinstance(address, Address)
+        self.stack_bytes += (
+            extents.bounds(address.memory.size)[1] * address.memory.dtype.itemsize * (self.in_lanes or 1)
+        )
+        self.require(
+            self.stack_bytes <= _STACK_BYTES,
+            f"the local arrays of a thread's lanes pass {_STACK_BYTES} bytes",
+        )
+        return address.memory.space == "private"
 
     def load(self, op: Op) -> bool:
         return _gives(op) and _masks(lanes_of(op.results[0]), op.operands[1:])
@@ -173,6 +190,8 @@ class _Verifier:
         return not op.results
 
     def shuffle(self, op: Op) -> bool:
+        whole = self.kernel.threads % SUBGROUP == 0 and not self.in_lanes
+        self.require(whole, f"a shuffle needs whole subgroups: state a multiple of {SUBGROUP} with k.threads")
         return _gives(op, 1) and _spans(1, op.operands) and dtype_of(op.operands[1]) == dtypes.int32
 
 

@@ -344,9 +344,20 @@ def composite(*operands: Node, name: str, definition: Program, **attributes: Any
 
 
 @primitive
-def custom_call(*operands: Node, instance: Any) -> Types:
-    """One kernel of the catalog: `instance` is an `accy.library.family.Instance`."""
-    return instance.results
+def custom_call(*operands: Node, instance: Any, shapes: tuple[Shape, ...] = (), **_: Any) -> Types:
+    """One kernel: an `accy.library.family.Instance`, or with `shapes` an `accy.library.custom.UserCall`."""
+    return tuple(map(Type, instance.dtypes, shapes)) if shapes else instance.results
+
+
+@primitive
+def run_kernel(
+    *operands: Node, kernel: Any, results: Types, cleared: tuple[bool, ...], failures: Any
+) -> Types:
+    """A Kernel as it is, on whole buffers. The operands are its inputs, then zeros for each `cleared` result.
+
+    After its own buffers it has a flag for each of `failures`. Only the compiler makes these.
+    """
+    return results
 
 
 @primitive

@@ -168,7 +168,13 @@ class Reference(Interpreter):
         return self.run(definition, operands)
 
     def custom_call(
-        self, node: Node, *operands: ndarray, instance: Any, shapes: Sequence[Shape], lengths: Shape, batches: Any
+        self,
+        node: Node,
+        *operands: ndarray,
+        instance: Any,
+        shapes: Sequence[Shape],
+        lengths: Shape,
+        batches: Any,
     ) -> list[ndarray]:
         return instance.evaluate(operands, list(map(self.known, shapes)), self.known(lengths), batches)
 

@@ -97,7 +97,9 @@ class Batcher(Lifting):
 
     select = convert = bitcast = check = _alike
 
-    def custom_call(self, node: Node, *operands: Lanes, shapes: Sequence[Shape], batches: Any, **_: Any) -> Any:
+    def custom_call(
+        self, node: Node, *operands: Lanes, shapes: Sequence[Shape], batches: Any, **_: Any
+    ) -> Any:
         """A user's kernel gets a larger grid."""
         results = rebuild(
             node,

@@ -27,7 +27,11 @@ class CpuEmitter(Emitter):
     def op_atomic(self, op: Op) -> Value:
         """One thread runs a whole block, so nothing contends for its shared memory."""
         (address, x), dtype = op.operands, dtype_of(op.operands[1])
-        if not isinstance(address, Address) or address.memory.space != "shared" or dtype in dtypes.HALVES | {dtypes.bool_}:
+        if (
+            not isinstance(address, Address)
+            or address.memory.space != "shared"
+            or dtype in dtypes.HALVES | {dtypes.bool_}
+        ):
             return super().op_atomic(op)
         pointer, value = self.pointer(address), self.value(x)
         old = self.code.load(value.type, pointer)

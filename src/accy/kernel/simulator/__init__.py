@@ -4,6 +4,7 @@ The threads of many blocks advance together, one op at a time, under a mask. An 
 unwritten memory, a data race or a barrier that not all threads reach raises KernelError at its source line.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -27,6 +28,13 @@ GPU = Target(
     processor="simulator",
 )
 """A small GPU with the limits and features of compute capability 8.0."""
+
+DEBUGGER = dataclasses.replace(
+    GPU,
+    shared_bytes=227 * 1024,
+    features=GPU.features | {"fail", "copy_async", "warp_product", "copy_tile", "warpgroup_product"},
+)
+"""What users' kernels are built for here: it has every feature, and stops at a failed bounds check."""
 
 # How much is simulated at once: enough to hide Python's cost per op, and little enough to stay in memory.
 _THREADS_AT_ONCE = 1 << 15

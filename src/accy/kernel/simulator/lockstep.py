@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from accy.base import dtypes, elementwise, extents
-from accy.base.errors import KernelError
+from accy.base.errors import KernelBoundsError, KernelError
 from accy.base.extents import Atom, Expr, Extent
 from accy.base.location import Location
 from accy.kernel.hardware import Target
@@ -91,9 +91,9 @@ class Lockstep:
     def spread(self, x: np.ndarray, lanes: int = 1) -> np.ndarray:
         return np.broadcast_to(x, (len(self.rows), lanes))
 
-    def fail(self, row: int, problem: str) -> NoReturn:
+    def fail(self, row: int, problem: str, error: type[KernelError] = KernelError) -> NoReturn:
         who = f"thread {self.threads[row, 0]} of block {self.blocks[row, 0]}"
-        raise KernelError(f"in the kernel {self.kernel.name}, {who} {problem}", self.location)
+        raise error(f"in the kernel {self.kernel.name}, {who} {problem}", self.location)
 
     # Control flow
 
@@ -128,7 +128,7 @@ class Lockstep:
     def op(self, op: Op) -> None:
         self.location = op.location or self.location
         operands = map(self.value, op.operands)
-        if method := getattr(self, op.name, None):
+        if method := getattr(self, "report" if op.name == "fail" else op.name, None):
             results = method(op, *operands)
         elif op.name in MEANINGS:
             results = MEANINGS[op.name](*operands)
@@ -160,6 +160,14 @@ class Lockstep:
                 row, f"has the index {self.spread(x)[row, 0]}, outside its promised range [{low}, {high}]"
             )
         return x
+
+    def report(self, op: Op, *operands: np.ndarray) -> None:
+        row = int(self.active.argmax())
+        found, low, high = (self.spread(x)[row, 0] for x in operands)
+        problem = (
+            f"has {found} for {op.attributes['what']}, which is out of range: it must lie in [{low}, {high}]"
+        )
+        self.fail(row, problem, KernelBoundsError)
 
     def lane_ids(self, op: Op) -> np.ndarray:
         return np.arange(op.attributes["lanes"])[None]

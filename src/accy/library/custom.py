@@ -1,0 +1,165 @@
+"""Kernels that users define, as ops: what a `custom_call` to one means, and how it is built for a target."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from accy.base import extents
+from accy.base.dtypes import DType
+from accy.base.errors import KernelError, ShapeError
+from accy.base.extents import Expr, Extent
+from accy.kernel import checks, ir
+from accy.kernel.definition import SCALARS, Definition, In, Out
+from accy.kernel.hardware import Target
+from accy.kernel.ir import Address, Constant, Kernel, Op
+from accy.kernel.schedules import Schedule
+from accy.kernel.simulator import DEBUGGER, GPU, simulate
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node, Type
+from accy.transforms.flags import drop
+
+Batches: TypeAlias = Sequence[tuple[Extent, Sequence[bool]]]
+"""For each leading axis that `vmap` has added, outermost first: its length, and which operands have it."""
+
+
+@dataclass(frozen=True, eq=False)
+class UserCall:
+    """The `instance` of a custom_call. It means `kernel`; `definition` only builds faster code for that.
+
+    The node's `lengths` are the values of `symbols`, and its `shapes` those of the results.
+    """
+
+    target: str
+    version: int
+    kernel: Kernel
+    symbols: tuple[Expr, ...]
+    dtypes: tuple[DType, ...]
+    definition: Definition
+    constants: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return f"{self.target}.v{self.version}"
+
+    def evaluate(
+        self,
+        operands: Sequence[np.ndarray],
+        shapes: Sequence[tuple[int, ...]],
+        lengths: Sequence[int],
+        batches: Batches,
+    ) -> list[np.ndarray]:
+        """The results, from the simulator."""
+        results = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, self.dtypes, strict=True)]
+        for lane in np.ndindex(*results[0].shape[: len(batches)]):
+            own = (
+                np.ascontiguousarray(x[tuple(i for i, (_, has) in zip(lane, batches, strict=True) if has[n])])
+                for n, x in enumerate(operands)
+            )
+            outputs = (result[*lane, ...] for result in results)
+            arrays = [next(outputs if memory.writable else own) for memory in self.kernel.buffers]
+            simulate(self.kernel, arrays, dict(zip(self.symbols, lengths, strict=True)), DEBUGGER)
+        return results
+
+
+def call(definition: Definition, results: Sequence[Type], *arguments: Any) -> list[Node]:
+    """`arguments` are for all but the `Out` parameters: nodes, and Python values for compile-time ones."""
+    roles = {name: role for name, role in definition.roles.items() if role is not Out}
+    outputs = len(definition.roles) - len(roles)
+    if not outputs:
+        raise KernelError(f"{definition.target} has no result; annotate a parameter with k.Out")
+    if (len(results), len(arguments)) != (outputs, len(roles)):
+        raise KernelError(
+            f"{definition.target} has {outputs} k.Out parameters and {len(roles)} others, "
+            f"but got {len(results)} specs and {len(arguments)} arguments"
+        )
+    given = list(zip(roles.items(), arguments, strict=True))
+    for (name, role), x in given:
+        if role in SCALARS and x.ndim:
+            raise ShapeError(f"{definition.target} takes a scalar for {name}, but got {x.type}")
+    operands, constants = (
+        [x for (_, role), x in given if (role is None) == static] for static in (False, True)
+    )
+    types = _in_order(definition, results, [x.type for x in operands], constants)
+    kernel = checks.checked(definition.instantiate(DEBUGGER, *types, noted=True), DEBUGGER)
+    symbols = tuple(extents.symbols(*(n for x in (*results, *operands) for n in x.shape)))
+    dtypes, shapes = tuple(x.dtype for x in results), tuple(x.shape for x in results)
+    instance = UserCall(
+        definition.target, definition.version, kernel, symbols, dtypes, definition, tuple(constants)
+    )
+    return build.results(
+        p.custom_call(*operands, instance=instance, shapes=shapes, lengths=symbols, batches=())
+    )
+
+
+def _in_order(
+    definition: Definition, results: Sequence[Any], operands: Sequence[Any], constants: Sequence[Any]
+) -> list[Any]:
+    remaining = {Out: iter(results), None: iter(constants), In: iter(operands)}
+    return [next(remaining.get(role, remaining[In])) for role in definition.roles.values()]
+
+
+def expand(target: Target, node: Node, *operands: Node, schedule: Schedule | None = None) -> list[Node]:
+    """Builds the kernel for a target. It starts from zeros in each result that it may not write all of."""
+    instance, batches, results = node.params["instance"], node.params["batches"], node.types
+    assert isinstance(results, tuple)
+    definition = instance.definition.scheduled(schedule) if schedule else instance.definition
+    target = DEBUGGER if target is GPU else target
+    roles = [role for role in definition.inputs if role is not None]
+    known = [role in SCALARS and x.op == "constant" for role, x in zip(roles, operands, strict=True)]
+    types = _in_order(
+        definition,
+        [Type(x.dtype, x.shape[len(batches) :]) for x in results],
+        [
+            Constant(x.dtype, x.params["value"].item())
+            if known[n]
+            else Type(x.dtype, x.shape[sum(has[n] for _, has in batches) :])
+            for n, x in enumerate(operands)
+        ],
+        instance.constants,
+    )
+    noted = definition.checked or target is DEBUGGER
+    kernel = definition.instantiate(target, *types, noted=noted)
+    for depth, (size, has) in enumerate(reversed(batches)):
+        inputs = iter(drop(has, known))
+        kernel = _batched(kernel, size, [x.writable or next(inputs) for x in kernel.buffers], depth)
+    kernel = checks.checked(kernel, target) if noted else kernel
+    kernel, failures = (kernel, ()) if target is DEBUGGER else checks.flagged(kernel)
+    cleared = tuple(not whole for whole in definition.overwrites(target, *types))
+    zeros = [build.full(x.shape, 0, x.dtype) for x, clear in zip(results, cleared, strict=True) if clear]
+    return build.results(
+        p.run_kernel(
+            *drop(operands, known), *zeros, kernel=kernel, results=results, cleared=cleared, failures=failures
+        )
+    )
+
+
+def _batched(kernel: Kernel, size: Extent, has: Sequence[bool], depth: int) -> Kernel:
+    """Repeats the grid `size` times. Each repeat has its own part of the buffers that have the new axis."""
+    block = extents.symbol(f"%batch{depth}", 0, size * kernel.blocks - 1)
+    lane, own = extents.unflatten(block, (size, kernel.blocks))
+    wider = {
+        x: dataclasses.replace(x, size=size * x.size)
+        for x, flag in zip(kernel.buffers, has, strict=True)
+        if flag
+    }
+
+    def moved(x: ir.Operand) -> ir.Operand:
+        if isinstance(x, Address) and x.memory in wider:
+            return Address(wider[x.memory], lane * x.memory.size + x.offset)
+        return x
+
+    body = ir.with_ops(
+        kernel.body, lambda op: [dataclasses.replace(op, operands=tuple(map(moved, op.operands)))]
+    )
+    return dataclasses.replace(
+        kernel,
+        buffers=tuple(wider.get(x, x) for x in kernel.buffers),
+        blocks=size * kernel.blocks,
+        block=block,
+        body=(Op("bind", (kernel.block,), (ir.index_operand(own),)), *body),
+    )
