@@ -70,7 +70,7 @@ def card():
 
 @pytest.fixture
 def assemble(tmp_path):
-    """Emits a Kernel's PTX for an architecture, and gives it. Where there is a `ptxas`, that must accept it."""
+    """Gives a Kernel's PTX for an architecture. Where there is a `ptxas`, that must accept it."""
     from accy.backends.cuda.emitter import emit
 
     def check(kernel, architecture):
