@@ -36,7 +36,8 @@ def plan(names: list[str], sizes: list[str], libraries: list[str], device: str, 
     rows = []
     for name in names:
         case, draws = CASES[name], random.Random(f"{seed} {name}")
-        wanted = [n for n in case.libraries or usual_libraries(device) if n in libraries or not libraries]
+        own = case.libraries if device == "cpu" else case.libraries_on_gpu or case.libraries
+        wanted = [n for n in own or usual_libraries(device) if n in libraries or not libraries]
         for size in sizes:
             if not re.fullmatch(r"small|large|random|\d+(x\d+)*", size):
                 raise typer.BadParameter(f"a size is small, large, random or like 100x300, not {size!r}")

@@ -34,6 +34,7 @@ class Case:
     """The library whose run in float64 every result is checked against."""
     libraries: tuple[str, ...] | None = None
     """The only libraries to time, when not the usual ones. The first is measured against the rest."""
+    libraries_on_gpu: tuple[str, ...] | None = None
 
     @property
     def subject(self) -> str:

@@ -149,6 +149,12 @@ class Torch(Library):
             self.xp.cuda.synchronize()
 
 
+class Triton(Torch):
+    """Kernels written by hand, on PyTorch's arrays."""
+
+    family = "triton"
+
+
 class Jax(Library):
     family = "jax"
 
@@ -199,6 +205,7 @@ LIBRARIES: dict[str, Callable[[str, str, bool], Library]] = {
     "torch.compile": functools.partial(Torch, mode="default"),
     "torch.graphs": functools.partial(Torch, mode="reduce-overhead"),
     "jax": Jax,
+    "triton": Triton,
 }
 
 

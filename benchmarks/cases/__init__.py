@@ -1,8 +1,8 @@
 """The cases. A module is a group: importing it registers its cases."""
 
 from benchmarks.case import CASES
-from benchmarks.cases import decoding, dense, dynamic, eager, limits, training
+from benchmarks.cases import decoding, dense, dynamic, eager, kernels, limits, training
 
-__all__ = ["CASES", "USUAL_GROUPS", "decoding", "dense", "dynamic", "eager", "limits", "training"]
+__all__ = ["CASES", "USUAL_GROUPS", "decoding", "dense", "dynamic", "eager", "kernels", "limits", "training"]
 
 USUAL_GROUPS = ["dense", "training", "decoding"]

@@ -224,7 +224,7 @@ from accy.base.dtypes import (
     uint32,
     uint64,
 )
-from accy.base.errors import AccyError
+from accy.base.errors import AccyError, KernelError
 
 __array_api_version__ = methods.API_VERSIONS[-1]
 __array_namespace_info__ = NamespaceInfo

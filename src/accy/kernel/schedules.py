@@ -53,6 +53,10 @@ class Schedule:
         return dataclasses.replace(self, unrolled=count)
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()
+
+
 def thread_blocks(threads: int = 256) -> Schedule:
     """A schedule with so many threads to a GPU block. Go on with `.split`, `.vectorize` and `.unroll`."""
     return Schedule(threads)

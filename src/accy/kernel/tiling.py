@@ -24,7 +24,7 @@ from accy.kernel.buffers import Buffer
 from accy.kernel.builder import Slot, current, error, target
 from accy.kernel.control import Loop, below, lanes, loop, serial, strips, when
 from accy.kernel.ir import Address, For, Op, Statement, While
-from accy.kernel.schedules import MOST_THREADS, Schedule, coordinates, team
+from accy.kernel.schedules import MOST_THREADS, Schedule, coordinates, power_of_two, team
 from accy.kernel.values import Scalar, Value, assume, index, lift
 
 Point = tuple[Scalar, ...]
@@ -76,10 +76,6 @@ def _within(i: Scalar, length: Extent) -> Scalar:
     """An index that a loop here keeps below `length`, in a form that spares it every bounds check."""
     with current().within(notes_needs=False):
         return assume(i, 0, length - 1)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(0, at_least - 1).bit_length()
 
 
 def _schedule() -> Schedule:
@@ -165,7 +161,7 @@ def _over_lanes(spans: Sequence[Span], body: _Body) -> Iterator[Point]:
     """On a CPU. A body that transposes runs as square patches, which the vectorizer turns in registers."""
     schedule, register = _schedule(), target().lanes(body.itemsize)
     width = schedule.lanes or register * (2 if body.cost <= _LIGHT and not body.transposes else 1)
-    width = min(width * (schedule.unrolled or 1), 64, _power_of_two(extents.bounds(spans[-1].size)[1]))
+    width = min(width * (schedule.unrolled or 1), 64, power_of_two(extents.bounds(spans[-1].size)[1]))
     width = 1 if body.scalar or (body.atomic and body.cost <= _LIGHT and not schedule.lanes) else width
 
     def place(span: Span, offset: Scalar) -> Scalar:
@@ -340,7 +336,7 @@ def _tile(shape: Shape, *usual: int) -> Shape:
 def _block_wide(shape: Shape, tile: Shape, most_threads: int) -> Iterator[list[Span]]:
     points = max(1, estimate(extents.size(tile)))
     crowded = estimate(extents.size(shape)) >= 8 * target().cores * MOST_THREADS
-    threads = min(max(32, _power_of_two(points // (16 if crowded else 4))), most_threads)
+    threads = min(max(32, power_of_two(points // (16 if crowded else 4))), most_threads)
     for spans in _each_tile(shape, tile, threads, max(1, _BLOCK_WORK // 8 // points)):
         with current().collecting() as statements:
             yield spans
@@ -391,9 +387,9 @@ def tiles(*shape: Scalar) -> Iterator[Any]:
     if len(lengths) > 1:
         usual = (32, 32) if target().gpu and points < 2**15 * cores else (64, 64)
     elif target().gpu:
-        usual = (min(max(2**12, _power_of_two(points // (16 * cores))), 2**15),)  # type: ignore[assignment]
+        usual = (min(max(2**12, power_of_two(points // (16 * cores))), 2**15),)  # type: ignore[assignment]
     else:
-        usual = (min(max(2**15, _power_of_two(points // (8 * cores))), 2**20),)  # type: ignore[assignment]
+        usual = (min(max(2**15, power_of_two(points // (8 * cores))), 2**20),)  # type: ignore[assignment]
     for spans in _block_wide(lengths, _tile(lengths, *usual), 256):
         yield _plain(tuple(spans))
 
@@ -412,7 +408,7 @@ def parallel(*shape: Scalar) -> Iterator[Any]:
     lengths, builder, threads = _domain(shape), current(), _schedule().threads or 256
     with builder.within(scheduled=True):
         body = yield from _probe(list(map(_span, lengths)))
-    count, points = extents.size(lengths), _power_of_two(_BLOCK_WORK // max(4, body.cost))
+    count, points = extents.size(lengths), power_of_two(_BLOCK_WORK // max(4, body.cost))
     if target().gpu and not _schedule().tile and builder.outline is None:
         unit = extents.multiple(lengths[-1]) if len(lengths) > 1 else 0
         width = (
@@ -464,13 +460,13 @@ class _Staged:
 def staged(x: Buffer, *spans: Span) -> Buffer | _Staged:
     """The tile of an input that the spans mark, read as `x` is, in any order, and fast.
 
-    A GPU copies it to shared memory, with rows of odd length so that a column lies in different banks.
+    A GPU copies it to shared memory if it fits, in rows of odd length, which spread a column over the banks.
     """
     if x.memory.writable or not all(isinstance(span, Span) for span in spans):
         raise error("k.staged takes an input, and a Span for each of its axes")
-    if not target().gpu:
-        return x
     *outer, last = (extents.bounds(span.size)[1] for span in spans)
+    if not target().gpu or 2 * math.prod(outer) * last * x.dtype.itemsize > target().shared_bytes:
+        return x
     tile = _Staged(buffers.shared((*outer, last | bool(outer)), x.dtype), spans)
     for at in together(*spans):
         tile.copy[tile.inner(at)] = x[at]

@@ -295,7 +295,7 @@ class _Lanes:
             )
 
     def window(self, address: Address, first: Extent) -> tuple[Extent, tuple[int, ...]] | None:
-        """If the lanes read a fixed pattern out of a few vectors' worth of memory: its start, and the pattern."""
+        """If the lanes read a fixed pattern out of a few vectors of memory: its start, and the pattern."""
         spread = address.offset - first
         if self.varies(first) or extents.symbols(spread) != [self.lane]:
             return None

@@ -45,7 +45,7 @@ class _Verifier:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.location: Location | None = None
+        self.location: Location | None = next((op.location for op in ir.ops(kernel.body)), None)
         self.in_lanes = 0
         self.stack_bytes = 0
 

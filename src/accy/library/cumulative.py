@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
-from accy.base.elementwise import identity
 from accy.base.extents import Extent
-from accy.kernel import Scalar, Value
+from accy.kernel import Scalar, Value, collectives
 from accy.kernel.hardware import Target
-from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
+from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source, combines
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -52,12 +51,14 @@ class Scan(Query):
         return dtypes.widened(self.dtype)
 
     def neutral(self) -> Value:
-        """For a sum of floats this is -0.0, since adding 0.0 would change the sign of a zero."""
-        adds_floats = self.combine == "add" and self.dtype in dtypes.FLOATS
-        return k.convert(-0.0 if adds_floats else identity(self.combine, self.dtype), self.working)
+        return collectives.neutral(self.combine, self.working)
 
     def join(self, earlier: Scalar, later: Scalar) -> Value:
         return k.apply(self.combine, earlier, later)
+
+    @property
+    def is_valid(self) -> bool:
+        return combines(self.combine, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def _gpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
     typical = extents.estimate(schedule.chunk)
     threads = min(_GPU_THREADS, 32 * -(-typical // (32 * _GPU_ITEMS)))
     (row, chunk), t = k.blocks(query.outer, schedule.chunks), k.threads(threads)
-    tile, partial = k.shared(threads * _GPU_ITEMS, query.working), k.shared((2, threads), query.working)
+    tile = k.shared(threads * _GPU_ITEMS, query.working)
     (first, count), carry = _span(query, schedule, chunk), _start(query, totals, row, chunk, 0)
     places = [item * threads + t for item in k.unrolled(_GPU_ITEMS)]
     own = [t * _GPU_ITEMS + item for item in k.unrolled(_GPU_ITEMS)]
@@ -150,7 +151,7 @@ def _gpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
             tile[i] = x[row, first + done + i, 0] if done + i < count else query.neutral()
         k.barrier()
         run = list(itertools.accumulate([tile[i] for i in own], query.join))
-        before, whole = _scan_threads(query, partial, t, run[-1])
+        before, whole = k.block_scan(run[-1], query.combine)
         before, carry = query.join(carry, before), query.join(carry, whole)
         for i, total in zip(own, run, strict=True):
             tile[i] = query.join(before, total)
@@ -158,19 +159,6 @@ def _gpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
         for i in places:
             if done + i < count:
                 out[row, first + done + i, 0] = tile[i]
-
-
-@k.inline
-def _scan_threads(query: Scan, partial: k.Buffer, t: Scalar, total: Value) -> tuple[Value, Value]:
-    """The total of the threads before `t`, and of them all. The steps use the rows of `partial` in turn."""
-    threads = partial.shape[1]
-    steps = (threads - 1).bit_length()
-    for step in k.unrolled(steps + 1):
-        partial[step % 2, t] = total
-        k.barrier()
-        if step < steps and t >= 1 << step:
-            total = query.join(partial[step % 2, t - (1 << step)], total)
-    return partial[steps % 2, t - 1] if t > 0 else query.neutral(), partial[steps % 2, threads - 1]
 
 
 @k.loop

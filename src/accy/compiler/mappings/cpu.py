@@ -9,9 +9,11 @@ from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.compiler.domain import Axis, Domain
-from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, fold, joined, power_of_two, share
+from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined, share
 from accy.kernel import Scalar
+from accy.kernel.collectives import fold
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
 
 # Operations times elements for a block: a few microseconds, which outweighs handing it to another core.
 _BLOCK_WORK = 2**17

@@ -1,18 +1,19 @@
 """Mappings for a GPU, where neighbouring threads take neighbouring 16-byte vectors."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from accy import kernel as k
-from accy.base import dtypes, extents
+from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.compiler.domain import Axis, Domain
-from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, fold, joined, power_of_two
+from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined
 from accy.kernel import Scalar
+from accy.kernel.collectives import exchange, fold
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
 
 _THREADS = 256
 _MOST_THREADS = 1024
@@ -22,9 +23,6 @@ _REGISTER_ELEMENTS = 32
 
 # Loads that a thread has in flight during a longer sweep.
 _UNROLL = 4
-
-# Threads exchange values through shared memory in rounds of this many.
-_RADIX = 8
 
 _SECTOR_BYTES = 32
 
@@ -46,7 +44,6 @@ class _Team:
             self.steps, 16
         )
         self.segmented = not extents.at_most(self.steps, 2 * SEGMENT_STEPS)
-        self._exchanges: dict[DType, k.Buffer] = {}
 
     @property
     def member(self) -> Scalar:
@@ -82,28 +79,8 @@ class _Team:
         return iter(k.lanes(self.width))
 
     def exchange(self, accumulators: k.Buffer, combine: str, slots: int) -> k.Buffer:
-        """Leaves the team's totals in every member: by shuffles, then through shared memory."""
-        thread, stride, end = k.threads(self.threads), self.stride, self.stride * self.members
-        totals = [accumulators[slot] for slot in range(slots)]
-        while stride < min(end, self.target.subgroup):
-            partner = k.convert(thread % self.target.subgroup, dtypes.int32) ^ stride
-            totals = [k.apply(combine, total, k.shuffle(total, partner)) for total in totals]
-            stride *= 2
-        while stride < end:
-            if accumulators.dtype in self._exchanges:
-                k.barrier()  # The last round's readers must be done.
-            else:
-                self._exchanges[accumulators.dtype] = k.shared((slots, self.threads), accumulators.dtype)
-            board, count = self._exchanges[accumulators.dtype], min(_RADIX, end // stride)
-            for slot, total in enumerate(totals):
-                board[slot, thread] = total
-            k.barrier()
-            first = thread - thread // stride % count * stride
-            others = (
-                [board[slot, first + other * stride] for other in range(count)] for slot in range(slots)
-            )
-            totals = [functools.reduce(functools.partial(k.apply, combine), found) for found in others]
-            stride *= count
+        """Leaves the team's totals in every member."""
+        totals = exchange([accumulators[slot] for slot in range(slots)], combine, self.members, self.stride)
         for slot, total in enumerate(totals):
             accumulators[slot] = total
         return accumulators

@@ -52,21 +52,10 @@ class Mapping(Protocol):
         """Room for a value at every point of a sweep, if that is cheap."""
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << max(0, at_least - 1).bit_length()
-
-
 def share(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
     """The start and the length of piece `number`, when `total` is cut into pieces of `size`."""
     start = number * k.lift(size)
     return start, k.minimum(k.lift(size), k.lift(total) - start)
-
-
-def fold(accumulators: k.Buffer, combine: str, slots: int) -> None:
-    """Combines all the slots into the first, by halves."""
-    while slots := slots // 2:
-        for lane in k.lanes(slots):
-            accumulators[lane] = k.apply(combine, accumulators[lane], accumulators[lane + slots])
 
 
 def joined(outer: Scalar, inner: Scalar, axis: tuple[Extent, Extent]) -> Scalar:
