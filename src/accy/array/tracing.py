@@ -115,9 +115,10 @@ def compile_for(program: Program, device: Device, donated: frozenset[int] = froz
         return lambda storages, _: [storages[source] for source in sources]
     from accy.compiler import compile_program
 
-    if watch := current().watch:
-        return watch(program, device, compile_program(program, device))
-    return compile_program(program, device, donated=donated)
+    watch = current().watch
+    with context.changed(device=device):  # For the functions that users have registered, traced only now.
+        executable = compile_program(program, device, donated=frozenset() if watch else donated)
+    return watch(program, device, executable) if watch else executable
 
 
 def _unreshaped(node: Node) -> Node:

@@ -111,9 +111,9 @@ class _Tuner:
             results = executable(storages, lengths)
             if tuple(lengths) not in lengths_seen:
                 lengths_seen.add(tuple(lengths))
-                self.program(
-                    substituted(program, dict(zip(program.symbols, lengths, strict=True))), device, storages
-                )
+                fixed = substituted(program, dict(zip(program.symbols, lengths, strict=True)))
+                with context.changed(device=device):
+                    self.program(fixed, device, storages)
             return results
 
         return execute
@@ -132,10 +132,9 @@ class _Tuner:
 
         # Alone, a kernel has no neighbours to fuse with. What counts is the program.
         if any(tuned.winner for _, tuned in outcomes) and not program.ordered:
-            runs = [
-                functools.partial(run, storages, ()) for run in (before, compile_program(program, device))
-            ]
-            if beats(*measure(runs, device)):
+            after = compile_program(program, device)
+            new, old = measure([functools.partial(run, storages, ()) for run in (after, before)], device)
+            if beats(old, new):
                 outcomes = [(choice, dataclasses.replace(tuned, winner=None)) for choice, tuned in outcomes]
                 for choice, _ in outcomes:
                     _keep(choice, device, None)

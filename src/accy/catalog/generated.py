@@ -14,10 +14,8 @@ import accy
 from accy import Array, image, linalg, nn, random, spatial
 from accy.array import tracing
 from accy.array.core import node_of, wrap
-from accy.base import dtypes
-from accy.base.elementwise import ELEMENTWISE, REDUCTIONS
+from accy.base.dtypes import ALL, FLOATS, HALVES, NUMBERS, uint8, uint32
 from accy.kernel.hardware import Target
-from accy.library import activation, factor, rows
 from accy.library.activation import Activation, Fused
 from accy.library.attention import Attention
 from accy.library.factor import Factor
@@ -63,13 +61,16 @@ def _row_normalization(x: Array, *factors: Array, query: RowNormalization) -> Ar
     return getattr(nn, query.function)(x, **named, **{"eps": query.eps} if "norm" in query.function else {})
 
 
-def _is_row_normalization(query: RowNormalization) -> bool:
-    allowed = {"rms_norm": not query.bias, "layer_norm": True}
-    return query.function in rows.FUNCTIONS and allowed.get(query.function, not (query.weight or query.bias))
+def _reduction(x: Array, *, query: Reduction) -> Array:
+    return wrap(p.reduce(node_of(x), combine=query.combine, axes=(1,)))
 
 
-def _combines(query: Any) -> bool:
-    return query.combine in REDUCTIONS and query.dtype in ELEMENTWISE[query.combine].dtypes
+def _filter(x: Array, mask: Array, fill: Array, *, query: Filter) -> tuple[Array, Array]:
+    return accy.compact(x, mask, size=query.size, fill_value=fill)
+
+
+def _histogram(x: Array, edges: Array, weights: Array) -> Array:
+    return accy.histogram(x, edges, weights=weights)[0]
 
 
 def _scatter(table: Array, indices: Array, updates: Array, *, query: Scatter | ScatterAdd) -> Array:
@@ -96,71 +97,27 @@ def _image(x: Array, *, query: Image) -> Array:
     return image.gaussian_blur(x, query.values, axes=(1, 2))
 
 
-def _generated(
-    target: str, allowed: Collection[Any], function: Callable[..., Any], holds: Callable[[Any], bool] = bool
-) -> Descriptor:
-    def schedules(query: Query, _: Target) -> list[str]:
-        return ["inlined"] if holds(query) else []
-
-    return Descriptor(target, 1, allowed, schedules, functools.partial(traced, function))
+def _generated(target: str, allowed: Collection[Any], function: Callable[..., Any]) -> Descriptor:
+    return Descriptor(target, 1, allowed, lambda *_: ["inlined"], functools.partial(traced, function))
 
 
 GENERATED: dict[type, Descriptor] = {
-    Activation: _generated(
-        "activation", dtypes.FLOATS, _activation, lambda q: q.function in activation.FUNCTIONS
-    ),
-    Fused: _generated(
-        "gated_activation",
-        dtypes.FLOATS,
-        lambda gate, value, query: getattr(nn, query.function)(gate, value),
-        lambda q: q.function in activation.GATED,
-    ),
-    Attention: _generated("plain_attention", dtypes.FLOATS, _attention, lambda q: q.heads % q.key_heads == 0),
-    Layout: _generated(
-        "transpose",
-        dtypes.ALL,
-        lambda x, query: accy.permute_dims(x, query.axes),
-        lambda q: sorted(q.axes) == list(range(len(q.shape))),
-    ),
-    Reduction: _generated(
-        "reduce",
-        dtypes.ALL,
-        lambda x, query: wrap(p.reduce(node_of(x), combine=query.combine, axes=(1,))),
-        _combines,
-    ),
-    RowNormalization: _generated(
-        "row_normalization", dtypes.FLOATS, _row_normalization, _is_row_normalization
-    ),
-    CrossEntropy: _generated("cross_entropy", dtypes.FLOATS, nn.cross_entropy),
-    Gather: _generated("gather", dtypes.ALL, nn.embedding),
-    Scatter: _generated("scatter", dtypes.ALL, _scatter, lambda q: q.combine is None or _combines(q)),
-    ScatterAdd: _generated("scatter_add", dtypes.NUMBERS, _scatter),
-    Filter: _generated(
-        "scan_filter",
-        dtypes.ALL,
-        lambda x, mask, fill, query: accy.compact(x, mask, size=query.size, fill_value=fill),
-    ),
-    Histogram: _generated(
-        "scatter_histogram",
-        {dtypes.float32, dtypes.float64},
-        lambda x, edges, weights: accy.histogram(x, edges, weights=weights)[0],
-    ),
-    Segmented: _generated(
-        "scatter_segments", dtypes.NUMBERS, _segmented, lambda q: q.combine in _SEGMENT_OPS
-    ),
-    Random: _generated("random_words", {dtypes.uint32}, lambda key, query: random.bits(key, query.count)),
-    Factor: _generated("column_sweep", dtypes.FLOATS, _factor, lambda q: q.function in factor.FUNCTIONS),
-    Spatial: _generated("sample_grid", dtypes.FLOATS, spatial.sample_grid, lambda q: bool(q.lengths)),
-    Image: _generated(
-        "separable_filter",
-        dtypes.FLOATS | {dtypes.uint8},
-        _image,
-        lambda q: q.function in ("resize", "gaussian_blur"),
-    ),
-    Stencil: _generated(
-        "stencil",
-        dtypes.NUMBERS,
-        lambda x, weights, query: accy.stencil(x, weights, mode=query.mode),
-        lambda q: 1 <= len(q.taps) == len(q.lengths) <= 3 and q.mode in ("zero", "edge", "wrap", "valid"),
-    ),
+    Activation: _generated("activation", FLOATS, _activation),
+    Fused: _generated("gated_activation", FLOATS, lambda a, b, query: getattr(nn, query.function)(a, b)),
+    Attention: _generated("plain_attention", FLOATS, _attention),
+    Layout: _generated("transpose", ALL, lambda x, query: accy.permute_dims(x, query.axes)),
+    Reduction: _generated("reduce", ALL, _reduction),
+    RowNormalization: _generated("row_normalization", FLOATS, _row_normalization),
+    CrossEntropy: _generated("cross_entropy", FLOATS, nn.cross_entropy),
+    Gather: _generated("gather", ALL, nn.embedding),
+    Scatter: _generated("scatter", ALL, _scatter),
+    ScatterAdd: _generated("scatter_add", NUMBERS, _scatter),
+    Filter: _generated("scan_filter", ALL, _filter),
+    Histogram: _generated("scatter_histogram", FLOATS - HALVES, _histogram),
+    Segmented: _generated("scatter_segments", NUMBERS, _segmented),
+    Random: _generated("random_words", {uint32}, lambda key, query: random.bits(key, query.count)),
+    Factor: _generated("column_sweep", FLOATS, _factor),
+    Spatial: _generated("sample_grid", FLOATS, spatial.sample_grid),
+    Image: _generated("separable_filter", FLOATS | {uint8}, _image),
+    Stencil: _generated("stencil", NUMBERS, lambda x, taps, query: accy.stencil(x, taps, mode=query.mode)),
 }

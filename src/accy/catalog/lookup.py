@@ -101,7 +101,7 @@ def select(
 ) -> Selection | None:
     """The kernel that answers `query` on `device`, or None. `target` and `version` narrow the search."""
     family_for(type(query))
-    query = dataclasses.replace(query, **normalized(vars(query)))  # type: ignore[type-var]
+    query = dataclasses.replace(query, **normalized(query.fields))  # type: ignore[type-var]
     if not _is_well_formed(query):
         return None
     device = as_device(device)
@@ -139,10 +139,9 @@ def normalized(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_well_formed(query: Query) -> bool:
-    try:
-        lengths = [n for x in (*query.operands, *query.results) for n in x.shape]
-    except (LookupError, ValueError):  # Its fields contradict each other, or name nothing known.
+    if not query.is_valid:
         return False
+    lengths = [n for x in (*query.operands, *query.results) for n in x.shape]
     if not all(type(n) is int for n in lengths):
         raise DTypeError(f"the lengths of a query are integers, but got {query}")
     return all(extents.at_most(1, n) for n in lengths)

@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from accy.array.dispatch import forget_compiled
 from accy.base import dtypes
-from accy.base.errors import DeviceError, DTypeError, KernelError, ShapeError
+from accy.base.errors import DeviceError, DTypeError, KernelError, LengthNeededError, ShapeError
 from accy.catalog.generated import traced
 from accy.catalog.lookup import Entry, entry_of, family_for, find, normalized
 from accy.kernel.definition import Definition, Out
 from accy.kernel.hardware import Target
-from accy.library import catalog, claims
+from accy.library import catalog, claims, custom
 from accy.library.catalog import Registration
 from accy.library.family import ANYWHERE, Descriptor, Query
 from accy.tensor.node import Node
+from accy.tensor.program import record
 from accy.transforms import rules
 
 
@@ -52,7 +52,7 @@ def register(
     )
     if (taken := find(descriptor.target)) and not taken.registered:
         raise KernelError(f"{descriptor.target!r} is a kernel of accy's own; give yours another `target`")
-    entry = Registration(family, fields, descriptor, needs_lengths=not isinstance(kernel, Definition))
+    entry = Registration(family, fields, descriptor, functools.partial(_needs_lengths, kernel))
     _replace_all([entry, *(other for other in catalog.registered if not _is_renewed(other, entry))])
     return entry_of(family, descriptor)
 
@@ -99,18 +99,28 @@ def _described(kernel: Any, target: str | None, version: int | None) -> Descript
     return Descriptor(target, version, (), schedules, expand)
 
 
-def _launched(kernel: Definition, query: Query, schedule: Any, target: Target, *operands: Node) -> list[Node]:
-    from accy.library import custom
+def _needs_lengths(kernel: Any, query: Query) -> bool:
+    """A function may do anything with its arrays' lengths. A kernel says so if it needs one."""
+    if not isinstance(kernel, Definition):
+        return True
+    try:
+        record(functools.partial(_launched, kernel, query, kernel.schedule, None), query.operands)
+    except LengthNeededError:
+        return True
+    return False
 
-    parameters = inspect.signature(kernel.function, eval_str=True).parameters.values()
-    inputs = [parameter.name for parameter in parameters if parameter.annotation is not Out]
+
+def _launched(
+    kernel: Definition, query: Query, schedule: Any, _: Target | None, *operands: Node
+) -> list[Node]:
+    inputs = [name for name, role in kernel.roles.items() if role is not Out]
     arguments: list[Any] = list(operands)
     if "query" in inputs:
         arguments.insert(inputs.index("query"), query)
-    if (len(inputs), len(parameters) - len(inputs)) != (len(arguments), len(query.results)):
+    if (len(inputs), len(kernel.roles) - len(inputs)) != (len(arguments), len(query.results)):
         raise KernelError(
             f"{kernel.target} is registered for {query}, so it must write ({_listed(query.results)}) "
-            f"and read ({_listed(query.operands)}), but it takes ({_listed(p.name for p in parameters)})"
+            f"and read ({_listed(query.operands)}), but it takes ({_listed(kernel.roles)})"
         )
     fixed = dataclasses.replace(kernel.scheduled(schedule), candidates=(schedule,))
     return custom.call(fixed, query.results, *arguments)

@@ -28,6 +28,10 @@ class Activation(Query):
 
     results = operands
 
+    @property
+    def is_valid(self) -> bool:
+        return self.function in FUNCTIONS and self.dtype in dtypes.FLOATS
+
 
 @dataclass(frozen=True)
 class Fused(Query):
@@ -44,6 +48,10 @@ class Fused(Query):
     @property
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, (self.size,)),)
+
+    @property
+    def is_valid(self) -> bool:
+        return self.function in GATED and self.dtype in dtypes.FLOATS
 
 
 def _pose(node: Node, x: Node, *, name: str = "", approximate: bool = False, **_: Any) -> Problem | None:

@@ -47,6 +47,10 @@ class Attention(Query):
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, (self.batch, self.heads, self.queries, self.value_dim)),)
 
+    @property
+    def is_valid(self) -> bool:
+        return self.dtype in dtypes.FLOATS and self.key_heads != 0 and self.heads % self.key_heads == 0
+
 
 def _pose(
     node: Node, q: Node, k: Node, v: Node, scale: Node, *rest: Node, causal: bool, masked: bool, **_: Any

@@ -1,7 +1,7 @@
 """The families and the kernels that users have registered, and the choice among them for a query."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,8 +69,8 @@ class Registration:
     family: Family
     fields: Mapping[str, Any]
     descriptor: Descriptor
-    needs_lengths: bool = False
-    """Whether it is traced from Python, which may look at the lengths."""
+    needs_lengths: Callable[[Query], bool]
+    """Whether it can only be built for a query once the symbols in that have values."""
 
     def conditions(self, query: Query) -> list[Extent] | None:
         """The symbolic extents that must all be 0 for it to serve `query`, or None if it never does."""
@@ -114,15 +114,21 @@ def reshaped(nodes: Sequence[Node], types: Sequence[Type]) -> list[Node]:
 
 
 def choices(query: Query, descriptors: Collection[Descriptor], target: Target) -> Iterator[Choice]:
-    """Those of `descriptors` that answer `query`, each with its tuned schedule or else its default."""
+    """Those of `descriptors` that answer `query`."""
     if any(0 in x.shape for x in (*query.operands, *query.results)):
         return
     for descriptor in descriptors:
         if query.dtype not in descriptor.dtypes or ("gpu" if target.gpu else "cpu") not in descriptor.devices:
             continue
-        schedules = iter(descriptor.schedules(query, target))
-        for default in schedules:
-            name = winners.find(descriptor, query, target)
-            tuned = (schedule for schedule in schedules if repr(schedule) == name) if name else iter(())
-            yield Choice(query, descriptor, next(tuned, default))
-            break
+        if choice := tuned(query, descriptor, target):
+            yield choice
+
+
+def tuned(query: Query, descriptor: Descriptor, target: Target) -> Choice | None:
+    """`descriptor` with its winning schedule, or else its default. None if it has no schedule for `query`."""
+    schedules = iter(descriptor.schedules(query, target))
+    if (default := next(schedules, None)) is None:
+        return None
+    name = winners.find(descriptor, query, target)
+    winner = next((s for s in schedules if repr(s) == name), default) if name else default
+    return Choice(query, descriptor, winner)

@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from accy.base.extents import Extent
+from accy.base.extents import Extent, Shape
 from accy.kernel.hardware import Target
-from accy.library import catalog
+from accy.library import catalog, custom
 from accy.library.catalog import Choice, Registration
-from accy.library.family import Descriptor, Family, Problem, result_types
+from accy.library.family import Descriptor, Family, Problem, Query, result_types
 from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, record, subprograms
 from accy.transforms.batching import batch
@@ -46,7 +47,9 @@ class Claim:
 
 
 def claim(node: Node, target: Target, without: Collection[Descriptor] = ()) -> Claim | None:
-    """A registered kernel comes before those of the families."""
+    """A registered kernel comes before those of the families. A launch is claimed by the kernel it names."""
+    if node.op == "custom_call":
+        return _launch(node, target) if isinstance(node.params["instance"], custom.UserCall) else None
     for entry, problem in _posed_for_users(node):
         if entry.descriptor not in without and entry.conditions(problem.query) == []:
             for choice in catalog.choices(problem.query, [entry.descriptor], target):
@@ -61,6 +64,40 @@ def claim(node: Node, target: Target, without: Collection[Descriptor] = ()) -> C
     return None
 
 
+@dataclass(frozen=True)
+class Launch(Query):
+    """A call of a user's kernel, as a query, so that it is tuned like any other."""
+
+    dtypes: str
+    constants: str
+    lengths: Shape
+    node: Node = field(repr=False)
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        return tuple(x.type for x in self.node.operands)
+
+
+def _launch(node: Node, target: Target) -> Claim:
+    call, types = node.params["instance"], [*result_types(node), *(x.type for x in node.operands)]
+    query = Launch(
+        " ".join(str(x.dtype) for x in types),
+        " ".join(getattr(value, "__qualname__", repr(value)) for value in call.constants),
+        tuple(n for x in types for n in x.shape),
+        node,
+    )
+
+    def expand(query: Launch, schedule: Any, target: Target, *operands: Node) -> list[Node]:
+        return custom.expand(target, node, *operands, schedule=schedule)
+
+    descriptor = Descriptor(
+        call.target, call.version, (), lambda *_: call.definition.schedules(target), expand
+    )
+    choice = catalog.tuned(query, descriptor, target)
+    assert choice is not None
+    return Claim(node, lambda _, *operands, **__: Problem(query, operands), choice, by_example=False)
+
+
 def may_be_registered(node: Node) -> bool:
     """Whether a user's kernel serves `node`, on some device and for some values of its symbols."""
     return any(entry.conditions(problem.query) is not None for entry, problem in _posed_for_users(node))
@@ -71,7 +108,7 @@ def static_conditions(program: Program) -> Iterator[list[Extent]]:
     for node in program.nodes if catalog.registered else ():
         for entry, problem in _posed_for_users(node):
             conditions = entry.conditions(problem.query)
-            if conditions or (conditions is not None and entry.needs_lengths):
+            if conditions or (conditions is not None and entry.needs_lengths(problem.query)):
                 yield conditions
         for inner in subprograms(node):
             yield from static_conditions(inner)

@@ -34,6 +34,10 @@ class Factor(Query):
     def results(self) -> tuple[Type, ...]:
         return self.operands[-1:]
 
+    @property
+    def is_valid(self) -> bool:
+        return self.function in FUNCTIONS
+
 
 def _pose(
     node: Node, a: Node, *b: Node, name: str, lower: bool = False, unit_diagonal: bool = False, **_: Any

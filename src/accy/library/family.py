@@ -7,12 +7,14 @@ views and elementwise work on either side of it. A plain `k.Buffer` serves as ei
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from accy.base import extents
 from accy.base.dtypes import DType
+from accy.base.elementwise import ELEMENTWISE, REDUCTIONS
 from accy.base.extents import Extent, Shape
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
@@ -31,7 +33,16 @@ class Query:
     dtype: DType
 
     def __str__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in self.fields.items())})"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}  # type: ignore[arg-type]
+
+    @property
+    def is_valid(self) -> bool:
+        """False if its fields describe no op. The compiler never poses such a query, but a user may."""
+        return True
 
     @property
     def operands(self) -> tuple[Type, ...]:
@@ -132,6 +143,10 @@ class Instance:
 
     def __str__(self) -> str:
         return f"{self.target}{self.schedule}"
+
+
+def combines(combine: str | None, dtype: DType) -> bool:
+    return combine in REDUCTIONS and dtype in ELEMENTWISE[combine].dtypes
 
 
 def result_types(node: Node) -> tuple[Type, ...]:

@@ -39,6 +39,10 @@ class Image(Query):
         size = self.values if self.function == "resize" else (self.height, self.width)
         return (Type(self.dtype, (self.batch, *size, self.channels)),)
 
+    @property
+    def is_valid(self) -> bool:
+        return self.function in FUNCTIONS and len(self.values) == 2
+
 
 def _pose(
     node: Node, x: Node, *, name: str, axes: Axes, values: tuple[Any, Any], antialias: bool = False, **_: Any

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, Shape
-from accy.library.family import Family, Problem, Query
+from accy.library.family import Family, Problem, Query, combines
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -56,6 +56,10 @@ class Scatter(_Update):
     """Like ScatterAdd, with another way to `combine`. With None, the last row for each index replaces it."""
 
     combine: str | None = None
+
+    @property
+    def is_valid(self) -> bool:
+        return self.combine is None or combines(self.combine, self.dtype)
 
 
 def clamped(index: Node, length: Extent) -> Node:

@@ -25,6 +25,10 @@ class Layout(Query):
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, tuple(self.shape[axis] for axis in self.axes)),)
 
+    @property
+    def is_valid(self) -> bool:
+        return sorted(self.axes) == list(range(len(self.shape)))
+
 
 def _pose(node: Node, x: Node, *, axes: Axes) -> Problem:
     return Problem(Layout(x.dtype, x.shape, axes), [x])

@@ -32,6 +32,10 @@ class Random(Query):
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, (self.count,)),)
 
+    @property
+    def is_valid(self) -> bool:
+        return self.algorithm in KEYS
+
 
 def _pose(node: Node, key: Node, *, algorithm: str, **_: Any) -> Problem:
     return Problem(Random(algorithm, result_types(node)[0].size), [key])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
-from accy.library.family import Family, Problem, Query
+from accy.library.family import Family, Problem, Query, combines
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
 
@@ -27,6 +27,10 @@ class Reduction(Query):
     @property
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, (self.outer, self.inner)),)
+
+    @property
+    def is_valid(self) -> bool:
+        return combines(self.combine, self.dtype)
 
 
 def _pose(node: Node, x: Node, *, combine: str, axes: Axes) -> Problem | None:

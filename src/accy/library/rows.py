@@ -36,6 +36,11 @@ class RowNormalization(Query):
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, (self.rows, self.length)),)
 
+    @property
+    def is_valid(self) -> bool:
+        allowed = {"rms_norm": not self.bias, "layer_norm": True}
+        return self.function in FUNCTIONS and allowed.get(self.function, not (self.weight or self.bias))
+
 
 @dataclass(frozen=True)
 class CrossEntropy(Query):

@@ -31,6 +31,10 @@ class Segmented(Query):
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, (self.segments, self.width)),)
 
+    @property
+    def is_valid(self) -> bool:
+        return self.combine in ("add", "maximum", "minimum")
+
 
 def _pose(node: Node, data: Node, index: Node, *, name: str, combine: str, **_: Any) -> Problem:
     (segments, *row), ragged = result_types(node)[0].shape, name == "ragged_reduce"

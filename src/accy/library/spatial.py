@@ -29,6 +29,10 @@ class Spatial(Query):
     def results(self) -> tuple[Type, ...]:
         return (Type(self.dtype, (self.points, self.channels)),)
 
+    @property
+    def is_valid(self) -> bool:
+        return bool(self.lengths)
+
 
 def _pose(node: Node, grid: Node, points: Node, **_: Any) -> Problem | None:
     *many, rank = points.shape

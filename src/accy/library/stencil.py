@@ -31,6 +31,15 @@ class Stencil(Query):
         )
         return (Type(self.dtype, (self.batch, *(valid if self.mode == "valid" else self.lengths))),)
 
+    @property
+    def is_valid(self) -> bool:
+        return 1 <= len(self.taps) == len(self.lengths) <= 3 and self.mode in (
+            "zero",
+            "edge",
+            "wrap",
+            "valid",
+        )
+
 
 def _pose(node: Node, x: Node, weights: Node, *, mode: str, **_: Any) -> Problem:
     first = x.ndim - weights.ndim

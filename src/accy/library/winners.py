@@ -144,11 +144,10 @@ def _winner(descriptor: Descriptor, query: Query, target: Target, schedule: str)
     )
 
 
-def _fields(query: Any) -> Iterator[tuple[str, Any, bool]]:
-    for field in dataclasses.fields(query):
-        value = getattr(query, field.name)
+def _fields(query: Query) -> Iterator[tuple[str, Any, bool]]:
+    for name, value in query.fields.items():
         items = value if isinstance(value, tuple) else (value,)
-        yield field.name, value, field.name != "axes" and all(type(n) in (int, Expr) for n in items)
+        yield name, value, name != "axes" and all(type(n) in (int, Expr) for n in items)
 
 
 def _lengths(query: Query) -> list[Extent]:

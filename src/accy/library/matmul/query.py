@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from accy.base.dtypes import DType
+from accy.base.dtypes import DType, widened
 from accy.base.extents import Extent
 from accy.library.family import Query
 from accy.tensor.node import Type
@@ -33,3 +33,7 @@ class BatchedProduct(Query):
     @property
     def result(self) -> Type:
         return Type(self.result_dtype, (self.batch, self.m, self.n))
+
+    @property
+    def is_valid(self) -> bool:
+        return self.result_dtype in (self.dtype, widened(self.dtype))
