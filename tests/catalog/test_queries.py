@@ -95,10 +95,16 @@ CASES = [
         (normal(4, 2, 3),),
     ),
     Case(
-        c.RowNormalization("layer_norm", f32, 4, 6, 1e-5, True, True),
+        c.RowNormalization("layer_norm", f32, 4, 6, weight=True, bias=True),
         (x, normal(6), normal(6)),
         layer_normed,
         nn.layer_norm,
+    ),
+    Case(
+        c.RowNormalization("rms_norm", f32, 4, 6),
+        (x,),
+        lambda x: x / np.sqrt((x * x).mean(1, keepdims=True)),
+        nn.rms_norm,
     ),
     Case(
         c.CrossEntropy(f32, 4, 6),

@@ -152,6 +152,10 @@ def test_mistakes_are_named():
         c.register(c.Activation, marked_silu, length=3)
     with pytest.raises(DTypeError, match="a kernel or a function"):
         c.register(c.Activation, "silu")
+    with pytest.raises(DTypeError, match=r"has the functions relu, silu.*but got 'SiLU'"):
+        c.register(c.Activation, marked_silu, function="SiLU")
+    with pytest.raises(DTypeError, match="would never run"):
+        c.register(c.Activation("silu", "int32", 8), marked_silu)
     with pytest.raises(DeviceError, match="devices are among"):
         c.register(c.Activation, marked_silu, devices="tpu")
     with pytest.raises(KernelError, match="accy's own"):

@@ -102,7 +102,7 @@ def select(
     """The kernel that answers `query` on `device`, or None. `target` and `version` narrow the search."""
     family_for(type(query))
     query = dataclasses.replace(query, **normalized(query.fields))  # type: ignore[type-var]
-    if not _is_well_formed(query):
+    if not is_well_formed(query):
         return None
     device = as_device(device)
     posed = [(family_for(type(q)), q) for q in dict.fromkeys([query, query.general])]
@@ -138,7 +138,7 @@ def normalized(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _is_well_formed(query: Query) -> bool:
+def is_well_formed(query: Query) -> bool:
     if not query.is_valid:
         return False
     lengths = [n for x in (*query.operands, *query.results) for n in x.shape]

@@ -9,7 +9,7 @@ from accy.array.dispatch import forget_compiled
 from accy.base import dtypes
 from accy.base.errors import DeviceError, DTypeError, KernelError, LengthNeededError, ShapeError
 from accy.catalog.generated import traced
-from accy.catalog.lookup import Entry, entry_of, family_for, find, normalized
+from accy.catalog.lookup import Entry, entry_of, family_for, find, is_well_formed, normalized
 from accy.kernel.definition import Definition, Out
 from accy.kernel.hardware import Target
 from accy.library import catalog, claims, custom
@@ -42,6 +42,12 @@ def register(
         raise DTypeError(f"{family.query.__name__} has the fields {', '.join(names)}, but got {min(unknown)}")
     given = {} if isinstance(query, type) else {name: getattr(query, name) for name in names}
     fields = normalized(given | fields)
+    if "function" in fields and fields["function"] not in family.ops:
+        raise DTypeError(
+            f"{family.name} has the functions {', '.join(family.ops)}, but got {fields['function']!r}"
+        )
+    if given and not is_well_formed(family.query(**fields)):
+        raise DTypeError(f"no op is ever posed as {query}, so a kernel for it would never run")
     devices = (devices,) if isinstance(devices, str) else tuple(devices)
     if not devices or not {*devices} <= {*ANYWHERE}:
         raise DeviceError(f"a kernel's devices are among {ANYWHERE}, but got {devices}")

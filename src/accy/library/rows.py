@@ -24,9 +24,14 @@ class RowNormalization(Query):
     dtype: DType
     rows: Extent
     length: Extent
-    eps: float = 0.0
+    eps: float | None = None
+    """By default, the function's own default."""
     weight: bool = False
     bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.eps is None:
+            object.__setattr__(self, "eps", {"rms_norm": 1e-6, "layer_norm": 1e-5}.get(self.function, 0.0))
 
     @property
     def operands(self) -> tuple[Type, ...]:
