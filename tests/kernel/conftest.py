@@ -4,18 +4,37 @@ import re
 import numpy as np
 import pytest
 
+import accy
 from accy.backends import get_device
 from accy.backends.plan import Launch, Plan, Slot
 from accy.base.errors import DeviceError, KernelError
 
 
 @pytest.fixture(scope="session", params=["simulator", "cpu", "cuda"])
-def run(request):
-    """Runs a kernel on each kind of device in turn, and gives what its first buffer then holds."""
+def hardware(request):
+    """Each kind of device that runs kernels, in turn."""
     try:
-        device = get_device(request.param)
+        return get_device(request.param)
     except DeviceError as error:
         pytest.skip(f"needs {request.param}: {error.args[0]}")
+
+
+@pytest.fixture(scope="session")
+def launch(hardware):
+    """`accy.launch` under `jit` on each kind of device, from NumPy arguments to NumPy results."""
+
+    def launch(kernel, out, *arrays, **constants):
+        with accy.default_device(hardware):
+            results = accy.jit(lambda *arrays: accy.launch(kernel, out, *arrays, **constants))(*arrays)
+        return accy.tree.map(np.asarray, results)
+
+    return launch
+
+
+@pytest.fixture(scope="session")
+def run(hardware):
+    """Runs a kernel in place on each kind of device, and gives what its first buffer then holds."""
+    device = hardware
 
     def run(definition, *arguments):
         kernel = definition.instantiate(device.target, *arguments)
@@ -32,10 +51,11 @@ def run(request):
 def raises_at_comment():
     """Expects an error at the one line of a function that has a comment, which its message must match."""
 
-    def raises(function):
+    def raises(function, error=KernelError):
+        function = getattr(function, "function", function)
         lines, first = inspect.getsourcelines(function)
         ((number, line),) = ((number, line) for number, line in enumerate(lines, first) if "#" in line)
         place = re.escape(f"{inspect.getfile(function)}:{number}")
-        return pytest.raises(KernelError, match=f"{line.partition('# ')[2].strip()}.*\n  at {place}$")
+        return pytest.raises(error, match=f"{line.partition('# ')[2].strip()}.*\n  at {place}$")
 
     return raises

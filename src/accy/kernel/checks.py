@@ -8,6 +8,7 @@ targets each `fail` becomes a store to a flag, for which the plan raises an erro
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -85,9 +86,11 @@ def _extent(x: Operand) -> Any:
     )
 
 
+@functools.lru_cache(2**10)
 def _cannot_wrap(e: Extent) -> bool:
     low, high = extents.bounds(e)
-    return low >= -(2**63) and high < 2**63
+    parts = (side for atom in extents.atoms(e) for side in (atom.a, atom.b))
+    return low >= -(2**63) and high < 2**63 and all(map(_cannot_wrap, parts))
 
 
 def checked(kernel: Kernel, target: Target) -> Kernel:
@@ -198,11 +201,17 @@ def _value(e: Extent) -> Value:
     return convert(e, dtypes.int64)
 
 
+def _times(e: Extent, part: Extent) -> int:
+    """How many times `part` must be taken from `e` to cancel a term; at least once."""
+    terms = extents.terms(e)
+    return max([1, *(terms.get(monomial, 0) // c for monomial, c in extents.terms(part).items() if monomial)])
+
+
 def _test(need: Need, known: Sequence[Extent], op: Op) -> Value | None:
     """Whether the need is met, or None if it is sure to be."""
 
     def proved(gap: Extent) -> bool:
-        gaps = (extents.substitute(gap - fact, {}) for fact in (0, *known))
+        gaps = (extents.substitute(gap - _times(gap, fact) * fact, {}) for fact in (0, *known))
         return _cannot_wrap(need.position) and any(extents.at_most(0, gap) for gap in gaps)
 
     index, low, high = map(_value, need[:3])

@@ -46,7 +46,7 @@ def source(code: CodeType) -> list[str] | None:
     """The lines of a definition: from its file, its notebook cell, or the command given to `python -c`."""
     if code.co_filename == "<string>":
         texts = [text for flag, text in itertools.pairwise(sys.orig_argv) if re.fullmatch(r"-\w*c", flag)]
-        lines = texts[0].splitlines(True) if texts and _holds(compile(texts[0], "", "exec"), code) else []
+        lines = texts[0].splitlines(True) if texts and _holds(compile(texts[0], "", "exec", dont_inherit=True), code) else []
     else:
         linecache.checkcache(code.co_filename)
         lines = linecache.getlines(code.co_filename)

@@ -117,15 +117,16 @@ def _probe(spans: Sequence[Span]) -> Generator[Any, None, _Body]:
     _require_independent(ops)
     accesses = [(op, x) for op in ops for x in op.operands[:1] if isinstance(x, Address)]
     outside = [(op, x) for op, x in accesses if x.memory.space != "private"]
-    strides = [[extents.stride(x.offset, counter) for counter in counters] for _, x in outside]
-    streamed = [x for (_, x), steps in zip(outside, strides, strict=True) if 1 in steps]
+    strides = {x: [extents.stride(x.offset, counter) for counter in counters] for _, x in outside}
+    streamed = [x for x, steps in strides.items() if 1 in steps]
+    across = [x for x, steps in strides.items() if steps[-2:-1] == [1] and steps[-1] not in (0, 1)]
     return _Body(
         _cost(statements),
         max((x.memory.dtype.itemsize for x in streamed), default=4),
         loops=any(isinstance(x, For | While) for x in everything),
         scalar=any(map(ir.has_lanes, everything)),
         atomic=any(op.name == "atomic" for op in ops),
-        transposes=any(steps[-2:-1] == [1] and steps[-1] not in (0, 1) for steps in strides),
+        transposes=any(x.memory.space == "global" or not target().gpu for x in across),
         writes=any(op.name != "load" for op, _ in outside),
     )
 
@@ -385,7 +386,7 @@ def tiles(*shape: Scalar) -> Iterator[Any]:
     lengths, cores = _domain(shape), target().cores
     points = estimate(extents.size(lengths))
     if len(lengths) > 1:
-        usual = (32, 32) if target().gpu and points < 2**15 * cores else (64, 64)
+        usual = (128, 128) if not target().gpu else (32, 32) if points < 2**15 * cores else (64, 64)
     elif target().gpu:
         usual = (min(max(2**12, power_of_two(points // (16 * cores))), 2**15),)  # type: ignore[assignment]
     else:
@@ -425,8 +426,8 @@ def parallel(*shape: Scalar) -> Iterator[Any]:
                     else (at,)
                 )
         return
-    width = 64 if body.transposes else max(points, target().lanes(body.itemsize))
-    height = 64 if body.transposes else max(1, points // max(1, estimate(lengths[-1])))
+    width = 128 if body.transposes else max(points, target().lanes(body.itemsize))
+    height = 128 if body.transposes else max(1, points // max(1, estimate(lengths[-1])))
     for spans in _each_tile(lengths, _tile(lengths, height, width), threads):
         yield from map(_plain, _shared_out(spans, body))
 

@@ -110,7 +110,7 @@ def expand(target: Target, node: Node, *operands: Node, schedule: Schedule | Non
     definition = instance.definition.scheduled(schedule) if schedule else instance.definition
     target = DEBUGGER if target is GPU else target
     roles = [role for role in definition.inputs if role is not None]
-    known = [role in SCALARS and x.op == "constant" for role, x in zip(roles, operands, strict=True)]
+    known = [role in SCALARS and x.op == "constant" for role, x in zip(roles, node.operands, strict=True)]
     types = _in_order(
         definition,
         [Type(x.dtype, x.shape[len(batches) :]) for x in results],
@@ -118,7 +118,7 @@ def expand(target: Target, node: Node, *operands: Node, schedule: Schedule | Non
             Constant(x.dtype, x.params["value"].item())
             if known[n]
             else Type(x.dtype, x.shape[sum(has[n] for _, has in batches) :])
-            for n, x in enumerate(operands)
+            for n, x in enumerate(node.operands)
         ],
         instance.constants,
     )

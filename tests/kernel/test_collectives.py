@@ -1,0 +1,84 @@
+"""What threads do together, on a GPU's subgroups and in the CPU's emulation of them."""
+
+import numpy as np
+import pytest
+
+import accy
+from accy import kernel as k
+from accy.kernel import matrix
+
+rng = np.random.default_rng(0)
+
+
+@k.define
+def subgroups(out: k.Out, x: k.In):
+    b, t = k.blocks(x.shape[0]), k.threads(x.shape[1])
+    own = x[b, t]
+    out[0, b, t] = k.shuffle(own, k.lane() + 3)
+    out[1, b, t] = k.subgroup_reduce(own, "maximum")
+    out[2, b, t] = k.subgroup_scan(own)
+    out[3, b, t] = k.ballot(own > 0)
+    for _ in range(t // 32):
+        own = k.subgroup_reduce(own)
+    if t < 32:
+        own = k.shuffle(own, 5)
+    out[4, b, t] = own
+
+
+def test_subgroups_even_where_they_part_ways(launch):
+    x = rng.integers(-9, 9, size=(2, 3, 32))
+    out = launch(subgroups, np.zeros((5, 2, 96), int), x.reshape(2, 96)).reshape(5, 2, 3, 32)
+    parted = np.stack([x[:, 0, 5], x[:, 1].sum(1), 32 * x[:, 2].sum(1)], 1)
+    votes = ((x > 0) << np.arange(32)).sum(2)
+    expected = np.roll(x, -3, 2), x.max(2)[..., None], x.cumsum(2), votes[..., None], parted[..., None]
+    np.testing.assert_array_equal(out, np.broadcast_arrays(*expected))
+
+
+@k.define
+def blockwide(out: k.Out, x: k.In):
+    t = k.threads(x.shape[1])
+    for row in range(x.shape[0]):
+        out[0, row, t] = k.block_reduce(x[row, t], "minimum")
+        out[1, row, t], out[2, row, t] = k.block_scan(x[row, t])
+
+
+@pytest.mark.parametrize("threads", [1, 8, 32, 50, 96, 512])
+def test_blocks_of_any_size(launch, threads):
+    x = rng.integers(-99, 99, size=(2, threads)).astype(np.float32)
+    expected = x.min(1, keepdims=True), x.cumsum(1) - x, x.sum(1, keepdims=True)
+    np.testing.assert_array_equal(launch(blockwide, np.stack([x] * 3), x), np.broadcast_arrays(*expected))
+
+
+@k.define
+def tensor_cores(out: k.Out, a: k.In, b: k.In):
+    t = k.threads(32)
+    left, right = k.shared((16, 16), a.dtype), k.shared((16, 16), b.dtype)
+    for tile, source in ((left, a), (right, b)):
+        matrix.copy_async(tile.address((t // 2, t % 2 * 8)), source.address((t // 2, t % 2 * 8)), 8)
+    matrix.commit_copies()
+    matrix.await_copies(0)
+    matrix.subgroup_barrier()
+    x = matrix.load_fragments(left.address((t % 16, t // 16 * 8)), transposed=False)
+    y = matrix.load_fragments(right.address((t % 16, t // 16 * 8)), transposed=True)
+    for half in k.unrolled(2):
+        columns = k.permute(y, y, [4 * half + lane for lane in range(4)])
+        sums = matrix.warp_product(x, columns, k.pack([0.0] * 4))
+        for lane in k.unrolled(4):
+            out[lane // 2 * 8 + t // 4, 8 * half + t % 4 * 2 + lane % 2] = sums[lane]
+
+
+def test_asynchronous_copies_and_matrix_instructions(launch):
+    a, b = rng.integers(-4, 5, size=(2, 16, 16)).astype(np.float16)
+    np.testing.assert_array_equal(launch(tensor_cores, accy.spec("float32", (16, 16)), a, b), a @ b)
+
+
+def test_vectors_wide_multiplies_and_bits(launch):
+    @k.define
+    def bits(out: k.Out, x: k.In):
+        t = k.threads(4)
+        words = x.vector(4 * t, 4)
+        out[4 * t] = k.multiply_high(words, words) ^ k.count_ones(words) << k.leading_zeros(words)
+
+    x = rng.integers(2**20, 2**32, size=16, dtype=np.uint32)
+    expected = [n * n >> 32 ^ n.bit_count() << 32 - n.bit_length() for n in x.tolist()]
+    np.testing.assert_array_equal(launch(bits, x, x), expected)
