@@ -5,8 +5,9 @@ from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.elementwise import identity
-from accy.base.extents import Extent
-from accy.compiler.simplify import simplify
+from accy.base.extents import Extent, estimate
+from accy.compiler.simplify import POINTWISE, simplify
+from accy.compiler.stages import CONTROL
 from accy.kernel.hardware import Target
 from accy.library.claims import claim
 from accy.library.family import Descriptor
@@ -15,13 +16,17 @@ from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node
 from accy.tensor.primitives import Axes
-from accy.tensor.program import Program
+from accy.tensor.program import Program, record
 
 # A block should reduce at least this many elements to be worth a second kernel that joins the parts.
 _BLOCK_ELEMENTS = 2**15
 
 # Parts start at multiples of this, which keeps vector accesses aligned.
 _PART_ALIGNMENT = 64
+
+# Elements that fill a vector.
+_WIDE = 16
+_FOLD = 64
 
 
 def select(program: Program, target: Target) -> Program:
@@ -31,11 +36,16 @@ def select(program: Program, target: Target) -> Program:
 class _Selector(Rewriter):
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.copied: set[Node] = set()
         self.within: list[Descriptor] = []
         """A user's function may call the op that it is registered for, and then gets the next best kernel."""
 
+    def rewrite(self, program: Program) -> Program:
+        self.copied |= _copied_whole(program)
+        return super().rewrite(program)
+
     def evaluate(self, node: Node, *operands: Any) -> Any:
-        found = claim(node, self.target, self.within)
+        found = claim(node, self.target, self.within, built_in=node.op != "transpose" or node in self.copied)
         if found is None:
             return super().evaluate(node, *operands)
         self.within.append(found.choice.descriptor)
@@ -49,7 +59,7 @@ class _Selector(Rewriter):
 
     def reduce(self, node: Node, x: Node, *, combine: str, axes: Axes) -> Node:
         """With too few results to keep every core busy, reduces parts of the longest axis side by side."""
-        axis = max(axes, key=lambda axis: extents.estimate(x.shape[axis]))
+        axis = max(axes, key=lambda axis: estimate(x.shape[axis]))
         trailing = extents.size(x.shape[axes[-1] + 1 :])
         most = self.parts_wanted(node.type.size, trailing)
         if axes == tuple(range(axes[0], axes[-1] + 1)):  # Adjacent axes are one.
@@ -58,7 +68,9 @@ class _Selector(Rewriter):
                 x, (*x.shape[:axis], extents.size(p.lengths(x, node.params["axes"])), *node.shape[axis:])
             )
         length = x.shape[axis]
-        elements = extents.size(p.lengths(x, axes)) * min(extents.estimate(trailing), self.tile(trailing))
+        if len(axes) == 1 and 1 < estimate(trailing) < _WIDE and estimate(length) >= 16 * _FOLD:
+            return build.convert(self.narrow_columns(build.widen(x), combine, axis), node.dtype)
+        elements = extents.size(p.lengths(x, axes)) * min(estimate(trailing), self.tile(trailing))
         parts = extents.maximum(
             extents.minimum(extents.minimum(most, elements // _BLOCK_ELEMENTS), length // 16), 1
         )
@@ -71,13 +83,26 @@ class _Selector(Rewriter):
         partial = build.reduce(x, combine, [a + (a >= axis) for a in axes])
         return build.convert(build.reduce(partial, combine, [axis - axes.index(axis)]), node.dtype)
 
+    def narrow_columns(self, x: Node, combine: str, axis: int) -> Node:
+        """Rows too short to fill a vector are laid end to end, `_FOLD` at a time, and reduced as one."""
+        before, (length, *after) = x.shape[:axis], x.shape[axis:]
+        rows, width = extents.ceil_div(length, _FOLD), extents.size(after)
+
+        def folded(x: Node) -> list[Node]:
+            line = build.reshape(x, (*before, length * width))
+            padded = build.pad_axis(line, axis, 0, rows * _FOLD * width, identity(combine, x.dtype))
+            return [build.reduce(build.reshape(padded, (*before, rows, _FOLD * width)), combine, [axis])]
+
+        (long_rows,) = self.run(record(folded, [x.type]), [x])
+        return build.reduce(build.reshape(long_rows, (*before, _FOLD, *after)), combine, [axis])
+
     def tile(self, trailing: Extent) -> int:
         """How many neighbouring results a block must take to use whole cache lines, or to stream."""
         return 1 if trailing == 1 else 8 if self.target.gpu else 1024
 
     def parts_wanted(self, results: Extent, trailing: Extent) -> int:
-        width = max(1, min(extents.estimate(trailing), self.tile(trailing)))
-        blocks, cores = max(1, -(-extents.estimate(results) // width)), self.target.cores
+        width = max(1, min(estimate(trailing), self.tile(trailing)))
+        blocks, cores = max(1, -(-estimate(results) // width)), self.target.cores
         if self.target.gpu:
             return 1 if 2 * blocks >= cores else 8 * cores // blocks
         return 1 if blocks >= 2 * cores or cores == 1 else 4 * cores // blocks
@@ -106,6 +131,16 @@ class _Selector(Rewriter):
         wins = build.elementwise("equal", p.gather(last, *indices, axes=own), order)
         first = build.where(wins, build.convert(indices[0], dtypes.int64), -1)
         return rebuild(node, x, updates, first, *indices[1:], unique=True)
+
+
+def _copied_whole(program: Program) -> set[Node]:
+    """The nodes whose every element goes, in order, into a buffer. Other users can follow any layout."""
+    adapting: set[Node] = set()
+    for node in reversed(program.nodes):
+        in_order = node.op in POINTWISE or node.op in ("reshape", "concatenate")
+        if (node in adapting or not in_order) and node.op not in CONTROL:
+            adapting.update(node.operands)
+    return set(program.nodes) - adapting
 
 
 def _divided(length: Extent, parts: Extent, aligned: bool) -> tuple[Extent, Extent]:

@@ -105,7 +105,11 @@ class _Simplifier(Rewriter):
         if node.op != "check" and all(x.op == "constant" and x.ndim == 0 for x in operands):
             folded = Reference({}).evaluate(node, *(x.params["value"] for x in operands))
             return self.full((), folded, node.dtype)
-        return self.before_broadcast(node, operands) or rebuild(node, *operands)
+        return (
+            self.before_broadcast(node, operands)
+            or self.before_transpose(node, operands)
+            or rebuild(node, *operands)
+        )
 
     def before_broadcast(self, node: Node, operands: Sequence[Node]) -> Node | None:
         """Computes a pointwise op only along the axes on which some operand varies."""
@@ -120,6 +124,13 @@ class _Simplifier(Rewriter):
             for x in operands
         ]
         return self.make("broadcast", self.make(node.op, *narrow, **node.params), shape=node.shape, axes=axes)
+
+    def before_transpose(self, node: Node, operands: Sequence[Node]) -> Node | None:
+        """Of operands that are all transposed alike, only the result needs to be."""
+        if len(operands) < 2 or any(x.op != "transpose" or x.params != operands[0].params for x in operands):
+            return None
+        result = self.make(node.op, *(x.operands[0] for x in operands), **node.params)
+        return self.make("transpose", result, **operands[0].params)
 
     # Sources and views
 

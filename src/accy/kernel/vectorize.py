@@ -37,6 +37,8 @@ _FALSE = Constant(dtypes.bool_, False)
 # Loading this many vectors and permuting them is still cheaper than one gather.
 _WINDOW_VECTORS = 4
 
+_LINE_BYTES = 64
+
 Runs: TypeAlias = Sequence[tuple[Extent, Sequence[int]]]
 """Offsets, each with the lanes that take the consecutive elements from there on."""
 
@@ -236,6 +238,8 @@ class _Lanes:
             self.statements.append(self.widen(op))
         elif op.name in ("load", "store"):
             self.access(op)
+        elif op.name == "prefetch":
+            self.prefetch(op)
         else:
             self.lane_by_lane(op)
         return None
@@ -293,6 +297,17 @@ class _Lanes:
             self.statements.append(
                 self.widen(op, name=name, operands=(*op.operands, *mask), attributes=attributes)
             )
+
+    def prefetch(self, op: Op) -> None:
+        """One hint for each cache line if the lanes are neighbours, and otherwise none."""
+        (address,) = op.operands
+        assert isinstance(address, Address)
+        first = extents.substitute(address.offset, {self.lane: 0})
+        if not self.varies(first) and extents.stride(address.offset, self.lane) == 1:
+            for lane in range(0, self.width, _LINE_BYTES // address.memory.dtype.itemsize):
+                self.statements.append(
+                    dataclasses.replace(op, operands=(Address(address.memory, first + lane),))
+                )
 
     def window(self, address: Address, first: Extent) -> tuple[Extent, tuple[int, ...]] | None:
         """If the lanes read a fixed pattern out of a few vectors of memory: its start, and the pattern."""

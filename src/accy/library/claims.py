@@ -46,7 +46,9 @@ class Claim:
         return record(expand, [x.type for x in node.operands])
 
 
-def claim(node: Node, target: Target, without: Collection[Descriptor] = ()) -> Claim | None:
+def claim(
+    node: Node, target: Target, without: Collection[Descriptor] = (), built_in: bool = True
+) -> Claim | None:
     """A registered kernel comes before those of the families. A launch is claimed by the kernel it names."""
     if node.op == "custom_call":
         return _launch(node, target) if isinstance(node.params["instance"], custom.UserCall) else None
@@ -54,7 +56,7 @@ def claim(node: Node, target: Target, without: Collection[Descriptor] = ()) -> C
         if entry.descriptor not in without and entry.conditions(problem.query) == []:
             for choice in catalog.choices(problem.query, [entry.descriptor], target):
                 return Claim(node, entry.family.ops[_name(node)], choice, by_example=True)
-    for family in _families_with_kernels().get(_name(node), ()):
+    for family in _families_with_kernels().get(_name(node), ()) if built_in else ():
         pose = family.ops[_name(node)]
         if "batched" in node.params and "batched" not in inspect.signature(pose).parameters:
             continue

@@ -6,23 +6,69 @@
 and stands in for shared memory.
 """
 
+import math
+
 from accy.backends.cpu.x86 import X86Arithmetic
-from accy.backends.llvm.code import I64, POINTER, Value
+from accy.backends.llvm.code import I64, POINTER, Type, Value, constant
 from accy.backends.llvm.emitter import Emitter
 from accy.backends.plan import ALIGNMENT
 from accy.base import dtypes, extents
 from accy.kernel.emulation import emulate
 from accy.kernel.hardware import Target
-from accy.kernel.ir import Address, Kernel, Op, dtype_of
+from accy.kernel.ir import Address, Block, Kernel, Memory, Op, dtype_of, walk
+from accy.kernel.schedules import power_of_two
 from accy.kernel.serialize import serialize
 from accy.kernel.vectorize import vectorize
+
+_UNCACHEABLE_BYTES = 32 * 2**20
+
+
+def _only_written(kernel: Kernel, body: Block) -> set[Memory]:
+    """The buffers that are too large for any cache, and that the kernel never reads."""
+    large = {
+        x
+        for x in kernel.buffers
+        if x.writable and extents.estimate(x.size) * x.dtype.itemsize >= _UNCACHEABLE_BYTES
+    }
+    ops = (op for op in walk(body) if isinstance(op, Op) and op.name not in ("store", "prefetch"))
+    return large and large - {x.memory for op in ops for x in op.operands if isinstance(x, Address)}
 
 
 class CpuEmitter(Emitter):
     def __init__(self, target: Target, triple: str) -> None:
         super().__init__(target)
+        self.streamed: set[Memory] = set()
         if triple.startswith("x86_64"):
             self.arithmetic = X86Arithmetic(self.code, target.features)
+
+    def masked(
+        self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None
+    ) -> Value:
+        """LLVM would take a vector apart lane by lane unless its length is a power of two."""
+        code, lanes, padded = self.code, type_.lanes, power_of_two(type_.lanes)
+        if padded == lanes or kind not in ("load", "store"):
+            return super().masked(kind, type_, pointer, alignment, mask, value)
+        pattern = [min(lane, lanes) for lane in range(padded)]
+        mask = code.shuffle(mask, constant(mask.type, "false"), pattern)
+        value = value and code.shuffle(value, value, pattern)
+        found = super().masked(kind, Type(type_.element, padded), pointer, alignment, mask, value)
+        return found if value else code.shuffle(found, found, range(lanes))
+
+    def op_store(self, op: Op) -> None:
+        """Whole vectors of a result that no cache could hold go straight to memory."""
+        address, x, *mask = op.operands
+        assert isinstance(address, Address)
+        lanes, itemsize = op.attributes["lanes"], address.memory.dtype.itemsize
+        aligned = math.gcd(lanes, extents.multiple(address.offset)) * itemsize % self.target.vector_bytes == 0
+        if mask or not aligned or address.memory not in self.streamed:
+            return super().op_store(op)
+        store = f"store {self.stored(x, lanes)}, {self.pointer(address)}, align {self.target.vector_bytes}"
+        return self.code.line(store + ", !nontemporal !{i32 1}")
+
+    def op_prefetch(self, op: Op) -> None:
+        assert isinstance(op.operands[0], Address)
+        if op.operands[0].memory not in self.streamed:
+            super().op_prefetch(op)
 
     def op_atomic(self, op: Op) -> Value:
         """One thread runs a whole block, so nothing contends for its shared memory."""
@@ -53,6 +99,7 @@ class CpuEmitter(Emitter):
                 * ALIGNMENT
             )
         body = vectorize(kernel).body
+        self.streamed = _only_written(kernel, body)
 
         def run(block: Value) -> None:
             self.indices.bind(kernel.block, block)
@@ -60,7 +107,7 @@ class CpuEmitter(Emitter):
             self.block(body)
 
         code.count(Value(I64, "%first"), Value(I64, "%stop"), run, surely=True)
-        code.line("ret void")
+        code.line("fence seq_cst\nret void" if self.streamed else "ret void")
         bits = 8 * self.target.vector_bytes
         header = "define void @kernel(ptr %arguments, i64 %first, i64 %stop, ptr %scratch) nounwind"
         return code.function(

@@ -52,6 +52,8 @@ def _pieces(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar
 class Across:
     """Each lane has a row of its own. This is also the mapping for work with nothing to reduce."""
 
+    prefetches = False
+
     def __init__(self, domain: Domain, target: Target) -> None:
         self.axis, self.terms = _for_lanes(domain.rows, domain, target), domain.terms.size
         self.width = _width(self.axis, domain, target)
@@ -129,6 +131,10 @@ class Along:
             self.axis.outer * ceil_div(self.axis.inner, self.slots), 2 * SEGMENT_STEPS
         )
         self.cache_bytes = target.shared_bytes // 4
+        row_bytes = estimate(self.axis.size) * domain.itemsize
+        self.prefetches = (
+            512 <= row_bytes <= self.cache_bytes < row_bytes * estimate(self.count) // (4 * target.cores)
+        )
 
     def tiles(self) -> Iterator[Any]:
         top, height = _pieces(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)

@@ -34,6 +34,8 @@ def _aligned_width(length: Extent, domain: Domain, target: Target) -> int:
 class _Team:
     """The `members` threads, `stride` apart in their block, that share out the same rows' terms."""
 
+    prefetches = False
+
     def __init__(
         self, target: Target, threads: int, members: int, stride: int, items: Extent, width: int
     ) -> None:

@@ -32,6 +32,7 @@ class Mapping(Protocol):
     own_rows: int
     slots: int
     segmented: bool
+    prefetches: bool
 
     def tiles(self) -> Iterator[Any]: ...
 

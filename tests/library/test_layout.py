@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import accy
+
+CASES = [
+    ((300, 70), (1, 0), "f4"),
+    ((64, 512), (1, 0), "f2"),
+    ((9, 1, 40, 33), (3, 1, 2, 0), "i1"),
+    ((3, 20, 5, 30), (0, 2, 3, 1), "f8"),
+]
+
+
+@pytest.mark.parametrize(("shape", "axes", "dtype"), CASES, ids=str)
+@pytest.mark.parametrize("place", ["cpu", "simulator", "cuda"])
+def test_with_work_on_both_sides(request, place, shape, axes, dtype):
+    if place == "cuda":
+        request.getfixturevalue("card")
+    rng = np.random.default_rng(0)
+    x = rng.integers(-9, 9, shape).astype(dtype)
+    y = rng.integers(-9, 9, x.transpose(axes).shape).astype(dtype)
+
+    def function(x, y):
+        return (x * x).transpose(axes) + y, (x > 0).transpose(axes)
+
+    found = accy.jit(function)(accy.asarray(x, device=place), y)
+    for got, expected in zip(found, function(x, y), strict=True):
+        np.testing.assert_array_equal(got, expected)
+    np.testing.assert_array_equal(accy.permute_dims(accy.asarray(x, device=place), axes), x.transpose(axes))
