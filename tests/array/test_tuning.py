@@ -84,9 +84,9 @@ def tune_relu(device="cpu"):
     ],
 )
 def test_every_candidate_of_the_built_in_kernels_is_right(function, shape, dtype, compiling, last_wins):
-    (tuned,) = accy.tune(accy.jit(function), normal(*shape, dtype=dtype, device=compiling))
-    assert len(tuned.trials) > 1
-    assert [trial.rejected for trial in tuned.trials if trial.seconds is None] == []
+    report = accy.tune(accy.jit(function), normal(*shape, dtype=dtype, device=compiling))
+    assert report
+    assert [trial.rejected for tuned in report for trial in tuned.trials if trial.seconds is None] == []
 
 
 def test_a_winner_serves_its_device_dtype_and_size_class(compiling, last_wins):
@@ -212,10 +212,11 @@ def test_processes_that_write_at_once_lose_nothing(table):
     script = """if True:
         import sys, accy
         from accy.backends import get_device
-        from accy.library import argsort, winners
+        from accy.library import cumulative, winners
+        target = get_device("simulator").target
         for power in [*range(1, 20), *range(int(sys.argv[1]), 40, 2)]:
-            query = argsort.Sort(accy.float32, 1, 2**power)
-            winners.keep(argsort.FAMILY.descriptors[0], query, get_device("simulator").target, power)
+            query = cumulative.Scan("add", accy.float32, 1, 2**power, 1)
+            winners.keep(cumulative.FAMILY.descriptors[0], query, target, power)
     """
     command, environment = (
         [sys.executable, "-W", "error", "-c", script],

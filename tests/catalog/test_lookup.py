@@ -79,6 +79,11 @@ def test_the_default_schedule_is_the_first_candidate(compiling):
     assert len(found.schedules) == len(set(found.schedules)) > 1
 
 
+def test_a_selected_kernel_can_be_mapped(compiling):
+    found, x = c.select(c.Scan("add", float32, 1, 20, 1), compiling), np.ones((3, 1, 20, 1), np.float32)
+    np.testing.assert_array_equal(accy.vmap(found)(accy.asarray(x, device=compiling)), x.cumsum(2))
+
+
 def test_mistakes_are_named():
     with pytest.raises(DTypeError, match=r"expected a query.*Activation"):
         c.select("silu")

@@ -105,7 +105,7 @@ GENERATED: dict[type, Descriptor] = {
     Activation: _generated("activation", FLOATS, _activation),
     Fused: _generated("gated_activation", FLOATS, lambda a, b, query: getattr(nn, query.function)(a, b)),
     Attention: _generated("plain_attention", FLOATS, _attention),
-    Layout: _generated("transpose", ALL, lambda x, query: accy.permute_dims(x, query.axes)),
+    Layout: _generated("fused_transpose", ALL, lambda x, query: accy.permute_dims(x, query.axes)),
     Reduction: _generated("reduce", ALL, _reduction),
     RowNormalization: _generated("row_normalization", FLOATS, _row_normalization),
     CrossEntropy: _generated("cross_entropy", FLOATS, nn.cross_entropy),

@@ -98,9 +98,11 @@ class Batcher(Lifting):
     select = convert = bitcast = check = _alike
 
     def custom_call(
-        self, node: Node, *operands: Lanes, shapes: Sequence[Shape], batches: Any, **_: Any
+        self, node: Node, *operands: Lanes, shapes: Sequence[Shape] = (), batches: Any = (), **_: Any
     ) -> Any:
-        """A user's kernel gets a larger grid."""
+        """A user's kernel gets a larger grid. A family's was built for its shapes, and runs in a loop."""
+        if not shapes:
+            return self._lane_by_lane(node, *operands)
         results = rebuild(
             node,
             *(x.node for x in operands),
