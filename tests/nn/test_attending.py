@@ -89,3 +89,59 @@ def test_named_axes():
 def test_mistakes(keys, options, error, message):
     with pytest.raises(error, match=message):
         nn.attention(np.ones((4, 3, 8)), np.ones(keys), np.ones(keys), **options)
+
+
+def arrays_on(device, *shapes):
+    rng = np.random.default_rng(0)
+    return [accy.asarray(rng.normal(size=shape), device=device) for shape in shapes]
+
+
+def test_a_large_mask_on_a_whole_row_leaves_its_weights_even(matches):
+    bias = np.where(np.arange(40)[:, None] % 3 == 0, -1e30, np.zeros((40, 40))).astype(np.float32)
+
+    def values_only(v):
+        x = accy.ones((2, 40, 8))
+        return nn.attention(x, x, v, mask=bias)
+
+    matches(values_only, lambda v: v.mean(1, keepdims=True) + 0 * v, (2, 40, 8))
+
+
+def test_the_scale_has_a_gradient(matches):
+    matches(
+        lambda q, k, scale: nn.attention(q, k, k, scale=scale),
+        lambda q, k, scale: attend(q, k, k, scale=scale),
+        (2, 20, 8),
+        (1, 30, 8),
+        (),
+    )
+
+
+def test_forward_mode_and_second_derivatives(device):
+    x, direction = arrays_on(device, (2, 24, 8), (2, 24, 8))
+
+    def attended(x):
+        return nn.attention(x, x * 2, accy.sin(x), causal=True)
+
+    for function in (attended, accy.grad(lambda x: accy.sum(attended(x) ** 2))):
+        jitted = accy.jit(function)
+        slope = (jitted(x + 1e-6 * direction) - jitted(x - 1e-6 * direction)) / 2e-6
+        np.testing.assert_allclose(accy.jvp(function, [x], [direction])[1], slope, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(accy.vjp(function, x)[1](direction)[0], slope, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("mapped", [(0, None, None), (None, None, 0), (0, 0, 0)], ids=str)
+def test_mapped_gradients(device, mapped):
+    arrays = arrays_on(device, *[(3, 2, 24, 8)[axis is None :] for axis in mapped])
+    gradients = accy.jit(accy.grad(lambda *xs: accy.sum(nn.attention(*xs, causal=True) ** 2), (0, 1, 2)))
+    last = gradients(*(x if axis is None else x[2] for x, axis in zip(arrays, mapped, strict=True)))
+    for found, expected in zip(accy.vmap(gradients, mapped)(*arrays), last, strict=True):
+        np.testing.assert_allclose(found[2], expected, atol=1e-12)
+
+
+def test_a_named_offset_for_each_head():
+    q, k = np.random.default_rng(0).normal(size=(2, 2, 5, 8))
+    offsets, keys = np.array([0, 2]), accy.asarray(k).named("head", "key", "dim")
+    queries, named = accy.asarray(q).named("head", "query", "dim"), accy.asarray(offsets).named("head")
+    result = nn.attention(queries, keys, keys, causal=True, query_offset=named)
+    visible = np.arange(5) <= offsets[:, None, None] + np.arange(5)[:, None]
+    np.testing.assert_allclose(result.unnamed("head", "query", "dim"), attend(q, k, k, visible))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection
 
 from accy.backends.plan import Launch, Plan, walk
+from accy.compiler.layouts import choose_layouts
 from accy.compiler.planner import make_plan
 from accy.compiler.select import select
 from accy.compiler.simplify import simplify
@@ -15,7 +16,7 @@ from accy.transforms.rewrite import prune
 
 def plan_program(program: Program, target: Target, donated: Collection[int] = ()) -> Plan:
     simple = prune(simplify(program, target))
-    selected = simplify(select(simple, target))
+    selected = simplify(choose_layouts(select(simple, target)))
     plan = make_plan(selected, program.symbols, target, donated)  # Fuses, lowers and plans memory.
     if os.environ.get("ACCY_DEBUG"):
         kernels = dict.fromkeys(step.kernel for step in walk(plan.steps) if isinstance(step, Launch))

@@ -128,6 +128,16 @@ class Sink(Protocol):
         """A hint, for an index that may be out of range."""
 
 
+class Unused:
+    """The Sink of a result that nothing needs."""
+
+    def __setitem__(self, at: Any, value: Scalar) -> None:
+        """Nothing is stored."""
+
+    def prefetch(self, at: Any) -> None:
+        """There is nothing to fetch."""
+
+
 @dataclass(frozen=True)
 class Instance:
     """One kernel of a family, specialised for a query and a target."""
@@ -140,6 +150,14 @@ class Instance:
     reads: tuple[float, ...]
     """How often the kernel reads each element of each operand, and so repeats a prologue. Infinity asks
     for an operand that has addresses: only views are fused into it."""
+    writes_rows: bool = False
+    """Whether it is as fast wherever each run along the last axis of a result is stored."""
+    buffers: int = 0
+    """How many of the last results come as plain `k.Buffer`s, which the kernel may read and write at will.
+    They exist even if nothing reads them afterwards, so they serve as scratch space too."""
+    updated: int = 0
+    """How many of the last buffers start as the first operands, in place if they can. Those have no Source,
+    and no entry in `reads`."""
 
     def __str__(self) -> str:
         return f"{self.target}{self.schedule}"

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import operator
 
 import accy
 from accy import Array
 from accy.array.context import current
 from accy.array.core import node_of, wrap
+from accy.array.lengths import is_known
 from accy.array.named import arranged, lengths_by_name, listed, position, with_names
 from accy.array.operation import operation
-from accy.array.promotion import common_shape, converted, inexact, result_type
-from accy.array.tracing import composite
+from accy.array.promotion import common_shape, converted, inexact, result_type, stretched
 from accy.base import dtypes
 from accy.base.errors import DTypeError, ShapeError
-from accy.nn.probabilities import normalized_exponentials
-from accy.tensor import primitives as p
 
 
 @operation(names="own")
@@ -100,49 +98,30 @@ def _positional(
         offset.dtype not in dtypes.INTEGERS or common_shape([scores[:-2], offset.shape]) != scores[:-2]
     ):
         raise ShapeError(f"query_offset must be integers that broadcast to the batch {batch}, for {given}")
+    if isinstance(scale, Array) and scale.ndim:
+        raise ShapeError(f"attention's scale is one number, but got {listed([scale])}; scale q instead")
+
+    if offset is not None and offset.shape[-1:] not in ((), (1,)):  # Named, so a batch axis like the rest.
+        q, k, v = (x[..., None, :, :] for x in (q, k, v))
+        mask = None if mask is None else mask[..., None, :, :]
+        return _positional(q, k, v, mask, causal, offset[..., None], scale)[..., 0, :, :]
+    # Kernels are built for one head size and one grouping, which a model never changes.
+    for length in (dim, v.shape[-1], *((heads, key_heads) if heads != key_heads else ())):
+        if is_known(length):
+            operator.index(length)
 
     dtype = inexact(result_type(q, k, v))
-    q = accy.broadcast_to(converted(q, dtype), (*batch, heads, queries, dim))
-    k, v = (accy.broadcast_to(converted(x, dtype), (*batch, key_heads, *x.shape[-2:])) for x in (k, v))
     wide = dtypes.widened(dtype)
-    scale = converted(accy.maximum(dim, 1).astype(wide) ** -0.5 if scale is None else scale, wide)
-    offset = converted(0 if offset is None else offset, dtypes.int64) if causal else None
-    return composite(
-        "attention", _definition, q, k, v, scale, mask, offset, causal=causal, masked=mask is not None
-    )
-
-
-def _definition(
-    q: Array, k: Array, v: Array, scale: Array, mask: Array | None, offset: Array | None
-) -> Array:
-    scores = _grouped_product(q, k, k.ndim - 1) * scale
+    operands = [
+        stretched(converted(q, dtype), (*batch, heads, queries, dim)),
+        *(stretched(converted(x, dtype), (*batch, key_heads, *x.shape[-2:])) for x in (k, v)),
+        stretched(converted(accy.maximum(dim, 1).astype(wide) ** -0.5 if scale is None else scale, wide), ()),
+    ]
     if mask is not None:
-        scores = (
-            accy.where(mask, scores, -math.inf)
-            if mask.dtype == dtypes.bool_
-            else scores + mask.astype(scores.dtype)
-        )
+        operands.append(stretched(mask, scores))
     if offset is not None:
-        last = offset[..., None, None] + accy.arange(q.shape[-2])[:, None]
-        scores = accy.where(accy.arange(k.shape[-2]) <= last, scores, -math.inf)
-    weights = normalized_exponentials(scores, (scores.ndim - 1,), zeros_if_empty=True)
-    return _grouped_product(weights.astype(v.dtype), v, v.ndim - 2).astype(v.dtype)
+        operands.append(node_of(accy.broadcast_to(converted(offset, dtypes.int64), (*batch, 1))[..., 0]))
+    from accy.library.attention.definition import Variant, attend
 
-
-def _grouped_product(a: Array, b: Array, axis: int) -> Array:
-    """Sums the last axis of `a` against `axis` of `b`, in at least float32.
-
-    The heads of `a` that share a head of `b` become more rows of one product, so `b` is never repeated.
-    """
-    group = 1 if a.shape[-3] == b.shape[-3] else a.shape[-3] // b.shape[-3]
-    rows = a.reshape(*b.shape[:-2], group * a.shape[-2], a.shape[-1])
-    batch = tuple(range(b.ndim - 2))
-    product = p.dot_general(
-        node_of(rows),
-        node_of(b),
-        batch=(batch, batch),
-        contract=((a.ndim - 1,), (axis,)),
-        dtype=dtypes.widened(a.dtype),
-        tf32=current().tf32 and a.dtype == dtypes.float32,
-    )
-    return wrap(product).reshape(*a.shape[:-1], wrap(product).shape[-1])
+    variant = Variant(causal, mask is not None, tf32=current().tf32 and dtype == dtypes.float32)
+    return wrap(attend(variant, *operands))

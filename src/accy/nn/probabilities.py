@@ -20,14 +20,14 @@ def _shift(x: Array, axes: tuple[int, ...]) -> Array:
     return accy.where(abs(top) < math.inf, top, 0)
 
 
-def normalized_exponentials(x: Array, axes: tuple[int, ...], zeros_if_empty: bool = False) -> Array:
-    """The definition of softmax. With `zeros_if_empty`, a row that is all -inf gives zeros, not NaN."""
+def normalized_exponentials(x: Array, axes: tuple[int, ...]) -> Array:
+    """The definition of softmax."""
 
     @accy.custom_jvp
     def weights(x: Array) -> Array:
         exponentials = accy.exp(x - _shift(x, axes))
         total = accy.sum(exponentials, axis=axes, keepdims=True)
-        return exponentials * (1 / (accy.where(total == 0, 1, total) if zeros_if_empty else total))
+        return exponentials * (1 / total)
 
     @weights.defjvp
     def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
