@@ -119,6 +119,9 @@ OPS: dict[str, Signature] = {
     },
     "fma": Signature("VVV", "a*b + c; rounded once if the target has the feature", lanewise=True),
     "scale": Signature("VV", "optional: a * 2**floor(b), rounded once", lanewise=True),
+    "dot_pairs": Signature(
+        "VVV", "optional: c + the dot product of two words of bfloat16, with subnormals as 0", lanewise=True
+    ),
     "select": Signature("VVV", "the second operand where the first holds, else the third", lanewise=True),
     "convert": Signature("V", "to the result's dtype; floats saturate to integers", lanewise=True),
     "bitcast": Signature("V", "the same bits as the result's dtype", lanewise=True),
@@ -131,6 +134,8 @@ OPS: dict[str, Signature] = {
     "pack": Signature("V*", "a vector of the scalars"),
     "permute": Signature("VV", "the lanes `pattern` of the two vectors laid end to end; one gives a scalar"),
     "reduce_lanes": Signature("V", "the greatest lane of a vector of integers or bools"),
+    "lane_bits": Signature("V", "a uint64 with a bit for each lane of a vector of bools"),
+    "compress": Signature("VV", "optional: the lanes where the second operand holds, and then any values"),
     "declare": Signature(
         "A", "a private memory begins to exist, unwritten, until its block ends", pure=False
     ),
@@ -141,6 +146,8 @@ OPS: dict[str, Signature] = {
         "AVM", "a store whose offset differs among `lanes` lanes; the last wins", pure=False
     ),
     "atomic": Signature("AV", "indivisibly applies `combine`, and gives the old element", pure=False),
+    "peek": Signature("A", "an indivisible load; as a feature, blocks may wait for earlier ones", pure=False),
+    "ballot": Signature("V", "optional: a uint32 with the bool of each of the subgroup's threads", pure=False),
     "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
@@ -270,7 +277,7 @@ def has_lanes(statement: Statement) -> bool:
 
 def is_collective(statement: Statement) -> bool:
     """Whether it is an op that several threads must come to together."""
-    names = ("barrier", "shuffle", "subgroup_barrier", "load_fragments", "warp_product")
+    names = ("barrier", "shuffle", "ballot", "subgroup_barrier", "load_fragments", "warp_product")
     return isinstance(statement, Op) and statement.name in names
 
 

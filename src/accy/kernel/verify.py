@@ -130,6 +130,10 @@ class _Verifier:
             and dtype_of(op.results[0]) == (dtypes.bool_ if predicate else dtype)
         )
 
+    def dot_pairs(self, op: Op) -> bool:
+        found = tuple(map(dtype_of, (*op.operands, *op.results)))
+        return found == (dtypes.uint32,) * 2 + (dtypes.float32,) * 2 and lanes_of(op.results[0]) == 16
+
     def select(self, op: Op) -> bool:
         return dtype_of(op.operands[0]) == dtypes.bool_ and _alike(*op.operands[1:], *op.results)
 
@@ -189,10 +193,13 @@ class _Verifier:
         self.require(not self.in_lanes, "a barrier cannot be used inside a loop that runs as SIMD lanes")
         return not op.results
 
-    def shuffle(self, op: Op) -> bool:
+    def ballot(self, op: Op) -> bool:
         whole = self.kernel.threads % SUBGROUP == 0 and not self.in_lanes
-        self.require(whole, f"a shuffle needs whole subgroups: state a multiple of {SUBGROUP} with k.threads")
-        return _gives(op, 1) and _spans(1, op.operands) and dtype_of(op.operands[1]) == dtypes.int32
+        self.require(whole, f"a {op.name} needs whole subgroups: state a multiple of {SUBGROUP} with k.threads")
+        return _spans(1, op.operands)
+
+    def shuffle(self, op: Op) -> bool:
+        return self.ballot(op) and _gives(op, 1) and dtype_of(op.operands[1]) == dtypes.int32
 
 
 def _alike(*operands: Operand) -> bool:

@@ -10,6 +10,13 @@ SHAPES = [
     (1, 67, 90, 700),
     (1, 1100, 530, 40),
     (1, 32, 32, 4096),
+    (2, 3, 211, 1000),
+    (1, 21, 1003, 900),
+    (1, 301, 7, 530),
+    (1, 4, 5, 70016),
+    (5000, 3, 3, 3),
+    (7, 13, 6, 11),
+    (1, 9001, 2, 4),
 ]
 
 
@@ -39,3 +46,29 @@ def test_one_kernel_serves_every_size():
         a, b = rng.normal(size=(k, m)), rng.normal(size=(k, n))
         np.testing.assert_allclose(product(a, b), a.T @ b, atol=1e-11)
     assert product.cache_info().misses <= 3
+
+
+@pytest.mark.parametrize("dtype", [accy.float32, accy.float64], ids=str)
+def test_few_rows_of_any_number(dtype):
+    rng = np.random.default_rng(0)
+    for m, k, n in [(9, 1001, 300), (31, 777, 129), (100, 130, 1003)]:
+        a, b = rng.normal(size=(m, k)).astype(dtype), rng.normal(size=(k, n)).astype(dtype)
+        np.testing.assert_allclose(accy.matmul(a, b), a.astype(float) @ b, atol=4e3 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(40, 701, 50), (3, 70, 37), (3, 3, 3)])
+def test_an_infinity_stays_in_its_row(m, k, n):
+    a, b = np.ones((m, k), accy.bfloat16), np.ones((n, k), accy.bfloat16)
+    a[0, -1] = np.inf
+    found = np.asarray(accy.jit(lambda a, b: a @ b.T)(a, b)).astype(float)
+    assert np.isposinf(found[0]).all() and np.isfinite(found[1:]).all()
+
+
+@pytest.mark.parametrize(("left", "right"), [(-130, 100), (100, -130), (-66, -66), (-56, -56)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bfloat16_keeps_subnormal_operands_and_sums(left, right, transposed):
+    a, b = np.zeros((50, 1501)), np.zeros((1501, 70))
+    a[47, [5, 1500]], b[[5, 1500], 69] = 2.0**left, 2.0**right
+    product = accy.jit(lambda a, b: (a.T if transposed else a) @ b)
+    found = product((a.T if transposed else a).astype(accy.bfloat16), b.astype(accy.bfloat16))
+    np.testing.assert_array_equal(np.asarray(found).astype(float), a @ b)

@@ -27,7 +27,9 @@ def target_of(machine: Machine, cores: int) -> Target:
         return target(16, 2**20, vector_registers=32, features=frozenset({"fma"}))
     features = frozenset(has & {"fma", "f16c"})
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
-        return target(64, 2**20, vector_registers=32, features=features | {"scale"})
+        if {"avx512bf16", "sse4a"} <= has:  # Only AMD's is faster than two multiply-adds.
+            features |= {"dot_pairs"}
+        return target(64, 2**20, vector_registers=32, features=features | {"scale", "compress"})
     return target(32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
 
 

@@ -29,6 +29,11 @@ class X86Arithmetic(Arithmetic):
             total = code.shuffle(total, part, [i + x.type.lanes * (i >= first) for i in range(lanes)])
         return total
 
+    def dot_pairs(self, dtype: DType, a: Value, b: Value, total: Value) -> Value:
+        halves = Type("bfloat", 2 * total.type.lanes)
+        a, b = (self.code.pure(halves, f"bitcast {x} to {halves}", x) for x in (a, b))
+        return self.code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
+
     def widen_half(self, x: Value, source: DType) -> Value:
         if source != dtypes.float16 or "f16c" in self.features:
             return super().widen_half(x, source)

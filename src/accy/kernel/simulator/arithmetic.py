@@ -23,6 +23,16 @@ def _fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(total) & (product != 0), result, np.where(np.isinf(c), x * y, a * b) + c)
 
 
+def _dot_pairs(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> np.ndarray:
+    def flushed(x: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(x) < 2.0**-126, x * 0, x)
+
+    for shift in (0, 16):
+        x, y = (flushed((word << shift & 0xFFFF0000).view(dtypes.float32)) for word in (a, b))
+        total = flushed(_fma(x, y, flushed(total)))
+    return total
+
+
 def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
 
@@ -45,6 +55,7 @@ def _leading_zeros(x: np.ndarray) -> np.ndarray:
 MEANINGS: dict[str, Callable[..., np.ndarray]] = {
     "fma": _fma,
     "scale": lambda x, n: np.where(np.isnan(n), n, np.ldexp(x, dtypes.convert(np.floor(n), dtypes.int32))),
+    "dot_pairs": _dot_pairs,
     "select": np.where,
     "quotient": _quotient,
     "multiply_high": _multiply_high,

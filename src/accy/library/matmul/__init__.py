@@ -9,7 +9,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.kernel.hardware import Target
 from accy.library.family import Descriptor, Family, Problem
-from accy.library.matmul import cpu, gpu
+from accy.library.matmul import cpu, cpu_skinny, cpu_tiny, gpu
 from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -87,6 +87,8 @@ def _part(query: BatchedProduct, splits: int) -> BatchedProduct:
 
 def _schedules(algorithm: Any, query: BatchedProduct, target: Target) -> Iterator[Tiled]:
     """Every tiling with the likeliest split, then the splits around that with their likeliest tiling."""
+    if not any(algorithm.tilings(query, target)):
+        return
     likeliest = algorithm.splits(query, target)
     yield from (Tiled(likeliest, tiling) for tiling in algorithm.tilings(_part(query, likeliest), target))
     for splits in (1, max(1, likeliest // 2), 2 * likeliest):
@@ -121,7 +123,9 @@ FAMILY = Family(
     BatchedProduct,
     {"dot_general": pose},
     [
+        Descriptor("tiny_product", 1, dtypes.FLOATS, cpu_tiny.schedules, cpu_tiny.expand, ["cpu"]),
         Descriptor("thin_product", 1, dtypes.NUMBERS, _if_thin, _as_reduction),
+        _descriptor("skinny_product", 1, cpu_skinny, "cpu"),
         _descriptor("packed_product", 1, cpu, "cpu"),
         _descriptor("tiled_product", 1, gpu, "gpu"),
     ],

@@ -9,17 +9,20 @@ Packing is also where layouts, half types and prologues are dealt with, once for
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
-from accy.library.family import Instance, Sink, Source, strides
+from accy.library.family import Instance, Sink, Source
+from accy.library.matmul import cpu_pairs
 from accy.library.matmul.cpu_tiles import (
     Tile,
     best_shape,
     even,
+    is_row_major,
     pack_across,
     pack_transposing,
     piece,
@@ -61,6 +64,8 @@ class Tiles:
     width: Extent
     depth: Extent
     """A block is `height` by `width`, and takes `depth` of k at a time."""
+    paired: bool
+    """Whether each step along k takes two elements in one word."""
 
     @property
     def columns(self) -> int:
@@ -103,12 +108,15 @@ def splits(query: BatchedProduct, target: Target) -> int:
 def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tuple[Tiles, float]:
     """The tiles with which the slowest core is done soonest, and how long that takes."""
     itemsize = dtypes.widened(query.dtype).itemsize
-    batch, m, n, depth = (max(1, estimate(length)) for length in (query.batch, query.m, query.n, query.k))
+    paired = cpu_pairs.applies(query.dtype, target)
+    steps = ceil_div(query.k, 2) if paired else query.k
+    batch, m, n, depth = (max(1, estimate(length)) for length in (query.batch, query.m, query.n, steps))
     lanes = min(target.lanes(max(itemsize, 4)), max(2, 1 << (extents.bounds(query.n)[1] - 1).bit_length()))
+    lanes = target.lanes(4) if paired else lanes
     shapes = [blocking.registers] if blocking.registers else tile_shapes(target.vector_registers)
     rows, vectors = best_shape(query.m, -(-n // lanes), shapes)
     columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
-    slice_ = even(query.k, -(-depth // deepest), lanes, deepest)
+    slice_ = even(steps, -(-depth // deepest), lanes, deepest)
     tallest = blocking.most_rows // rows * rows
     widest = (
         min(1024, target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize)) // columns * columns
@@ -127,78 +135,88 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
     spare = range(min(target.cores, 16) + 1)
     down, across = min(((-(-m // tallest) + i, -(-n // widest) + j) for i in spare for j in spare), key=time)
     height, width = even(query.m, down, rows, tallest), even(query.n, across, columns, widest)
-    return Tiles(rows, vectors, lanes, height, width, slice_), time((down, across))
+    return Tiles(rows, vectors, lanes, height, width, slice_, paired), time((down, across))
 
 
 @k.inline
 def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
-    (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
+    dtype, lanes = dtypes.widened(a.dtype), tiles.lanes
+    if tiles.paired:
+        a, b = cpu_pairs.Pairs(a, axis=2), cpu_pairs.Pairs(b, axis=1)
+    (batch, m, depth), n, packed = a.extents, b.extents[2], dtypes.widened(a.dtype)
     height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
-    slices = pieces(depth, tiles.depth)
-    by_rows, b_by_rows = _is_row_major(a), _is_row_major(b)
+    slices, by_rows = pieces(depth, tiles.depth), is_row_major(a)
     rows_ahead = -(-tiles.rows * tiles.columns // estimate(tiles.width))
     lines_ahead = min(4, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
 
     # Rows are padded so that they do not fall into the same cache sets.
-    panels = k.shared((width // tiles.columns, deepest, tiles.columns), dtype)
-    sums = k.shared((tiles.rows if k.index(slices) == 1 else height, width + tiles.lanes), dtype)
+    panels = k.shared((width // tiles.columns, deepest, tiles.columns), packed)
+    sums = k.shared((tiles.rows if k.index(slices) == 1 else height, width + lanes), dtype)
     if by_rows:
-        strip = k.shared((tiles.rows, deepest + tiles.lanes), dtype)
+        strip = k.shared((tiles.rows, deepest + lanes), packed)
     else:
-        strips = k.shared((height // tiles.rows, deepest + 2, 1 << (tiles.rows - 1).bit_length()), dtype)
+        strips = k.shared((height // tiles.rows, deepest + 2, 1 << (tiles.rows - 1).bit_length()), packed)
 
     item, down, across = k.blocks(batch, ceil_div(m, tiles.height), ceil_div(n, tiles.width))
     (top, rows), (left, columns) = piece(down, tiles.height, m), piece(across, tiles.width, n)
+    watch = cpu_pairs.Watch(lanes) if tiles.paired else None
     for number in range(slices):
-        first, length = piece(number, tiles.depth, depth)
+        (first, length), count_across = piece(number, tiles.depth, depth), (columns - 1) // tiles.columns + 1
         from_b = lambda step, j: b[item, first + step, left + j]  # noqa: E731
-        if b_by_rows:
+        if is_row_major(b):
             pack_across(panels, tiles.columns, from_b, length, columns)
         else:
-            pack_transposing(panels, tiles.columns, from_b, length, columns, tiles.lanes)
+            ahead = lambda step, j: b.prefetch((item, first + step, left + j))  # noqa: E731
+            pack_transposing(panels, tiles.columns, from_b, length, columns, lanes, ahead)
         if not by_rows:
             pack_across(strips, tiles.rows, lambda step, i: a[item, top + i, first + step], length, rows)
+        if watch:
+            watch.see(panels, count_across, length * tiles.columns)
 
         for row in range(0, rows, tiles.rows):
             count, held = min(tiles.rows, rows - row), 0 if k.index(slices) == 1 else row
             if by_rows:
                 for i in range(tiles.rows):  # Rows past the edge repeat the last one, and are not stored.
-                    for step in k.vectorized(length, tiles.lanes):
+                    for step in k.vectorized(length, lanes):
                         strip[i, step] = a[item, top + row + min(i, count - 1), first + step]
-            factor = (
-                (lambda step, i: strip[i, step])
-                if by_rows
-                else lambda step, i: strips[row // tiles.rows, step, i]
-            )
+            if watch and by_rows:
+                watch.see(strip, tiles.rows, length)
+            elif watch:
+                watch.see(strips, 1, length * strips.shape[2], row // tiles.rows)
 
             def look_ahead(panel: Scalar, step: Scalar) -> None:
                 """Asks for the next strip and for this tile's destination, a few cache lines at a time."""
                 for i in k.unrolled(rows_ahead if by_rows else 0):
                     a.prefetch((item, top + row + tiles.rows + panel * rows_ahead + i, first + step))
                 for line in k.unrolled(lines_ahead):
-                    i, vector = divmod(step // tiles.lanes * lines_ahead + line, tiles.vectors)
-                    j = panel * tiles.columns + vector * tiles.lanes
+                    i, vector = divmod(step // lanes * lines_ahead + line, tiles.vectors)
+                    j = panel * tiles.columns + vector * lanes
                     if number == slices - 1:
                         out.prefetch((item, top + row + i, left + j))
                     if k.index(slices) != 1:
                         sums.prefetch((held + tiles.rows + i, j))
 
-            for panel in range((columns + tiles.columns - 1) // tiles.columns):
-                tile = Tile(tiles.rows, tiles.vectors, tiles.lanes, dtype)
-                tile.load(sums, held, panel * tiles.columns, resumes=number > 0)
-                for start in range(0, length, tiles.lanes):
-                    look_ahead(panel, start)
-                    for step in range(start, start + min(tiles.lanes, length - start)):
-                        tile.add(
-                            lambda i: factor(step, i), lambda j: panels.vector((panel, step, j), tiles.lanes)
-                        )
-                tile.store(sums, held, panel * tiles.columns)
+            def multiply(fma: Any) -> None:
+                for panel in range(count_across):
+                    tile = Tile(tiles.rows, tiles.vectors, lanes, dtype)
+                    tile.load(sums, held, panel * tiles.columns, resumes=number > 0)
+                    for start in range(0, length, lanes):
+                        look_ahead(panel, start)
+                        for step in range(start, start + min(lanes, length - start)):
+                            tile.add(
+                                lambda i: strip[i, step] if by_rows else strips[row // tiles.rows, step, i],
+                                lambda j: panels.vector((panel, step, j), lanes),
+                                fma,
+                            )
+                    tile.store(sums, held, panel * tiles.columns)
+
+            if not watch:
+                multiply(k.fma)
+            elif watch.saw_small():
+                multiply(cpu_pairs.careful_dot)
+            else:
+                multiply(cpu_pairs.dot)
             if number == slices - 1:
                 for i in range(count):
-                    for j in k.vectorized(columns, min(tiles.columns, 2 * tiles.lanes)):
+                    for j in k.vectorized(columns, min(tiles.columns, 2 * lanes)):
                         out[item, top + row + i, left + j] = sums[held + i, j]
-
-
-def _is_row_major(x: Source) -> bool:
-    _, down, across = strides(x)
-    return down != 1 or across == 1

@@ -8,6 +8,7 @@ from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
+from accy.library.family import Source, strides
 
 # Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.
 _PACKED_ROWS = 8
@@ -85,6 +86,11 @@ def piece(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
     return number * k.lift(size), k.minimum(k.lift(size), k.lift(total) - number * k.lift(size))
 
 
+def is_row_major(x: Source) -> bool:
+    _, down, across = strides(x)
+    return down != 1 or across == 1
+
+
 def vector_of(element: Callable[[Scalar], Scalar], dtype: DType, lanes: int, count: Scalar = None) -> k.Value:
     """`element(lane)` in the first `count` lanes of a register, and zeros in the others."""
     register = k.local(lanes, dtype)
@@ -114,13 +120,21 @@ def pack_across(panels: k.Buffer, width: int, element: Any, length: Scalar, colu
 
 @k.inline
 def pack_transposing(
-    panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar, lanes: int
+    panels: k.Buffer,
+    width: int,
+    element: Any,
+    length: Scalar,
+    columns: Scalar,
+    lanes: int,
+    prefetch: Any = None,
 ) -> None:
     """The same where neighbours lie along `step`, by transposing squares in registers."""
     square = k.local((lanes, lanes), panels.dtype)
     for column in range(0, (columns + width - 1) // width * width, lanes):
         for first in range(0, length, lanes):
             for j in range(lanes):
+                if prefetch:
+                    prefetch(first, column + lanes + j)
                 for step in k.lanes(lanes, min(lanes, length - first)):
                     square[j, step] = element(first + step, min(column + j, columns - 1))
             for step, vector in enumerate(

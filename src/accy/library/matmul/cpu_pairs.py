@@ -1,0 +1,100 @@
+"""Products of bfloat16 on CPUs that multiply two pairs of them in one instruction, twice as fast as float32.
+
+That instruction takes subnormals for zero, in its operands and in its sums. But if no operand other than
+zero is below 2**-56, every product and so every sum is a multiple of 2**-126, and none is subnormal. So
+packed operands are searched for such `small` ones, and where there are any, plain multiply-adds take over.
+Results are the same either way.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.extents import Shape
+from accy.kernel import Scalar
+from accy.kernel.builder import current
+from accy.kernel.hardware import Target
+from accy.kernel.ir import Address
+from accy.kernel.values import emit
+from accy.library.family import Source
+from accy.tensor.build import replaced
+
+_LEAST_BITS = (127 - 56) << 7
+
+
+def applies(dtype: DType, target: Target) -> bool:
+    return dtype == dtypes.bfloat16 and "dot_pairs" in target.features
+
+
+def pair(low: k.Value, high: k.Value) -> k.Value:
+    """Two bfloat16 numbers as one word."""
+    low, high = (x.bitcast(dtypes.uint16).astype(dtypes.uint32) for x in (low, high))
+    return low | high << 16
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A Source with the two halves of `axis` side by side in words, which takes no shuffle."""
+
+    source: Source
+    axis: int
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.uint32
+
+    @property
+    def extents(self) -> Shape:
+        return replaced(self.source.extents, self.axis, extents.ceil_div(self.source.extents[self.axis], 2))
+
+    def _partner(self, at: Any) -> tuple[Any, ...]:
+        return replaced(at, self.axis, at[self.axis] + k.lift(self.extents[self.axis]))
+
+    def __getitem__(self, at: Any) -> k.Value:
+        partner, length = self._partner(at), self.source.extents[self.axis]
+        present = length % 2 == 0 or partner[self.axis] < k.lift(length)
+        high = k.branch(present, lambda: self.source[partner], lambda: k.convert(0, dtypes.bfloat16))
+        return pair(self.source[at], high)
+
+    def address(self, at: Any) -> Address | None:
+        return self.source.address(at)
+
+    def prefetch(self, at: Any) -> None:
+        self.source.prefetch(at)
+        self.source.prefetch(self._partner(at))
+
+
+def dot(a: k.Value, b: k.Value, total: k.Value) -> k.Value:
+    """Adds both products of each two words to `total`. None of the words may be small."""
+    return emit("dot_pairs", dtypes.float32, a, b, total)
+
+
+def careful_dot(a: k.Value, b: k.Value, total: k.Value) -> k.Value:
+    """The same for any words."""
+    for shift in (0, 16):
+        x, y = ((word << shift & 0xFFFF0000).bitcast(dtypes.float32) for word in (a, b))
+        total = k.fma(x, y, total)
+    return total
+
+
+class Watch:
+    """Remembers whether any of the words that it has seen holds a small number."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes, self.flags = lanes, k.local(lanes, dtypes.uint32)
+        self.flags[0] = k.pack([k.convert(0, dtypes.uint32)] * lanes)
+
+    def see(self, words: k.Buffer, rows: Scalar, length: Scalar, top: Scalar = 0) -> None:
+        """Looks at the first `length` words of some `rows`, which are the buffer's first axis."""
+        words = words.reshape(words.extents[0], extents.size(words.extents[1:]))
+        for row in k.serial(rows):
+            for i, lane in k.strips(length, self.lanes):
+                # In each half, one sum carries into the sign unless it is zero, and one unless it is small.
+                sizes = words[top + row, i] & 0x7FFF7FFF
+                self.flags[lane] |= (sizes + 0x7FFF7FFF) & ~(sizes + (0x8000 - _LEAST_BITS) * 0x10001)
+
+    def saw_small(self) -> k.Value:
+        flags = self.flags.vector(0, self.lanes) & 0x80008000
+        return k.Value(current().value("reduce_lanes", dtypes.uint32, 1, flags.operand)) != 0

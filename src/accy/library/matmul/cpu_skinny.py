@@ -1,0 +1,270 @@
+"""A product on a CPU of a few rows with a large matrix, which sets the time by being read from memory.
+
+The large operand is never packed. It goes from memory to the registers in the order in which it is stored,
+once, with the next lines asked for ahead, and meets all of the few rows while it is in the nearest cache.
+A product with few columns is the same problem, transposed.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.extents import Extent, Shape, ceil_div, estimate
+from accy.kernel import Scalar
+from accy.kernel.hardware import Target
+from accy.kernel.ir import Address
+from accy.library.family import Instance, Sink, Source
+from accy.library.matmul import cpu_pairs, cpu_tiles
+from accy.library.matmul.cpu_tiles import Tile, best_shape, even, piece, pieces, tile_shapes, vector_of
+from accy.library.matmul.query import BatchedProduct
+
+# Packing pays once an element meets more rows than this. It pays sooner for an operand that is in the
+# cache or that meets a faster instruction, and sooner still if it needs only a strip at a time.
+_MOST_ROWS, _MOST_CACHED_ROWS, _MOST_COLUMNS = 128, 32, 24
+
+# And where k is less than this many times the few rows, since writing the result then sets the time.
+_LEAST_DEPTH = 12
+
+# Multiply-adds for each core that is worth starting, with an element from memory counted as this many.
+_CORE_WORK, _FETCH = 2**18, 8
+
+# Narrower strips of a matrix that is stored by rows do not stream well, so k is split instead.
+_LEAST_STRIP_BYTES = 2048
+
+# With more rows than one register tile has, pieces this long are read again from the nearest cache.
+_ONE_TILE, _REREAD_BYTES = 4, 3072
+
+_LINE_BYTES, _PANELS_AHEAD = 64, 4
+
+
+@dataclass(frozen=True)
+class Streaming:
+    streams: int
+    """The rows of the large operand that are read side by side."""
+
+
+@dataclass(frozen=True)
+class Strips:
+    streams: int
+    width: Extent
+    depth: Extent
+    """A block makes `width` columns of the result, and packs `depth` of the few rows at a time."""
+
+
+def _lengths(query: BatchedProduct) -> tuple[Extent, Extent]:
+    """The few and the many."""
+    return (query.n, query.m) if _is_flipped(query) else (query.m, query.n)
+
+
+def _is_flipped(query: BatchedProduct) -> bool:
+    return extents.bounds(query.n)[1] < extents.bounds(query.m)[1]
+
+
+def tilings(query: BatchedProduct, target: Target) -> Iterator[Streaming]:
+    few, many = _lengths(query)
+    cached = estimate(many * query.k) * query.dtype.itemsize <= target.cores * target.shared_bytes
+    most = _MOST_CACHED_ROWS if cached else _MOST_ROWS // (2 if cpu_pairs.applies(query.dtype, target) else 1)
+    most = _MOST_COLUMNS if _is_flipped(query) else most
+    if query.dtype not in dtypes.FLOATS or not extents.at_most(few, _MOST_ROWS) or estimate(few) > most:
+        return
+    if estimate(query.k) >= _LEAST_DEPTH * min(estimate(few), _MOST_CACHED_ROWS):
+        yield from map(Streaming, sorted((8, 16, 32), key=lambda streams: abs(streams - estimate(few))))
+
+
+def _busy(query: BatchedProduct, target: Target) -> int:
+    """How many cores each matrix of the batch should have."""
+    batch, few, many, depth = (max(1, estimate(x)) for x in (query.batch, *_lengths(query), query.k))
+    return -(-max(1, min(target.cores, batch * (few + _FETCH) * many * depth // _CORE_WORK)) // batch)
+
+
+def splits(query: BatchedProduct, target: Target) -> int:
+    strips = max(1, estimate(_lengths(query)[1]) * query.dtype.itemsize // _LEAST_STRIP_BYTES)
+    most = min(-(-_busy(query, target) // strips), max(1, estimate(query.k) // 256))
+    return max(count for count in range(1, most + 1) if count == 1 or query.k % (16 * count) == 0)
+
+
+def instance(query: BatchedProduct, target: Target, streaming: Streaming) -> Instance:
+    (few, many), itemsize = _lengths(query), dtypes.widened(query.dtype).itemsize
+    lanes, busy = target.lanes(itemsize), _busy(query, target)
+    # The few rows and their sums each get a quarter of the cache.
+    longest = min(8192, target.shared_bytes // 4 // (extents.bounds(few)[1] * itemsize))
+    width = even(many, -(-estimate(many) // (longest * busy)) * busy, 4 * lanes, longest)
+    deepest = longest if extents.at_most(few, _ONE_TILE) else min(longest, _REREAD_BYTES // itemsize)
+    depth = even(query.k, -(-max(1, estimate(query.k)) // deepest), lanes, deepest)
+    reads, flipped = (estimate(ceil_div(many, width)), 2), _is_flipped(query)
+    body, strips = functools.partial(_product, flipped), Strips(streaming.streams, width, depth)
+    return Instance("skinny_product", body, strips, (query.result,), reads[::-1] if flipped else reads)
+
+
+@dataclass(frozen=True)
+class _Transposed:
+    matrices: Source
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.matrices.dtype
+
+    @property
+    def extents(self) -> Shape:
+        return _swapped(self.matrices.extents)
+
+    def __getitem__(self, at: Any) -> k.Value:
+        return self.matrices[_swapped(at)]
+
+    def address(self, at: Any) -> Address | None:
+        return self.matrices.address(_swapped(at))
+
+    def prefetch(self, at: Any) -> None:
+        self.matrices.prefetch(_swapped(at))
+
+
+def _swapped(at: Any) -> tuple[Any, ...]:
+    return at[0], at[2], at[1]
+
+
+@k.inline
+def _product(flipped: bool, strips: Strips, out: Sink, a: Source, b: Source) -> None:
+    a, b = (_Transposed(b), _Transposed(a)) if flipped else (a, b)
+    (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
+    lanes, by_rows = k.target().lanes(dtype.itemsize), cpu_tiles.is_row_major(b)
+    tallest, widest, deepest = (extents.bounds(x)[1] for x in (m, strips.width, strips.depth))
+    usual = max(1, estimate(m))
+    shapes = [(min(rows, 8), vectors) for rows, vectors in tile_shapes(k.target().vector_registers)]
+    if by_rows:
+        shapes = [(-(-usual // -(-usual // rows)), vectors) for rows, vectors in shapes]
+        rows, vectors = best_shape(m, -(-estimate(extents.minimum(n, strips.width)) // lanes), shapes)
+    else:
+        vectors, rows = best_shape(strips.width, usual, shapes)
+    padded, passes = -(-tallest // rows) * rows, k.lift(ceil_div(m, rows))
+    few, sums = k.shared((padded, deepest + lanes), dtype), k.shared((padded, widest + 5 * lanes), dtype)
+
+    item, across = k.blocks(batch, ceil_div(n, strips.width))
+    left, columns = piece(across, strips.width, n)
+    for number in range(pieces(depth, strips.depth)):
+        first, length = piece(number, strips.depth, depth)
+        for i in range(passes * rows):  # Rows past the edge repeat the last one, and each ends in zeros.
+            few[i, length // lanes * lanes] = k.pack([k.convert(0, dtype)] * lanes)
+            for step in k.vectorized(length, lanes):
+                few[i, step] = a[item, min(i, k.lift(m) - 1), first + step]
+        part = _Part(b, item, first, left, length, columns)
+        multiply = functools.partial(_add_rows, strips.streams) if by_rows else _add_dots
+        multiply((rows, vectors, lanes), sums, few, passes, part, number > 0)
+
+    if flipped:
+        for j in range(columns):
+            for i in k.vectorized(m, lanes):
+                out[item, left + j, i] = sums[i, j]
+    else:
+        for i in range(k.lift(m)):
+            for j in k.vectorized(columns, 2 * lanes):
+                out[item, i, left + j] = sums[i, j]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """`length` by `columns` elements of the large operand."""
+
+    source: Source
+    item: Scalar
+    first: Scalar
+    left: Scalar
+    length: Scalar
+    columns: Scalar
+
+    def __getitem__(self, at: tuple[Scalar, Scalar]) -> k.Value:
+        return self.source[self.item, self.first + at[0], self.left + at[1]]
+
+    def prefetch(self, step: Scalar, j: Scalar) -> None:
+        self.source.prefetch((self.item, self.first + step, self.left + j))
+
+
+@k.inline
+def _add_rows(
+    streams: int,
+    shape: tuple[int, ...],
+    sums: k.Buffer,
+    few: k.Buffer,
+    passes: Scalar,
+    b: _Part,
+    resumes: Scalar,
+) -> None:
+    """For `b` stored by rows: a few at a time are scaled and added to the sums, panel by panel.
+
+    If the few rows take several turns, these read a copy: the rows of `b` may all share one cache set.
+    """
+    rows, vectors, lanes = shape
+    wide, line, turns = (
+        vectors * lanes,
+        _LINE_BYTES // b.source.dtype.itemsize,
+        max(1, estimate(k.index(passes))),
+    )
+    ahead = -(-wide // (line * turns))
+    stash = k.shared((streams, wide), sums.dtype)
+
+    def panel(first: Scalar, left: Scalar, count: Scalar) -> None:
+        steps = min(streams, b.length - first)
+        later, beside = divmod(left + _PANELS_AHEAD * wide, max(b.columns + wide - 1, wide) // wide * wide)
+
+        def fetched(step: Scalar, j: int) -> k.Value:
+            element = lambda lane: b[first + step, left + j + lane]  # noqa: E731
+            return vector_of(element, sums.dtype, lanes, min(count - j, lanes))
+
+        for step in range(steps if turns > 1 else 0):
+            for j in k.unrolled(0, wide, lanes):
+                stash[step, j] = fetched(step, j)
+        for turn in range(passes):
+            tile = Tile(rows, vectors, lanes, sums.dtype)
+            tile.load(sums, turn * rows, left, resumes | (first > 0))
+            for step in range(steps):
+                for j in k.unrolled(ahead):
+                    row, place = divmod((turn * streams + step) * ahead + j, -(-wide // line))
+                    b.prefetch(first + later * streams + min(row, streams - 1), beside + place * line)
+                tile.add(
+                    lambda i: few[turn * rows + i, first + step],
+                    lambda j: stash.vector((step, j), lanes) if turns > 1 else fetched(step, j),
+                )
+            tile.store(sums, turn * rows, left)
+
+    for first in range(0, max(b.length, 1), streams):
+        for whole in range(b.columns // wide):
+            panel(first, whole * wide, wide)
+        if b.columns % wide > 0:
+            panel(first, b.columns // wide * wide, b.columns % wide)
+
+
+@k.inline
+def _add_dots(
+    shape: tuple[int, ...], sums: k.Buffer, few: k.Buffer, passes: Scalar, b: _Part, resumes: Scalar
+) -> None:
+    """For `b` stored by columns: lanes run along k, and are added up at the end."""
+    rows, together, lanes = shape
+    ahead = -(-together // max(1, estimate(k.index(passes))))
+
+    for left in range(0, b.columns, together):
+        for turn in range(passes):
+            tile = Tile(together, rows, lanes, sums.dtype)
+            tile.clear()
+
+            def add(first: Scalar, count: Scalar) -> None:
+                tile.add(
+                    lambda j: vector_of(
+                        lambda lane: b[first + lane, min(left + j, b.columns - 1)], sums.dtype, lanes, count
+                    ),
+                    lambda i: few.vector((turn * rows + i // lanes, first), lanes),
+                )
+
+            for whole in range(b.length // lanes):
+                for j in k.unrolled(ahead):
+                    b.prefetch(whole * lanes, left + together + turn * ahead + j)
+                add(whole * lanes, lanes)
+            if b.length % lanes > 0:
+                add(b.length // lanes * lanes, b.length % lanes)
+            for i in k.unrolled(rows):
+                for j in k.unrolled(0, together, lanes):
+                    place, count = (turn * rows + i, left + j), min(lanes, together - j)
+                    dots = cpu_tiles.lane_sums([tile[j + lane, i * lanes] for lane in k.unrolled(count)])
+                    dots = k.permute(dots, dots, k.unrolled(count))
+                    sums[place] = dots + sums.vector(place, count) if resumes else dots

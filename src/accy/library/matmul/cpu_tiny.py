@@ -1,0 +1,70 @@
+"""Stacks of tiny matrix products on a CPU, written out term by term.
+
+One matrix of `b` stays in registers, a row in each, and a row of the result is a chain of multiply-adds
+over them. With no packing and no loop over k, that keeps up with memory.
+"""
+
+from collections.abc import Iterator
+
+from accy import kernel as k
+from accy.base import dtypes
+from accy.base.extents import ceil_div
+from accy.kernel.hardware import Target
+from accy.library.family import Instance, Sink, Source
+from accy.library.matmul.cpu_tiles import is_row_major, piece, transposed, vector_of
+from accy.library.matmul.query import BatchedProduct
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+
+_LONGEST = 16
+
+# Multiply-adds of one row for a block: a few microseconds, which outweighs handing it to another core.
+_BLOCK_WORK = 2**14
+
+# A few rows are written out too. More would repeat the epilogue's code for no gain.
+_UNROLLED_ROWS = 4
+
+
+def schedules(query: BatchedProduct, target: Target) -> Iterator[int]:
+    """The multiply-adds of a block. `m` may be long: many points, each times one small matrix."""
+    if all(isinstance(x, int) and 1 < x <= _LONGEST for x in (query.n, query.k)) and query.m != 1:
+        yield _BLOCK_WORK
+
+
+def expand(query: BatchedProduct, work: int, target: Target, a: Node, b: Node) -> list[Node]:
+    instance = Instance("tiny_product", _product, work, (query.result,), (1, 1))
+    return build.results(p.custom_call(a, b, instance=instance))
+
+
+@k.inline
+def _product(work: int, out: Sink, a: Source, b: Source) -> None:
+    (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
+    assert isinstance(depth, int) and isinstance(n, int)
+    lanes, height = 1 << (n - 1).bit_length(), work // depth
+    items = max(height // m, 1) if isinstance(m, int) else 1
+    rows = k.unrolled if isinstance(m, int) and m <= _UNROLLED_ROWS else k.serial
+
+    run, down = k.blocks(ceil_div(batch, items), ceil_div(m, height))
+    (first, count), (top, tall) = piece(run, items, batch), piece(down, height, m)
+    for item in range(first, first + count):
+        held = k.local((depth, lanes), dtype)
+        for step, row in enumerate(_rows(b, item, lanes)):
+            held[step, 0] = row
+        for i in rows(tall):
+            for j in k.lanes(lanes, n):
+                total = k.convert(0, dtype)
+                for step in k.unrolled(depth):
+                    total = k.fma(k.convert(a[item, top + i, step], dtype), held[step, j], total)
+                out[item, top + i, j] = total
+
+
+def _rows(b: Source, item: k.Scalar, lanes: int) -> list[k.Value]:
+    (_, depth, n), dtype = b.extents, dtypes.widened(b.dtype)
+    assert isinstance(depth, int) and isinstance(n, int)
+    if is_row_major(b):
+        return [vector_of(lambda j: b[item, step, j], dtype, lanes, n) for step in range(depth)]
+    side = max(lanes, 1 << (depth - 1).bit_length())
+    columns = [vector_of(lambda step: b[item, step, j], dtype, side, depth) for j in range(n)]
+    rows = transposed(columns + columns[-1:] * (side - n))
+    return [k.permute(row, row, range(lanes)) for row in rows[:depth]]
