@@ -25,8 +25,9 @@ def transpose_kernel(out, x, m, n, SIDE: tl.constexpr):
     tl.store(out + j * m + i, tl.load(x + i * n + j, mask=inside), mask=inside)
 
 
-def transpose(x, side=64, warps=8):
+def transpose(x, side=None, warps=8):
     (m, n), out = x.shape, x.new_empty(x.shape[::-1])
+    side = side or (128 if m % 16 else 64)
     transpose_kernel[triton.cdiv(n, side), triton.cdiv(m, side)](out, x, m, n, side, num_warps=warps)
     return out
 
@@ -39,7 +40,7 @@ def softmax_kernel(out, x, n, BLOCK: tl.constexpr):
     tl.store(out + tl.program_id(0) * n + j, weights / tl.sum(weights, 0), mask=j < n)
 
 
-def softmax(x, each=16):
+def softmax(x, each=8):
     (m, n), out = x.shape, torch.empty_like(x)
     block = triton.next_power_of_2(n)
     softmax_kernel[(m,)](out, x, n, block, num_warps=min(max(block // (32 * each), 1), 32))
@@ -55,7 +56,7 @@ def histogram_kernel(counts, x, n, BINS: tl.constexpr, BLOCK: tl.constexpr):
     tl.atomic_add(counts + tl.arange(0, BINS), own, sem="relaxed")
 
 
-def histogram(x, bins, block=2048, warps=4, most_programs=2048):
+def histogram(x, bins, block=4096, warps=8, most_programs=1056):
     counts, n = x.new_zeros(bins), len(x)
     histogram_kernel[(min(triton.cdiv(n, block), most_programs),)](counts, x, n, bins, block, num_warps=warps)
     return counts

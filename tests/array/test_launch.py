@@ -211,6 +211,7 @@ class Unhashable:
         (lambda x: accy.launch(axpy, x, 1.0, x), "missing a required argument: 'y'"),
         (lambda x: accy.launch(axpy, (x, x), 1.0, x, x), "got 2 specs"),
         (lambda x: accy.launch(axpy, (3,), 1.0, x, x), "accy.spec"),
+        (lambda x: accy.launch(axpy, x, 1.0, x, x.named("i")), "order of axes"),
         (lambda x: accy.launch(axpy, x, x, x, x), "a scalar for a"),
         (lambda x: accy.launch(axpy, x, 1.0, x, x[None]), "cannot take 1 indices"),
         (lambda x: accy.launch(axpy, x, 1.0, x, x.to_device("reference")), "device"),

@@ -65,7 +65,7 @@ def a_search_with_no_end(out: k.Out, x: k.In):
 @k.define
 def an_index_that_wraps(out: k.Out, x: k.In):
     for i in range(int(x[3])):
-        out[min(i * 2**62, 5)] = 1  # axis 0 of out
+        out[min(i * (2**62 + 2**30), 5)] = 1  # axis 0 of out
 
 
 @k.define

@@ -152,6 +152,13 @@ def stating_threads_too(out: k.Out):
 
 
 @k.define
+def writing_outside_the_loop(out: k.Out):
+    for i in k.parallel(8):
+        out[i] = 1
+    out.atomic("add", 0, 1)  # only inside
+
+
+@k.define
 def sizing_the_grid_by_data(out: k.Out):
     for i in k.parallel(int(out[0])):  # not on data
         out[i] = 1
@@ -166,6 +173,7 @@ def sizing_the_grid_by_data(out: k.Out):
         nesting_grids,
         waiting_in_a_shared_loop,
         stating_threads_too,
+        writing_outside_the_loop,
         sizing_the_grid_by_data,
     ],
     ids=repr,

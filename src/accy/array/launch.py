@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from accy.array import named
 from accy.array.context import current
 from accy.array.core import Array, Form, form_of, held_node, node_of, traced, wrap
 from accy.array.dispatch import Cache, Signature, frozen, operand_leaf
@@ -88,6 +89,8 @@ def _traced(kernel: Definition, forms: Sequence[Form], several: bool, args: Sequ
         if role is None:
             return operator.index(x) if isinstance(x, Length) else x
         require_operand(x, f"the run-time arguments of {kernel.target} must be numbers or arrays")
+        if getattr(x, "names", None):
+            raise named.refusal(kernel.target, [x])
         if role is int and traced(x).dtype in dtypes.FLOATS:
             raise DTypeError(f"{kernel.target} takes an int, but got {form_of(x)}")
         return node_of(x) if role is In else held_node(x)

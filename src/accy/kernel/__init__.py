@@ -30,16 +30,19 @@ from accy.kernel.control import below, branch, chunk, lanes, loop, serial, strip
 from accy.kernel.definition import Definition, In, Out, define
 from accy.kernel.frontend import inline
 from accy.kernel.schedules import Schedule, blocks, thread_blocks, threads
-from accy.kernel.tiling import Span, parallel, rows, staged, tiles, together, zeros
+from accy.kernel.sharing import Span, staged, together, zeros
+from accy.kernel.tiling import parallel, rows, tiles
 from accy.kernel.values import (
     Scalar,
     Value,
     apply,
     assume,
+    compress,
     convert,
     count_ones,
     fma,
     index,
+    lane_bits,
     leading_zeros,
     lift,
     logical_not,

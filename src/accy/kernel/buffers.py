@@ -71,6 +71,8 @@ class Buffer:
         if len(coordinates) != len(self.extents):
             raise error(f"a buffer of shape {self.extents} cannot take {len(coordinates)} indices")
         address = Address(self.memory, self.offset + extents.flatten(coordinates, self.extents))
+        if writes and self.memory.space == "global" and not current().scheduled:
+            current().unscheduled_write = current().location
         if not current().notes_needs:
             return address, {}
         needs = [
@@ -111,6 +113,11 @@ class Buffer:
             raise error(f"an atomic applies one of {REDUCTIONS} to global or shared memory")
         (address, attributes), x = self._access(at, 1, writes=True), operand(value, self.dtype)
         return Value(current().value("atomic", self.dtype, 1, address, x, combine=combine, **attributes))
+
+    def peek(self, at: Any) -> Value:
+        """One element as the atomics of other blocks have left it, where a plain load may be cached."""
+        address, attributes = self._access(at, 1)
+        return Value(current().value("peek", self.dtype, 1, address, **attributes))
 
     def prefetch(self, at: Any) -> None:
         prefetch(self.address(at))

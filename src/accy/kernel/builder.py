@@ -43,6 +43,9 @@ class Builder:
         """How many run-time loops are open."""
         self.scheduled = False
         """Whether this is inside a loop that the schedule has given to blocks."""
+        self.has_domain = False
+        self.unscheduled_write: Location | None = None
+        """The last write to a parameter outside such a loop: a mistake, if the kernel `has_domain`."""
         self.slot: Slot | None = None
         self.teamwork_done: set[Statement] = set()
         self.boards: dict[object, Any] = {}

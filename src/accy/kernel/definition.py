@@ -136,6 +136,11 @@ class Definition:
                 is not None
             ):
                 raise error("a kernel returns nothing; write its results to a k.Out")
+        if builder.has_domain and builder.unscheduled_write:
+            message = (
+                "a kernel with k.parallel, k.tiles or k.rows can write its results only inside that loop"
+            )
+            raise KernelError(message, builder.unscheduled_write)
         return builder
 
 

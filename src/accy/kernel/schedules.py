@@ -19,7 +19,7 @@ _POWERS_OF_TWO = [1 << n for n in range(7)]
 
 @dataclass(frozen=True)
 class Schedule:
-    """How the loops of `accy.kernel.tiling` run. What is None is chosen from the body and the shapes."""
+    """How the loops of `tiling` and `sharing` run. What is None is chosen from the body and the shapes."""
 
     threads: int | None = None
     """The threads of a GPU block."""
@@ -51,6 +51,11 @@ class Schedule:
 
     def unroll(self, count: int) -> Schedule:
         return dataclasses.replace(self, unrolled=count)
+
+
+def schedule() -> Schedule:
+    """That of the kernel being built."""
+    return current().schedule or Schedule()
 
 
 def power_of_two(at_least: int) -> int:

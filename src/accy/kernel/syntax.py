@@ -15,11 +15,15 @@ import linecache
 import re
 import sys
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
+from typing import TypeVar
 
 from accy.base.errors import KernelError
 from accy.base.location import Location
+
+T = TypeVar("T")
 
 ITEM = "<item>"
 """The name from which a `for` statement's target is assigned."""
@@ -41,12 +45,22 @@ class Statement:
     """Which of break, continue and return lead out of `body` and `otherwise`."""
 
 
-@functools.cache
+def _per_definition(function: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
+    """Caches by code and file: code objects are equal whatever file they are from."""
+    cached = functools.cache(lambda code, _: function(code))
+    return lambda code: cached(code, code.co_filename)
+
+
+@_per_definition
 def source(code: CodeType) -> list[str] | None:
     """The lines of a definition: from its file, its notebook cell, or the command given to `python -c`."""
     if code.co_filename == "<string>":
         texts = [text for flag, text in itertools.pairwise(sys.orig_argv) if re.fullmatch(r"-\w*c", flag)]
-        lines = texts[0].splitlines(True) if texts and _holds(compile(texts[0], "", "exec", dont_inherit=True), code) else []
+        lines = (
+            texts[0].splitlines(True)
+            if texts and _holds(compile(texts[0], "", "exec", dont_inherit=True), code)
+            else []
+        )
     else:
         linecache.checkcache(code.co_filename)
         lines = linecache.getlines(code.co_filename)
@@ -57,7 +71,7 @@ def _holds(outer: CodeType, code: CodeType) -> bool:
     return outer == code or any(_holds(x, code) for x in outer.co_consts if isinstance(x, CodeType))
 
 
-@functools.cache
+@_per_definition
 def parse(code: CodeType) -> tuple[Statement, ...]:
     lines, first = source(code), code.co_firstlineno
     location = Location(code.co_filename, first)
@@ -65,7 +79,7 @@ def parse(code: CodeType) -> tuple[Statement, ...]:
         raise KernelError("a kernel or helper must be written with def", location)
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
         raise KernelError("a kernel or helper cannot yield or be async; see k.loop", location)
-    if not lines:
+    if not lines or not re.search(rf"def\s+{code.co_name}\b", "".join(lines)):
         raise KernelError(
             f"a kernel is read from source, and that of {code.co_name} is missing; define it in a file, a "
             "notebook or `python -c`, or put the text that `exec` runs in `linecache`",

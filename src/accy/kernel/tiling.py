@@ -1,8 +1,7 @@
-"""Loops whose iterations a whole block shares: as threads on a GPU, and as SIMD lanes on a CPU.
+"""Loops that share a domain out among blocks, as the kernel's Schedule says.
 
-`tiles` and `rows` give each block a part of a domain. Their body is what the *block* does, once, and a loop
-over a Span or `together` within it is shared out. `parallel` is both levels in one. Each loop builds its body
-once as a *probe*, which is thrown away, and chooses from that whatever the Schedule leaves open.
+`tiles` and `rows` give each block a part. Their body is what the *block* does, once, and within it a loop
+over a Span is shared out again: see `accy.kernel.sharing`. `parallel` is both levels in one.
 """
 
 from __future__ import annotations
@@ -10,285 +9,80 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from accy.base import extents
-from accy.base.dtypes import DType
-from accy.base.errors import KernelError
-from accy.base.extents import Extent, Shape, ceil_div, estimate
-from accy.kernel import buffers, control, ir
-from accy.kernel.buffers import Buffer
-from accy.kernel.builder import Slot, current, error, target
-from accy.kernel.control import Loop, below, lanes, loop, serial, strips, when
-from accy.kernel.ir import Address, For, Op, Statement, While
-from accy.kernel.schedules import MOST_THREADS, Schedule, coordinates, power_of_two, team
-from accy.kernel.values import Scalar, Value, assume, index, lift
+from accy.base.extents import Shape, ceil_div, estimate
+from accy.kernel import buffers, ir, sharing
+from accy.kernel.builder import current, error, target
+from accy.kernel.control import loop, serial, when
+from accy.kernel.ir import Address, Op, Register, Statement
+from accy.kernel.schedules import MOST_THREADS, coordinates, power_of_two, schedule, team
+from accy.kernel.sharing import Body, Point, Span, plain, within
+from accy.kernel.values import Scalar, index, lift
 
-Point = tuple[Scalar, ...]
-
-# Operations for a CPU block: a few microseconds, which outweighs handing it to another core.
+# Operations for a CPU block: a few microseconds, which outweighs handing it to another core. Where the body
+# is not known beforehand, a point is taken to cost eight.
 _BLOCK_WORK = 2**17
-# A GPU thread's share of a loop is written out up to this many points. It has four loads in flight beyond.
-_WRITTEN_OUT, _IN_FLIGHT = 32, 4
-# A body of so few operations mostly moves data.
-_LIGHT = 24
-
-
-@dataclass(frozen=True, eq=False)
-class Span(Loop):
-    """Up to `size` indices from `start`, short of `limit`. Looping over it is `together(span)`."""
-
-    start: Scalar
-    size: Extent
-    limit: Extent
-    unit: int
-    """Runs of this many indices are likely to be aligned in memory."""
-
-    independent = True
-
-    @property
-    def length(self) -> Extent:
-        return extents.minimum(self.size, self.limit - index(self.start))
-
-    @property
-    def stop(self) -> Scalar:
-        return self.start + lift(self.length)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(together(self))
-
-
-def _span(axis: Span | Scalar) -> Span:
-    if isinstance(axis, Span):
-        return axis
-    length = extents.maximum(index(axis), 0)
-    return Span(0, length, length, extents.multiple(length))
-
-
-def _plain(point: Point) -> Any:
-    return point[0] if len(point) == 1 else point
-
-
-def _within(i: Scalar, length: Extent) -> Scalar:
-    """An index that a loop here keeps below `length`, in a form that spares it every bounds check."""
-    with current().within(notes_needs=False):
-        return assume(i, 0, length - 1)
-
-
-def _schedule() -> Schedule:
-    return current().schedule or Schedule()
-
-
-# What a body is like
-
-
-class _Body(NamedTuple):
-    cost: int
-    itemsize: int
-    """Of the widest elements that it streams."""
-    loops: bool
-    scalar: bool
-    """Whether it has vectors or lanes of its own, so that it cannot run as lanes."""
-    atomic: bool
-    transposes: bool
-    """Whether it runs along the last axis but one in some buffer."""
-    writes: bool
-
-
-def _in_turn(spans: Sequence[Span]) -> Iterator[Point]:
-    if not spans:
-        yield ()
-        return
-    for offset in serial(spans[0].size):
-        for _ in when(spans[0].start + offset < lift(spans[0].limit)):
-            yield from ((spans[0].start + offset, *rest) for rest in _in_turn(spans[1:]))
-
-
-def _probe(spans: Sequence[Span]) -> Generator[Any, None, _Body]:
-    builder = current()
-    counters = [builder.symbol(0, span.size - 1) for span in spans]
-    with builder.collecting() as statements, builder.within(slot=Slot(0, 1)):
-        yield _plain(tuple(span.start + lift(counter) for span, counter in zip(spans, counters, strict=True)))
-    everything = list(ir.walk(statements))
-    ops = [op for op in everything if isinstance(op, Op)]
-    _require_independent(ops)
-    accesses = [(op, x) for op in ops for x in op.operands[:1] if isinstance(x, Address)]
-    outside = [(op, x) for op, x in accesses if x.memory.space != "private"]
-    strides = {x: [extents.stride(x.offset, counter) for counter in counters] for _, x in outside}
-    streamed = [x for x, steps in strides.items() if 1 in steps]
-    across = [x for x, steps in strides.items() if steps[-2:-1] == [1] and steps[-1] not in (0, 1)]
-    return _Body(
-        _cost(statements),
-        max((x.memory.dtype.itemsize for x in streamed), default=4),
-        loops=any(isinstance(x, For | While) for x in everything),
-        scalar=any(map(ir.has_lanes, everything)),
-        atomic=any(op.name == "atomic" for op in ops),
-        transposes=any(x.memory.space == "global" or not target().gpu for x in across),
-        writes=any(op.name != "load" for op, _ in outside),
-    )
-
-
-def _require_independent(ops: Sequence[Op]) -> None:
-    declared = (x for op in ops if op.name == "declare" for x in op.operands)
-    own = current().accumulators | {x.memory for x in declared if isinstance(x, Address)}
-    for op in ops:
-        if ir.is_collective(op):
-            raise KernelError(f"a loop whose iterations are shared out cannot hold a {op.name}", op.location)
-        match op:
-            case Op("store", _, (Address(memory), *_)) if memory.space == "private" and memory not in own:
-                raise KernelError(control.SHARED_VARIABLE, op.location)
-
-
-def _cost(statements: Sequence[Statement]) -> int:
-    """About how many operations they take. A loop of unknown length is taken to be short."""
-
-    def repeats(statement: Statement) -> int:
-        return (
-            max(1, estimate(statement.count))
-            if isinstance(statement, For)
-            else 1 + 31 * isinstance(statement, While)
-        )
-
-    return sum(1 + repeats(x) * sum(map(_cost, ir.blocks_of(x))) for x in statements)
-
-
-# Sharing a loop out within a block
-
-
-def _over_lanes(spans: Sequence[Span], body: _Body) -> Iterator[Point]:
-    """On a CPU. A body that transposes runs as square patches, which the vectorizer turns in registers."""
-    schedule, register = _schedule(), target().lanes(body.itemsize)
-    width = schedule.lanes or register * (2 if body.cost <= _LIGHT and not body.transposes else 1)
-    width = min(width * (schedule.unrolled or 1), 64, power_of_two(extents.bounds(spans[-1].size)[1]))
-    width = 1 if body.scalar or (body.atomic and body.cost <= _LIGHT and not schedule.lanes) else width
-
-    def place(span: Span, offset: Scalar) -> Scalar:
-        return span.start + _within(offset, span.length)
-
-    def sweep(outer: Point, first: Extent) -> Iterator[Point]:
-        for offset, lane in strips(spans[-1].length - first, width):
-            with current().within(slot=Slot(lane, width)):
-                yield *outer, place(spans[-1], lift(first) + offset)
-
-    if not (body.transposes and body.cost <= _LIGHT and width > 1):
-        for outer in _serially(spans[:-1]):
-            yield from sweep(outer, 0)
-        return
-    side, (down, across) = min(width, 16), spans[-2:]
-    height, length = down.length // side * side, across.length // side * side
-    for outer in _serially(spans[:-2]):
-        for row in serial(down.length // side):
-            for column in serial(across.length // side):
-                for lane in lanes(side * side):
-                    i, j = place(down, side * row + lane // side), place(across, side * column + lane % side)
-                    with current().within(slot=Slot(lane, side * side)):
-                        yield *outer, i, j
-        for top, bottom, left in ((0, height, length), (height, down.length, 0)):
-            for row in serial(top, bottom) if left != across.length else ():
-                yield from sweep((*outer, place(down, row)), left)
-
-
-def _serially(spans: Sequence[Span]) -> Iterator[Point]:
-    return _in_turn([dataclasses.replace(span, size=span.length) for span in spans])
-
-
-def _thread_width(unit: int, body: _Body) -> int:
-    """The simulator gives neighbours to different threads, so that it sees races between them."""
-    plain = not (body.loops or body.transposes or "fail" in target().features)
-    return (
-        1
-        if body.scalar
-        else _schedule().lanes or (math.gcd(unit, target().lanes(body.itemsize)) if plain else 1)
-    )
-
-
-def _over_threads(spans: Sequence[Span], body: _Body) -> Iterator[Point]:
-    """Neighbouring threads take neighbouring vectors. A tile that is whole gets a copy with no guards."""
-    width = _thread_width(spans[-1].unit, body) if target().gpu else 1
-    while width > 1 and width * team()[1] > estimate(extents.size([span.size for span in spans])):
-        width //= 2
-
-    def sweep(whole: Shape, count: Extent, first: Extent, width: int, guarded: bool) -> Iterator[Point]:
-        lengths = (*whole[:-1], count)
-        for item in _own_items(extents.size(lengths), width, body):
-            *outer, vector = map(lift, extents.unflatten(index(item), lengths))
-            for lane in lanes(width):
-                offsets = map(_within, (*outer, lift(first) + width * vector + lane), whole)
-                point = tuple(span.start + offset for span, offset in zip(spans, offsets, strict=True))
-                inside = _all(
-                    [i < lift(span.limit) for i, span in zip(point[1:], spans[1:], strict=True) if guarded]
-                )
-                for _ in when(inside):
-                    with current().within(slot=Slot(lane, width)):
-                        yield point
-
-    def sweeps(lengths: Shape, guarded: bool) -> Iterator[Point]:
-        vectors, left = lengths[-1] // width, lengths[-1] % width
-        yield from sweep(lengths, vectors, 0, width, guarded)
-        yield from sweep(lengths, left, vectors * width, 1, guarded)
-
-    sizes = tuple(span.size for span in spans)
-    whole = _all([span.start + lift(span.size) <= lift(span.limit) for span in spans])
-    for _ in when(whole):
-        yield from sweeps(sizes, False)
-    for _ in when(whole == 0):
-        yield from sweeps((spans[0].length, *sizes[1:]), True)
-
-
-def _all(conditions: Sequence[Scalar]) -> Scalar:
-    return functools.reduce(operator.and_, conditions, True)
-
-
-def _own_items(count: Extent, width: int, body: _Body) -> Iterator[Scalar]:
-    """This thread's share of `range(count)`."""
-    (thread, threads), unrolled = team(), _schedule().unrolled
-    steps = extents.bounds(ceil_div(count, threads))[1]
-    if steps <= (unrolled or (1 if body.loops else _WRITTEN_OUT // width)):
-        for step in range(steps):
-            yield from below(step * threads + thread, count)
-        return
-    unrolled = unrolled or (1 if body.loops else _IN_FLIGHT)
-    rounds = count // (threads * unrolled)
-    for round_ in serial(rounds):
-        for step in range(unrolled):
-            yield (round_ * unrolled + step) * threads + thread
-    for step in range(unrolled):
-        yield from below((lift(rounds) * unrolled + step) * threads + thread, count)
-
-
-def _shared_out(spans: Sequence[Span], body: _Body) -> Iterator[Point]:
-    if current().outline is not None:
-        with current().within(slot=Slot(0, 1)):
-            yield from _in_turn(spans)
-    else:
-        yield from (_over_threads if target().gpu or team()[1] > 1 else _over_lanes)(spans, body)
+_CPU_POINTS = _BLOCK_WORK // 8
+# A GPU starts blocks more slowly than it streams this many points.
+_GPU_POINTS = 1024
+_THREADS = 256
+# The side of a square whose rows and columns both stay in a core's cache.
+_CPU_SIDE = 128
 
 
 @functools.partial(loop, independent=True)
-def together(*axes: Span | Scalar) -> Iterator[Any]:
-    """Independent iterations over Spans or lengths, which the block shares out. All see the writes after."""
-    builder, spans = current(), list(map(_span, axes))
-    if not spans:
-        raise error("a loop needs at least one axis")
-    if builder.slot is not None:  # A loop around this one has used the threads and lanes.
-        yield from map(_plain, _serially(spans))
+def parallel(*shape: Scalar) -> Iterator[Any]:
+    """Independent iterations over a domain, which the kernel's schedule maps to the hardware."""
+    lengths = _domain(shape)
+    with current().within(scheduled=True):
+        body = yield from sharing.probe(list(map(sharing.span_of, lengths)))
+    if target().gpu and not schedule().tile and current().outline is None:
+        yield from map(plain, _flattened(lengths, body))
         return
-    body = yield from _probe(spans)
-    with builder.teamwork():
-        _fence(body.writes)
-        yield from map(_plain, _shared_out(spans, body))
-        _fence(body.writes)
+    points = max(power_of_two(_BLOCK_WORK // max(4, body.cost)), target().lanes(body.itemsize))
+    height = max(1, points // max(1, estimate(lengths[-1])))
+    usual = (_CPU_SIDE, _CPU_SIDE) if body.transposes else (height, points)
+    for spans in _each_tile(lengths, _tile(lengths, *usual), _THREADS):
+        yield from map(plain, sharing.shared_out(spans, body))
 
 
-def _fence(needed: bool) -> None:
-    if needed and team()[1] > 1:
-        buffers.barrier()
+def _flattened(shape: Shape, body: Body) -> Iterator[Point]:
+    """On a GPU the points make one line, so that a short last axis leaves no thread idle."""
+    count, threads = extents.size(shape), schedule().threads or _THREADS
+    width = sharing.thread_width(extents.multiple(shape[-1]) if len(shape) > 1 else 0, body)
+    width = width if schedule().lanes or estimate(count) > 2 * target().cores * threads else 1
+    for (span,) in _each_tile((count,), (threads * width * (schedule().unrolled or 1),), threads):
+        for (at,) in sharing.over_threads([dataclasses.replace(span, unit=width)], body):
+            yield _place(within(at, count), shape) if len(shape) > 1 else (at,)
 
 
-# Sharing a domain out among blocks
+@functools.partial(loop, independent=True)
+def tiles(*shape: Scalar) -> Iterator[Any]:
+    """Cuts a domain into the schedule's tiles, and gives each block a Span along every axis."""
+    lengths = _domain(shape)
+    for spans in _block_wide(lengths, _tile(lengths, *_usual_tile(lengths))):
+        yield plain(tuple(spans))
+
+
+def _usual_tile(shape: Shape) -> tuple[int, ...]:
+    """As large as leaves every core several, since what a block does once is often dear."""
+    each = power_of_two(estimate(extents.size(shape)) // target().cores)
+    if not target().gpu:
+        return (_CPU_SIDE, _CPU_SIDE) if len(shape) > 1 else (min(max(_CPU_POINTS, each // 8), 2**20),)
+    if len(shape) > 1:
+        return (32, 32) if each < 2**15 else (64, 64)
+    return (min(max(2**12, each // 2), 2**16),)
+
+
+@functools.partial(loop, independent=True)
+def rows(*shape: Scalar) -> Iterator[Any]:
+    """Gives each block an index on every axis but the last, and the whole of that as a Span."""
+    lengths = _domain(shape)
+    for *outer, last in _block_wide(lengths, (*[1] * (len(lengths) - 1), lengths[-1])):
+        yield plain((*(span.start for span in outer), last))
 
 
 def _domain(shape: Sequence[Scalar]) -> Shape:
@@ -300,50 +94,59 @@ def _domain(shape: Sequence[Scalar]) -> Shape:
         )
     if not shape:
         raise error("a loop needs at least one axis")
+    builder.has_domain = True
     return tuple(extents.maximum(index(length), 0) for length in shape)
 
 
-def _each_tile(shape: Shape, tile: Shape, threads: int, together: int = 1) -> Iterator[list[Span]]:
-    """Gives a GPU block one tile, and a CPU block `together` tiles in turn."""
-    builder, counts = (
-        current(),
-        tuple(1 if size == n else ceil_div(n, size) for n, size in zip(shape, tile, strict=True)),
-    )
+def _tile(shape: Shape, *usual: int) -> Shape:
+    """The schedule's tile, or else the usual one, with a length for every axis."""
+    given = (schedule().tile or usual)[-len(shape) :]
+    return (1,) * (len(shape) - len(given)) + given
+
+
+def _place(number: Scalar, shape: Shape) -> Point:
+    return tuple(map(within, map(lift, extents.unflatten(index(number), shape)), shape))
+
+
+def _each_tile(shape: Shape, tile: Shape, threads: int, in_turn: int = 1) -> Iterator[list[Span]]:
+    """States the grid, in which a block takes `in_turn` tiles."""
+    counts = tuple(1 if size == n else ceil_div(n, size) for n, size in zip(shape, tile, strict=True))
+    units = [extents.multiple(n) if len(shape) > 1 else 0 for n in shape]
     if target().gpu:
-        coordinates("thread", (_schedule().threads or threads,))
-    if builder.outline is not None or target().gpu or together == 1:
+        coordinates("thread", (schedule().threads or threads,))
+    if current().outline is not None:
         places = iter([coordinates("block", counts)])
     else:
         total = extents.size(counts)
-        first = coordinates("block", (ceil_div(total, together),))[0] * together
-        numbers = (_within(first + n, total) for n in serial(extents.minimum(together, total - index(first))))
-        places = (tuple(map(lift, extents.unflatten(index(number), counts))) for number in numbers)
-    units = [extents.multiple(n) if len(shape) > 1 else 0 for n in shape]
+        first = coordinates("block", (ceil_div(total, in_turn),))[0] * in_turn
+        turns = serial(extents.minimum(in_turn, total - index(first)))
+        places = (_place(within(first + turn, total), counts) for turn in turns)
     for place in places:
-        place = tuple(map(_within, place, counts)) if builder.outline is None else place
-        with builder.within(scheduled=True):
+        with current().within(scheduled=True):
             yield [
                 Span(at * lift(size), size, n, math.gcd(unit, extents.multiple(size)))
                 for at, size, n, unit in zip(place, tile, shape, units, strict=True)
             ]
 
 
-def _tile(shape: Shape, *usual: int) -> Shape:
-    """The schedule's tile, or else the usual one, with a length for every axis."""
-    given = (_schedule().tile or usual)[-len(shape) :]
-    return (1,) * (len(shape) - len(given)) + given
-
-
-def _block_wide(shape: Shape, tile: Shape, most_threads: int) -> Iterator[list[Span]]:
-    points = max(1, estimate(extents.size(tile)))
-    crowded = estimate(extents.size(shape)) >= 8 * target().cores * MOST_THREADS
-    threads = min(max(32, power_of_two(points // (16 if crowded else 4))), most_threads)
-    for spans in _each_tile(shape, tile, threads, max(1, _BLOCK_WORK // 8 // points)):
+def _block_wide(shape: Shape, tile: Shape) -> Iterator[list[Span]]:
+    points, in_turn = max(1, estimate(extents.size(tile))), 1
+    if not target().gpu:
+        threads, in_turn = 1, max(1, _CPU_POINTS // points)
+    elif estimate(extents.size(shape)) < 8 * target().cores * MOST_THREADS:  # Too little to fill the card.
+        threads = min(power_of_two(points // 4), MOST_THREADS if points > 4 * _GPU_POINTS else _THREADS)
+    else:
+        long = extents.at_most(64 * _THREADS, extents.size(tile))
+        threads, in_turn = (
+            min(power_of_two(points // 16), _THREADS * (1 + long)),
+            max(1, _GPU_POINTS // points),
+        )
+    for spans in _each_tile(shape, tile, max(buffers.SUBGROUP, threads), in_turn):
         with current().collecting() as statements:
             yield spans
         if team()[1] > 1 and current().outline is None:
             statements = list(_led(statements))
-            for end in (0, -1):  # Nothing comes before a block's start, or after its end.
+            for end in (0, -1) if in_turn == 1 else ():  # Nothing comes before the tile, or after it.
                 if statements and _is_barrier(statements[end]):
                     del statements[end]
         current().statements += statements
@@ -364,111 +167,16 @@ def _led(block: Sequence[Statement]) -> ir.Block:
                 case _ if statement in builder.teamwork_done:
                     statements.append(statement)
                 case Op("store" | "atomic", results, (Address(memory), *_)) if memory.space != "private":
-                    cells = [buffers.shared(1, memory.dtype).address(0) for _ in results]
-                    own = dataclasses.replace(
-                        statement, results=tuple(ir.Register(memory.dtype) for _ in results)
-                    )
+                    cells = {
+                        Register(memory.dtype): buffers.shared(1, memory.dtype).address(0) for _ in results
+                    }
                     buffers.barrier()
                     for _ in when(team()[0] == 0):
-                        builder.statements.append(own)
-                        for cell, result in zip(cells, own.results, strict=True):
+                        builder.statements.append(dataclasses.replace(statement, results=tuple(cells)))
+                        for result, cell in cells.items():
                             builder.effect("store", cell, result, lanes=1)
                     buffers.barrier()
-                    statements += [Op("load", results, (cell,)) for cell in cells]
+                    statements += [Op("load", results, (cell,)) for cell in cells.values()]
                 case _:
                     statements.append(ir.with_blocks(statement, _led))
     return tuple(statements)
-
-
-@functools.partial(loop, independent=True)
-def tiles(*shape: Scalar) -> Iterator[Any]:
-    """Cuts a domain into the schedule's tiles, and gives each block a Span along every axis."""
-    lengths, cores = _domain(shape), target().cores
-    points = estimate(extents.size(lengths))
-    if len(lengths) > 1:
-        usual = (128, 128) if not target().gpu else (32, 32) if points < 2**15 * cores else (64, 64)
-    elif target().gpu:
-        usual = (min(max(2**12, power_of_two(points // (16 * cores))), 2**15),)  # type: ignore[assignment]
-    else:
-        usual = (min(max(2**15, power_of_two(points // (8 * cores))), 2**20),)  # type: ignore[assignment]
-    for spans in _block_wide(lengths, _tile(lengths, *usual), 256):
-        yield _plain(tuple(spans))
-
-
-@functools.partial(loop, independent=True)
-def rows(*shape: Scalar) -> Iterator[Any]:
-    """Gives each block an index on every axis but the last, and the whole of that as a Span."""
-    lengths = _domain(shape)
-    for *outer, last in _block_wide(lengths, (*[1] * (len(lengths) - 1), lengths[-1]), MOST_THREADS):
-        yield _plain((*(span.start for span in outer), last))
-
-
-@functools.partial(loop, independent=True)
-def parallel(*shape: Scalar) -> Iterator[Any]:
-    """Independent iterations over a domain, which the kernel's schedule maps to the hardware."""
-    lengths, builder, threads = _domain(shape), current(), _schedule().threads or 256
-    with builder.within(scheduled=True):
-        body = yield from _probe(list(map(_span, lengths)))
-    count, points = extents.size(lengths), power_of_two(_BLOCK_WORK // max(4, body.cost))
-    if target().gpu and not _schedule().tile and builder.outline is None:
-        unit = extents.multiple(lengths[-1]) if len(lengths) > 1 else 0
-        width = (
-            _thread_width(unit, body)
-            if _schedule().lanes or estimate(count) > 2 * target().cores * threads
-            else 1
-        )
-        for (span,) in _each_tile((count,), (threads * width * (_schedule().unrolled or 1),), threads):
-            for (at,) in _over_threads([dataclasses.replace(span, unit=width)], body):
-                at = _within(at, count) if len(lengths) > 1 else at
-                yield _plain(
-                    tuple(map(_within, map(lift, extents.unflatten(index(at), lengths)), lengths))
-                    if len(lengths) > 1
-                    else (at,)
-                )
-        return
-    width = 128 if body.transposes else max(points, target().lanes(body.itemsize))
-    height = 128 if body.transposes else max(1, points // max(1, estimate(lengths[-1])))
-    for spans in _each_tile(lengths, _tile(lengths, height, width), threads):
-        yield from map(_plain, _shared_out(spans, body))
-
-
-# Shared memory for a block's loops
-
-
-def zeros(shape: int | tuple[int, ...], dtype: DType) -> Buffer:
-    """A shared array that the block has filled with zeros."""
-    array = buffers.shared(shape, dtype)
-    for i in together(array.memory.size):
-        array.reshape(array.memory.size)[i] = 0
-    return array
-
-
-@dataclass(frozen=True)
-class _Staged:
-    copy: Buffer
-    spans: Sequence[Span]
-
-    def inner(self, at: Any) -> Point:
-        at = at if isinstance(at, tuple) else (at,)
-        if len(at) != len(self.spans):
-            raise error(f"a tile of {len(self.spans)} axes cannot take {len(at)} indices")
-        return tuple(i - span.start for i, span in zip(at, self.spans, strict=True))
-
-    def __getitem__(self, at: Any) -> Value:
-        return self.copy[self.inner(at)]
-
-
-def staged(x: Buffer, *spans: Span) -> Buffer | _Staged:
-    """The tile of an input that the spans mark, read as `x` is, in any order, and fast.
-
-    A GPU copies it to shared memory if it fits, in rows of odd length, which spread a column over the banks.
-    """
-    if x.memory.writable or not all(isinstance(span, Span) for span in spans):
-        raise error("k.staged takes an input, and a Span for each of its axes")
-    *outer, last = (extents.bounds(span.size)[1] for span in spans)
-    if not target().gpu or 2 * math.prod(outer) * last * x.dtype.itemsize > target().shared_bytes:
-        return x
-    tile = _Staged(buffers.shared((*outer, last | bool(outer)), x.dtype), spans)
-    for at in together(*spans):
-        tile.copy[tile.inner(at)] = x[at]
-    return tile
