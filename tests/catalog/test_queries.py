@@ -133,6 +133,12 @@ CASES = [
     ),
     Case(c.Sort(f32, 6, 4), (normal(6, 4),), np.argsort, lambda x: accy.argsort(x, axis=0), (x,)),
     Case(
+        c.TopK(f32, 2, 300, 3, largest=False),
+        (normal(2, 300),),
+        lambda x: (np.sort(x)[:, :3], np.argsort(x)[:, :3]),
+        lambda x: accy.top_k(x, 3, largest=False)[0],
+    ),
+    Case(
         c.Filter(f32, 4, 6, 3),
         (x, ids == 3, np.float32(7)),
         lambda x, mask, fill: (np.vstack([x[mask], np.full((1, 6), fill)]), np.int64(2)),

@@ -3,8 +3,8 @@
 from accy.catalog.lookup import Entry, Selection, entries, find, select
 from accy.catalog.registering import register, unregister
 from accy.library.activation import Activation, Fused
-from accy.library.argsort import Sort
 from accy.library.attention import Attention
+from accy.library.convolution.query import Convolution, Pool
 from accy.library.cumulative import Scan
 from accy.library.factor import Factor
 from accy.library.family import Query
@@ -19,6 +19,8 @@ from accy.library.random import Random
 from accy.library.reduction import Reduction
 from accy.library.rows import CrossEntropy, RowNormalization
 from accy.library.segmented import Segmented
+from accy.library.sorting import Sort, TopK
 from accy.library.sparse import Sparse
 from accy.library.spatial import Spatial
 from accy.library.stencil import Stencil
+from accy.tensor.windows import Window

@@ -19,6 +19,7 @@ from accy.base.extents import Extent, Shape, estimate
 from accy.compiler import indexing
 from accy.compiler.stages import CONTROL, Read, Stage, find_stages, underlying
 from accy.kernel.hardware import Target
+from accy.tensor import primitives as p
 from accy.tensor.node import Node
 from accy.tensor.program import Program, is_ordered
 
@@ -112,14 +113,25 @@ def fuse(program: Program, target: Target) -> list[Group]:
     for value in sorted(leaving, key=lambda value: value.serial):
         if group := fuser.groups.get(producer(value)):
             group.outputs.append(value)
+    for group in groups:
+        if call := group.call:
+            stored = {x.params["index"] for x in group.outputs if producer(x) is call}
+            group.outputs += [p.projection(call, index=n) for n in plain_buffers(call) if n not in stored]
     return groups
+
+
+def plain_buffers(call: Node) -> range:
+    """The positions of the results that a family's kernel takes as buffers."""
+    instance = call.params["instance"]
+    return range(len(instance.results) - instance.buffers, len(instance.results))
 
 
 def _space(stage: Stage) -> Space | None:
     node = stage.node
     if node.op == "custom_call":
         assert isinstance(node.types, tuple)
-        return Space.of(node.types[0].shape) if len(node.types) == 1 else None
+        sinks = len(node.types) - node.params["instance"].buffers
+        return Space.of(node.types[0].shape) if sinks == 1 else None
     if node.op in CONTROL or node.op == "scatter":
         return None
     return Space.of(stage.domain, node.params["axes"] if stage.reduces else ())
@@ -186,6 +198,8 @@ class _Fuser:
 
     def is_at_hand(self, read: Read, stage: Stage, space: Space) -> bool:
         source = self.stages[producer(read.node)]
+        if source.node.op == "custom_call" and read.node.params["index"]:
+            return False
         if space.is_wide(stage) and (source.reduces or not space.is_wide(source)):
             return read.position == space.row(stage.position)
         return stage.is_aligned(read)

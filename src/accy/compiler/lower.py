@@ -20,6 +20,7 @@ from accy.compiler.mappings.protocol import Point
 from accy.compiler.stages import Stage
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
+from accy.library.family import Unused
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
 
@@ -85,25 +86,21 @@ class _Epilogue:
             buffer.reshape(self.result.type.size).prefetch(position)
 
 
-class _Unused:
-    def prefetch(self, at: Any) -> None:
-        """There is nothing to fetch."""
-
-    def __setitem__(self, at: Any, value: Scalar) -> None:
-        """Nothing reads this result."""
-
-
 def _lower_call(call: Node, group: Group, elements: Elements, buffers: Mapping[Node, k.Buffer]) -> None:
     instance, stages = call.params["instance"], [stage for stage in group.stages if stage.node is not call]
-    sinks: list[Any] = [_Unused()] * len(instance.results)
+    sinks: list[Any] = [Unused()] * len(instance.results)
     for result in [*group.outputs, *(x for stage in stages for x, _ in stage.reads)]:
         if producer(result) is call:
             outputs = {x: buffers[x].reshape(x.type.size) for x in group.outputs}
             sinks[result.params["index"]] = (
-                _Epilogue(result, stages, elements, outputs) if stages else buffers[result]
+                _Epilogue(result, stages, elements, outputs)
+                if stages and not result.params["index"]
+                else buffers[result]
             )
     sources = Elements(elements.buffers, elements.flags, elements.contracted)
-    instance.body(instance.schedule, *sinks, *(Prologue(sources, x) for x in call.operands))
+    instance.body(
+        instance.schedule, *sinks, *(Prologue(sources, x) for x in call.operands[instance.updated :])
+    )
 
 
 # Scatters
@@ -151,6 +148,7 @@ class _Sweeps:
         self.mapping = mappings.choose(analyse(space, group.stages, group.outputs), k.target())
         self.row_values: dict[Node, k.Buffer] = {}
         self.cells: dict[Node, k.Buffer] = {}
+        self.quiet: list[Stage] | None = None
         self.levels: dict[Node, int] = {}
         """The first level at which each stage's value can be known."""
         for stage in self.stages:
@@ -162,6 +160,7 @@ class _Sweeps:
     def build(self) -> None:
         levels = range(max(self.levels.values()) + 1)
         goals = [self.goals(level) for level in levels]
+        self.quiet = next((wanted for wanted in goals[1:] if wanted), None)
         for tile in self.mapping.tiles():
             for level in levels:
                 self.narrow(tile, level)
@@ -223,7 +222,9 @@ class _Sweeps:
         )
         computed = {stage.node for stage in wide}
         again = {x for stage in self.needed(later_goals, computed | set(self.cells)) for x, _ in stage.reads}
-        inputs = [x for x in self.streamed_inputs(stages) if x in again and x not in self.cells]
+        inputs = [
+            x for x in self.streamed_inputs(stages) if x in again and x not in self.cells and k.target().gpu
+        ]
         cells = {
             x: mapping.cells(x.dtype)
             for x in (*inputs, *(stage.node for stage in wide if stage.node in again))
@@ -244,15 +245,22 @@ class _Sweeps:
                 for x, buffer in kept.items():
                     buffer[point.cell] = values[x]
                 _store({x: values[x] for x in stored}, position, self.outputs)
+                if goals is self.quiet and mapping.prefetches:
+                    self.prefetch(position, stored)
             for accumulator in sums:
                 accumulator.end_segment()
         self.cells |= kept
         self.row_values |= {accumulator.stage.node: accumulator.result() for accumulator in sums}
 
+    def prefetch(self, position: Extent, stored: Container[Node]) -> None:
+        """The second sweep finds its row in cache, so memory is free to fetch what comes next."""
+        for x in self.streamed_inputs(self.stages):
+            self.elements.buffers[x].reshape(x.type.size).prefetch(position + self.space.terms)
+        for x in (x for x in self.wide if x in self.outputs):
+            self.outputs[x].prefetch(position + self.space.terms * (x in stored))
+
     def streamed_inputs(self, stages: Sequence[Stage]) -> list[Node]:
-        """On a GPU, the inputs of these stages that the whole group reads only element for element."""
-        if not k.target().gpu:
-            return []
+        """The inputs of these stages that the whole group reads only element for element."""
         irregular = {
             read.node
             for stage in self.stages

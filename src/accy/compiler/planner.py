@@ -19,7 +19,7 @@ from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Ste
 from accy.base import dtypes, extents
 from accy.base.errors import AccyError, BoundsError, CheckError
 from accy.base.location import Location
-from accy.compiler.fuse import Group, fuse
+from accy.compiler.fuse import Group, fuse, plain_buffers, producer
 from accy.compiler.launches import Kernels, nodes_of
 from accy.compiler.memory import Allocation, Place, share_arena
 from accy.compiler.stages import underlying
@@ -213,8 +213,10 @@ class _Region:
                 for x in group.outputs:
                     self.put(x, results[x.params.get("index", 0)])
                 continue
+            updated = self.updated_places(group)
             for x in group.outputs:
-                self.put(x, self.existing_place(x, group, reuse_for_results) or self.fresh(x.type))
+                place = updated.get(x) or self.existing_place(x, group, reuse_for_results)
+                self.put(x, place or self.fresh(x.type))
             self.planner.launch(group, self.places, self.contracted)
         return [self.place(x) for x in self.results]
 
@@ -259,6 +261,18 @@ class _Region:
         if place.allocation in self.owned and self.is_spent(place) and not shared:
             return place
         return self.planner.copy(value.type, place, self.fresh(value.type))
+
+    def updated_places(self, group: Group) -> dict[Node, Place]:
+        """Where those results of a family's kernel are that start as its operands."""
+        call, places = group.call, {}
+        if call is None or not (count := call.params["instance"].updated):
+            return {}
+        for x, position in zip(call.operands, plain_buffers(call)[-count:], strict=False):
+            others = [read.node for stage in group.stages for read in stage.reads if read.node in self.places]
+            others.remove(underlying(x))
+            places[position] = self.changeable(x, others)
+        results = (x for x in group.outputs if producer(x) is call)
+        return {x: places[x.params["index"]] for x in results if x.params["index"] in places}
 
     def scatter(self, group: Group, node: Node, **_: Any) -> list[Place]:
         (stage,) = group.stages

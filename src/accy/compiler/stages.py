@@ -27,6 +27,9 @@ from accy.tensor.program import Program
 CONTROL = frozenset({"scan", "while_loop", "cond", "print", "run_kernel"})
 """The ops that are steps of a plan as they stand. They take and give whole buffers."""
 
+UNCHANGED = frozenset({"after", "materialize"})
+"""The ops that give their first operand."""
+
 # These bound a stage's code, and the depth to which lowering it recurses.
 _DEEPEST = 40
 _MOST_DEMANDS = 32
@@ -80,7 +83,7 @@ def is_short(reduction: Node) -> bool:
 
 def underlying(node: Node) -> Node:
     """The node whose buffer can serve as this one's."""
-    while node.op in ("reshape", "after") and (node.operands[0].op != "constant" or node.operands[0].ndim):
+    while node.op in ("reshape", *UNCHANGED) and (node.operands[0].op != "constant" or node.operands[0].ndim):
         node = node.operands[0]
     return node
 
@@ -95,7 +98,7 @@ def own_cost(node: Node) -> int:
         return ELEMENTWISE[node.op].cost
     return (
         0
-        if node.op in p.VIEWS or node.op == "after" or not node.operands
+        if node.op in p.VIEWS or node.op in UNCHANGED or not node.operands
         else 2
         if node.op != "convert"
         else 1
@@ -154,6 +157,8 @@ class _Finder:
         demands = self.demands.pop(node, {})
         if not demands and node not in self.stored and not isinstance(node.types, tuple):
             return  # Only an `after` mentions it.
+        if node.op == "materialize":
+            self.stored.add(underlying(node))
         if not is_given(node) and not (
             _is_always_stage(node) or node in self.stored or self.pays_to_store(node, demands)
         ):
@@ -196,6 +201,8 @@ class _Finder:
     def start(self, node: Node) -> None:
         """Makes a stage of `node`."""
         whole = node.operands if node.op in CONTROL else node.operands[:1] if node.op == "scatter" else ()
+        if node.op == "custom_call":
+            whole = node.operands[: node.params["instance"].updated]
         reduces = node.op == "reduce" and not is_short(node)
         domain = (
             ()
@@ -211,7 +218,7 @@ class _Finder:
             self.stored.add(x)
             stage.reads.append(Read(x, 0))
         if node.op == "custom_call":
-            for x, reads in zip(node.operands, node.params["instance"].reads, strict=True):
+            for x, reads in zip(node.operands[len(whole) :], node.params["instance"].reads, strict=True):
                 self.demand(
                     x, stage, indexing.every_index(x.shape), _Demand(reads * max(1, estimate(x.type.size)), 0)
                 )

@@ -65,8 +65,10 @@ def subgroup_scan(x: Scalar, combine: str = "add") -> Value:
 
 def ballot(condition: Scalar) -> Value:
     """A uint32 whose bit `n` says whether `condition` holds in the subgroup's thread `n`."""
-    bit = convert(convert(condition, dtypes.bool_), dtypes.uint32)
-    return subgroup_reduce(bit << convert(lane(), dtypes.uint32))
+    holds = convert(condition, dtypes.bool_)
+    if "ballot" in target().features:
+        return Value(current().value("ballot", dtypes.uint32, 1, holds.operand))
+    return subgroup_reduce(convert(holds, dtypes.uint32) << convert(lane(), dtypes.uint32))
 
 
 # Blocks. All their threads must take part.

@@ -147,7 +147,9 @@ OPS: dict[str, Signature] = {
     ),
     "atomic": Signature("AV", "indivisibly applies `combine`, and gives the old element", pure=False),
     "peek": Signature("A", "an indivisible load; as a feature, blocks may wait for earlier ones", pure=False),
-    "ballot": Signature("V", "optional: a uint32 with the bool of each of the subgroup's threads", pure=False),
+    "ballot": Signature(
+        "V", "optional: a uint32 with the bool of each of the subgroup's threads", pure=False
+    ),
     "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),

@@ -335,6 +335,20 @@ def pack(scalars: Sequence[Scalar]) -> Value:
     return Value(current().value("pack", dtype, len(scalars), *(operand(x, dtype) for x in scalars)))
 
 
+def lane_bits(mask: Value) -> Value:
+    """A uint64 whose bit `n` is lane `n` of a vector of up to 64 bools."""
+    if mask.dtype != dtypes.bool_ or mask.lanes > 64:
+        raise error(f"lane_bits takes up to 64 bools, but got {mask!r}")
+    return Value(current().value("lane_bits", dtypes.uint64, 1, mask.operand))
+
+
+def compress(x: Value, mask: Value) -> Value:
+    """A vector that starts with the lanes of `x` where `mask` holds. It needs the feature "compress"."""
+    if "compress" not in current().target.features or mask.dtype != dtypes.bool_ or mask.lanes != x.lanes:
+        raise error(f"this target cannot compress {x!r} by {mask!r}")
+    return Value(current().value("compress", x.dtype, x.lanes, x.operand, mask.operand))
+
+
 def permute(a: Value, b: Value, pattern: Sequence[int]) -> Value:
     """The lanes `pattern` of the vectors `a` and `b` laid end to end."""
     if (a.dtype, a.lanes) != (b.dtype, b.lanes) or not all(0 <= lane < 2 * a.lanes for lane in pattern):

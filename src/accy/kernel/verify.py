@@ -195,7 +195,9 @@ class _Verifier:
 
     def ballot(self, op: Op) -> bool:
         whole = self.kernel.threads % SUBGROUP == 0 and not self.in_lanes
-        self.require(whole, f"a {op.name} needs whole subgroups: state a multiple of {SUBGROUP} with k.threads")
+        self.require(
+            whole, f"a {op.name} needs whole subgroups: state a multiple of {SUBGROUP} with k.threads"
+        )
         return _spans(1, op.operands)
 
     def shuffle(self, op: Op) -> bool:

@@ -154,6 +154,10 @@ class _PtxEmitter(MatrixOps):
             result = code.binary("or", result, code.binary("shl", high, 32))
         return code.cast("bitcast", result, x.type.element)
 
+    def op_ballot(self, op: Op) -> Value:
+        holds = self.value(op.operands[0])
+        return self.code.call("llvm.nvvm.vote.ballot.sync", I32, constant(I32, -1), holds, pure=False)
+
     def op_gather(self, op: Op) -> Value:
         """As ordinary loads, which can use the read-only cache and be moved ahead of stores."""
         address, *mask = op.operands

@@ -138,6 +138,20 @@ class Emitter:
         combine = "or" if dtype == dtypes.bool_ else "smax" if dtype in dtypes.SIGNED else "umax"
         return self.code.call(f"llvm.vector.reduce.{combine}.{x.type.mangled}", Type(x.type.element), x)
 
+    def op_lane_bits(self, op: Op) -> Value:
+        mask = self.value(op.operands[0])
+        bits = Type(f"i{mask.type.lanes}")
+        return self.code.resize(self.code.pure(bits, f"bitcast {mask} to {bits}", mask), "i64", signed=False)
+
+    def op_compress(self, op: Op) -> Value:
+        """Narrow lanes are widened, since more processors can compress words."""
+        code, (x, mask) = self.code, map(self.value, op.operands)
+        bits = f"i{8 * max(4, ir.dtype_of(op.results[0]).itemsize)}"
+        own = f"i{8 * ir.dtype_of(op.results[0]).itemsize}" if x.type.element != "i1" else "i1"
+        words = code.resize(code.cast("bitcast", x, own), bits)
+        kept = code.intrinsic("experimental.vector.compress", words, mask, words)
+        return code.cast("bitcast", code.resize(kept, own), x.type.element)
+
     # Memory
 
     def pointer(self, address: Address) -> Value:
@@ -257,6 +271,12 @@ class Emitter:
 
         code.repeat(swap_fails, lambda: None)
         return code.cast("bitcast", code.load(bits, seen), value.type.element)
+
+    def op_peek(self, op: Op) -> Value:
+        dtype, pointer = ir.dtype_of(op.operands[0]), self.value(op.operands[0])
+        type_ = Type(stored_type(dtype))
+        text = f"load atomic {type_}, {pointer} {self.atomic_ordering}, align {dtype.itemsize}"
+        return self.loaded(self.code.effect(type_, text), dtype)
 
     def op_prefetch(self, op: Op) -> None:
         pointer = self.value(op.operands[0])

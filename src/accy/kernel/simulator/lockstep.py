@@ -4,6 +4,7 @@ Every value is a 2-D array, with a row for each thread and a column for each lan
 if nothing varies along it. Arithmetic runs in every thread, and only effects look at which are active.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -182,6 +183,13 @@ class Lockstep:
     def reduce_lanes(self, op: Op, x: np.ndarray) -> np.ndarray:
         return x.max(axis=1, keepdims=True)
 
+    def lane_bits(self, op: Op, mask: np.ndarray) -> np.ndarray:
+        return (mask << np.arange(mask.shape[1], dtype=np.uint64)).sum(axis=1, keepdims=True)
+
+    def compress(self, op: Op, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        x, mask = (self.spread(v, lanes_of(op.results[0])) for v in (x, mask))
+        return np.take_along_axis(x, np.argsort(~mask, stable=True), 1)
+
     # Memory
 
     @contextmanager
@@ -246,6 +254,11 @@ class Lockstep:
         result[self.active] = old
         return result
 
+    def peek(self, op: Op, address: Address) -> np.ndarray:
+        dtype = address.memory.dtype
+        unchanging = dataclasses.replace(op, attributes={"combine": "multiply"})
+        return self.atomic(unchanging, address, np.ones((1, 1), dtype))
+
     def prefetch(self, op: Op, address: Address) -> None:
         pass
 
@@ -262,6 +275,12 @@ class Lockstep:
     def barrier(self, op: Op) -> None:
         self.converged(op, self.kernel.threads)
         self.epochs = self.epochs + self.active
+
+    def ballot(self, op: Op, holds: np.ndarray) -> np.ndarray:
+        group = self.target.subgroup
+        self.converged(op, group)
+        bits = self.lane_bits(op, self.spread(holds).reshape(-1, group))
+        return bits.astype(dtypes.uint32).repeat(group, axis=0)
 
     def shuffle(self, op: Op, x: np.ndarray, source: np.ndarray) -> np.ndarray:
         group = self.target.subgroup

@@ -1,0 +1,112 @@
+"""Small steps that the data-parallel kernels share: searching, sharing out rows, and filling vectors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent
+from accy.kernel import Scalar, Value
+from accy.library.family import Instance
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node, Type
+
+CPU_BLOCK = 1 << 14
+"""Elements enough to outweigh handing a block to a core."""
+
+
+def call(
+    body: Callable[..., None], schedule: Any, results: Sequence[Type], *operands: Node, **fields: Any
+) -> list[Node]:
+    """The results of one kernel, named after its body. By default it reads each operand once."""
+    fields.setdefault("reads", (1,) * (len(operands) - fields.get("updated", 0)))
+    instance = Instance(body.__name__.strip("_"), body, schedule, tuple(results), **fields)
+    return build.results(p.custom_call(*operands, instance=instance))
+
+
+def power_of_two(n: int) -> int:
+    """The least that is `n` or more."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def position_dtype(length: Extent) -> DType:
+    """An integer type for positions up to `length`, with room for the sum of two."""
+    return dtypes.int32 if extents.at_most(length, 2**30) else dtypes.int64
+
+
+def part(buffer: k.Buffer, *at: Scalar) -> k.Buffer:
+    """The array at an index of the leading axes."""
+    rest = buffer.extents[len(at) :]
+    return k.Buffer(buffer.memory, rest, buffer.address((*at, *(0,) * len(rest))).offset)
+
+
+def span(number: Scalar, size: Scalar, length: Scalar) -> tuple[Scalar, Scalar]:
+    """Where a piece of `length` begins, and how long it is."""
+    size, length = (k.lift(k.index(x)) for x in (size, length))
+    if extents.at_most(k.index(length), k.index(size)):
+        return 0, length
+    return number * size, k.minimum(size, length - number * size)
+
+
+@k.inline
+def bisect(low: Scalar, high: Scalar, is_before: Callable[[Scalar], Scalar]) -> Scalar:
+    """The first index from `low` up to `high` that is not before the one sought, or else `high`."""
+    first, stop = k.convert(low, dtypes.int64), k.convert(high, dtypes.int64)
+    while first < stop:
+        probe = (first + stop) >> 1
+        before = is_before(k.lift(k.index(probe)))
+        first, stop = k.where(before, probe + 1, first), k.where(before, stop, probe)
+    return k.assume(first, extents.bounds(k.index(low))[0], extents.bounds(k.index(high))[1])
+
+
+@k.loop
+def cpu_rows(rows: Extent, work: Extent, *inner: Extent) -> Iterator[tuple[Scalar, ...]]:
+    """Shares out a grid whose every point touches `work` elements, several rows to a block if that is few."""
+    together = extents.maximum(CPU_BLOCK // extents.maximum(work, 1), 1)
+    group, *place = k.blocks(extents.ceil_div(rows, together), *inner, 1)[:-1]
+    first, count = span(group, together, rows)
+    for row in k.serial(count):
+        yield k.assume(first + row, 0, k.lift(rows) - 1), *place
+
+
+def vector_of(element: Callable[[Scalar], Scalar], lanes: int, count: Scalar, filler: Value) -> Value:
+    """A vector of `element(lane)` in its first `count` lanes, and of `filler` in the rest."""
+    staged = k.local(lanes, filler.dtype)
+    staged[0] = k.pack([filler] * lanes)
+    for lane in k.lanes(lanes, count):
+        staged[lane] = element(lane)
+    return staged.vector(0, lanes)
+
+
+@k.loop
+def vectors(count: Scalar, lanes: int) -> Iterator[tuple[Scalar, Scalar]]:
+    """Where each vector of `count` elements begins, and how many it has: whole ones, and then the rest."""
+    whole, left = divmod(k.lift(k.index(count)), lanes)
+    for number in k.serial(whole):
+        yield number * lanes, lanes
+    for _ in k.when(left > 0):
+        yield whole * lanes, left
+
+
+def how_many(mask: Value) -> Value:
+    """The lanes of a vector of bools that hold."""
+    return k.count_ones(k.lane_bits(mask)).astype(dtypes.int64)
+
+
+def append(lists: Sequence[k.Buffer], end: Scalar, values: Sequence[Value], mask: Value) -> Value:
+    """Adds to each list the lanes of its vector where `mask` holds, and gives the new end.
+
+    A list needs room for a whole vector, since there is no branch to leave out a store.
+    """
+    if "compress" in k.target().features:
+        for items, vector in zip(lists, values, strict=True):
+            items[end] = k.compress(vector, mask)
+        return end + how_many(mask)
+    bits = k.lane_bits(mask).astype(dtypes.int64)
+    for lane in range(mask.lanes):
+        for items, vector in zip(lists, values, strict=True):
+            items[end] = vector[lane]
+        end = end + (bits >> lane & 1)
+    return end

@@ -1,0 +1,161 @@
+"""A GPU's sort of long rows: a stable pass for each byte of the keys, from the lowest up.
+
+A pass counts the digits of each tile, and a scan of those counts says where each tile's digits go. A block then
+puts its tile in order in shared memory, so that neighbouring threads write neighbouring places. Elements keep
+their own bits throughout, and so zeros and NaNs stay as they were.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.kernel import Scalar, Value
+from accy.kernel.buffers import SUBGROUP
+from accy.library.family import Sink, Source
+from accy.library.pieces import call, position_dtype, span
+from accy.library.sorting import keys
+from accy.tensor import primitives as p
+from accy.tensor.node import Node, Type
+
+_DIGIT_BITS = 8
+_DIGITS = 1 << _DIGIT_BITS
+
+
+@dataclass(frozen=True)
+class Radix:
+    threads: int
+    """At least one for each digit."""
+    items: int
+    """The elements that a thread holds."""
+
+    @property
+    def tile(self) -> int:
+        return self.threads * self.items
+
+
+@dataclass(frozen=True)
+class _Pass:
+    schedule: Radix
+    dtype: DType
+    descending: bool
+
+    def digit(self, bits: Value, shift: Value) -> Value:
+        least = dtypes.limits(bits.dtype)[0]
+        unsigned = keys.rank(bits, self.dtype, self.descending, k.where) ^ least
+        return (unsigned >> (shift & 8 * bits.dtype.itemsize - 1)).astype(dtypes.int32) & _DIGITS - 1
+
+
+def radix_sort(x: Node, carried: Sequence[Node], descending: bool, schedule: Radix) -> list[Node]:
+    """`x` with each row in order, and the `carried` arrays in that order too."""
+    (rows, length), plan = x.shape, _Pass(schedule, x.dtype, descending)
+    table = Type(position_dtype(length), (rows, extents.ceil_div(length, schedule.tile), _DIGITS))
+    arrays = [keys.recast(x, keys.signed(x.dtype)), *carried]
+    for bit in range(0, 8 * x.dtype.itemsize, _DIGIT_BITS):
+        shift = p.constant(
+            value=np.array([bit], arrays[0].dtype)
+        )  # As data, it leaves the passes one kernel.
+        ends = p.cumulative(call(_count_digits, plan, [table], shift, arrays[0])[0], combine="add", axis=1)
+        arrays = call(
+            _move_by_digit if carried else _move_keys, plan, [x.type for x in arrays], shift, ends, *arrays
+        )
+    return [keys.recast(arrays[0], x.dtype), *arrays[1:]]
+
+
+@k.inline
+def _count_digits(plan: _Pass, table: Sink, shift: Source, bits: Source) -> None:
+    (rows, length), tile = bits.extents, plan.schedule.tile
+    (row, number), t = k.blocks(rows, extents.ceil_div(length, tile)), k.threads(_DIGITS)
+    counts, (first, count) = k.shared(_DIGITS, dtypes.int32), span(number, tile, length)
+    counts[t] = 0
+    places = [start + t for start in k.unrolled(0, tile, _DIGITS)]
+    held = _loaded(bits, row, first, places, count)
+    k.barrier()
+    for i, x in zip(places, held, strict=True):
+        if i < count:
+            counts.atomic("add", plan.digit(x, shift[0]), 1)
+    k.barrier()
+    table[row, number, t] = counts[t]
+
+
+def _loaded(x: Source, row: Scalar, first: Scalar, places: list[Scalar], count: Scalar) -> list[Value]:
+    """Past the end, the last element is read again: with no branch, all the loads are in flight at once."""
+    return [x[row, first + k.minimum(i, count - 1)] for i in places]
+
+
+def _move_keys(plan: _Pass, out: Sink, shift: Source, ends: Source, bits: Source) -> None:
+    _move(plan, [out], shift[0], ends, [bits])
+
+
+def _move_by_digit(
+    plan: _Pass, out: Sink, carried_out: Sink, shift: Source, ends: Source, bits: Source, carried: Source
+) -> None:
+    _move(plan, [out, carried_out], shift[0], ends, [bits, carried])
+
+
+@k.inline
+def _move(plan: _Pass, outs: list[Sink], shift: Value, ends: Source, arrays: list[Source]) -> None:
+    (rows, length), threads, items, tile = (
+        arrays[0].extents,
+        plan.schedule.threads,
+        plan.schedule.items,
+        plan.schedule.tile,
+    )
+    (row, number), t = k.blocks(rows, extents.ceil_div(length, tile)), k.threads(threads)
+    (first, count), group, groups = span(number, tile, length), t // SUBGROUP, threads // SUBGROUP
+    counts, offsets = k.shared((groups, _DIGITS), dtypes.int32), k.shared(_DIGITS, ends.dtype)
+    for start in k.unrolled(0, _DIGITS, SUBGROUP):
+        counts[group, start + k.lane()] = 0
+    places = [(group * items + item) * SUBGROUP + k.lane() for item in k.unrolled(items)]
+    held = [_loaded(x, row, first, places, count) for x in arrays]
+    k.barrier()
+
+    # Each subgroup ranks its own elements among those with their digit. Those past the end come last.
+    digits = [
+        k.where(i < count, plan.digit(x, shift), _DIGITS - 1) for i, x in zip(places, held[0], strict=True)
+    ]
+    ranks = [_rank(counts, group, digit) for digit in digits]
+    k.barrier()
+
+    # A thread for each digit finds where that starts: for each subgroup in the tile, and for the tile in the row.
+    zero, last = k.convert(0, ends.dtype), ends.extents[1] - 1
+    own = [counts[g, t] if t < _DIGITS else k.convert(0, dtypes.int32) for g in k.unrolled(groups)]
+    in_row, _ = k.block_scan(ends[row, last, t] if t < _DIGITS else zero)
+    start, _ = k.block_scan(sum(own).astype(dtypes.int32))
+    if t < _DIGITS:
+        offsets[t] = in_row + (ends[row, number - 1, t] if number > 0 else zero) - start
+        for g, amount in enumerate(own):
+            counts[g, t] = start
+            start += amount
+    k.barrier()
+
+    tiles = [k.shared(tile, x.dtype) for x in arrays]
+    for item, (digit, rank) in enumerate(zip(digits, ranks, strict=True)):
+        place = k.lift(k.index(counts[group, digit] + rank))
+        for staged, values in zip(tiles, held, strict=True):
+            staged[place] = values[item]
+    k.barrier()
+    for i in [start + t for start in k.unrolled(0, tile, threads)]:
+        if i < count:
+            place = offsets[plan.digit(tiles[0][i], shift)] + k.convert(i, ends.dtype)
+            for out, staged in zip(outs, tiles, strict=True):
+                out[row, place] = staged[i]
+
+
+@k.inline
+def _rank(counts: k.Buffer, group: Scalar, digit: Value) -> Value:
+    """How many of the subgroup's elements so far have had this digit. A vote on each bit finds its peers."""
+    peers = k.convert(2**SUBGROUP - 1, dtypes.uint32)
+    for bit in k.unrolled(_DIGIT_BITS):
+        is_set = digit & 1 << bit != 0
+        votes = k.ballot(is_set)
+        peers &= k.where(is_set, votes, ~votes)
+    leader = (SUBGROUP - 1 - k.leading_zeros(peers)).astype(dtypes.int32)
+    earlier = k.count_ones(peers & (1 << k.convert(k.lane(), dtypes.uint32)) - 1).astype(dtypes.int32)
+    before = k.convert(0, dtypes.int32)
+    if leader == k.convert(k.lane(), dtypes.int32):
+        before = counts.atomic("add", (group, digit), earlier + 1)
+    return k.shuffle(before, leader) + earlier
