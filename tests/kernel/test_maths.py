@@ -13,7 +13,7 @@ from accy.base import dtypes
 from accy.base.elementwise import ELEMENTWISE
 from accy.kernel.simulator import GPU, simulate
 
-NAMES = [name for name, row in ELEMENTWISE.items() if not row.native]
+NAMES = [name for name, row in ELEMENTWISE.items() if not row.native and dtypes.float32 in row.dtypes]
 EXACT = ("floor_divide", "remainder", "nextafter")
 FLOATS = [np.float32, np.float64]
 

@@ -110,7 +110,7 @@ class Generator:
 
     def dtype(self, allowed=dtypes.ALL):
         choices = [dtype for dtype in self.dtypes if dtype in allowed]
-        return self.choice(choices or [dtype for dtype in (float32, int32) if dtype in allowed][:1])
+        return self.choice(choices or [dtype for dtype in (float32, int32, *allowed) if dtype in allowed][:1])
 
     # Operands
 
@@ -189,7 +189,7 @@ class Generator:
         op = self.choice(COMMON if self.chance(0.65) else sorted(ELEMENTWISE))
         row = ELEMENTWISE[op]
         x = self.value(row.dtypes)
-        operands = [x, self.like(x.dtype, x.shape)][: row.arity]
+        operands = [x, self.like(x.dtype, x.shape), x][: row.arity]
         if x.dtype in FLOATS and op not in COMMON and (self.smooth or self.chance(0.8)):
             middle = 1.5 if op == "acosh" else 0.55
             operands = [middle + 0.4 * build.elementwise("tanh", v + at) for at, v in enumerate(operands)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from accy.base import dtypes, special
+from accy.base import dtypes, scramblers, special
 from accy.base.dtypes import ALL, BITS, FLOATS, HALVES, INTEGERS, NUMBERS, DType
 
 
@@ -39,6 +39,8 @@ def _power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     inverse = np.where(np.abs(x) == 1, np.power(x, y & 1), 0)
     return np.where(y < 0, inverse, np.power(x, np.maximum(y, 0)))
 
+
+_PAIRS_OF_WORDS = frozenset({dtypes.uint64})
 
 ELEMENTWISE = {
     "negative": Elementwise(1, NUMBERS, np.negative),
@@ -96,6 +98,10 @@ ELEMENTWISE = {
     "erfinv": _maths(np.vectorize(special.erfinv, otypes="d"), 50),
     "lgamma": _maths(np.vectorize(special.lgamma, otypes="d"), 100),
     "digamma": _maths(np.vectorize(special.digamma, otypes="d"), 100),
+    # As single ops, these keep a program that draws random numbers short, and so within one kernel.
+    "philox_low": _maths(scramblers.philox_low, 60, arity=3, on=_PAIRS_OF_WORDS),
+    "philox_high": _maths(scramblers.philox_high, 60, arity=3, on=_PAIRS_OF_WORDS),
+    "threefry": _maths(scramblers.threefry, 80, arity=2, on=_PAIRS_OF_WORDS),
 }
 
 REDUCTIONS = ("add", "multiply", "maximum", "minimum")

@@ -18,7 +18,7 @@ from accy.array.promotion import as_shape, broadcast_shape, inexact, one_axis
 from accy.base import dtypes
 from accy.base.dtypes import DType, float64, int32, int64, uint32, uint64
 from accy.base.errors import DTypeError, ShapeError
-from accy.random.generators import halves, joined
+from accy.base.scramblers import halves, joined
 from accy.random.keys import bits, fold_in, laid_out, split, words
 
 FARTHEST_TAIL = 7.0

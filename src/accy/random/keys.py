@@ -22,7 +22,8 @@ from accy.array.promotion import as_shape
 from accy.array.tracing import composite
 from accy.base.dtypes import INTEGERS, UNSIGNED, DType, uint32, uint64
 from accy.base.errors import DTypeError, ShapeError
-from accy.random.generators import halves, joined, philox, squares, threefry
+from accy.base.scramblers import halves, joined
+from accy.random.generators import paired, philox, squares, threefry
 
 # Each way to derive a key changes its parent differently, so that none repeats another or `bits`.
 SEEDING, SPLITTING, FOLDING = 0x243F6A88, 0x85A308D3, 0x13198A2E
@@ -32,13 +33,13 @@ class Algorithm(NamedTuple):
     dtype: DType
     length: int
     block: Callable[[Array, Sequence[Array]], list[Array]]
-    """The uint32 words for a uint64 counter, given the elements of a key."""
+    """The uint32 words for a uint64 counter, given a key as uint64s."""
     block_length: int
 
 
 ALGORITHMS = {
-    "philox": Algorithm(uint32, 4, lambda counter, key: philox([*halves(counter), *key[2:]], key[:2]), 4),
-    "threefry": Algorithm(uint32, 2, lambda counter, key: threefry(halves(counter), key), 2),
+    "philox": Algorithm(uint32, 4, lambda counter, key: philox(counter, key[1], key[0]), 4),
+    "threefry": Algorithm(uint32, 2, lambda counter, key: threefry(counter, key[0]), 2),
     "squares": Algorithm(uint64, 1, lambda counter, key: [squares(counter, key[0])], 1),
 }
 
@@ -51,7 +52,8 @@ def _algorithm_of(key: Array) -> str:
 
 
 def _elements(key: Array) -> Sequence[Array]:
-    return accy.unstack(with_names(key, None))
+    key = with_names(key, None)
+    return [key[0]] if key.dtype == uint64 else paired(key)
 
 
 def _as_uint64(name: str, x: Array) -> Array:
@@ -62,9 +64,8 @@ def _as_uint64(name: str, x: Array) -> Array:
 
 def _derived(parent: Sequence[Array], way: int, counter: Array, algorithm: str) -> Array:
     """A key for each `counter`. Philox mixes them, whatever algorithm they are for."""
-    words = halves(parent[0]) if parent[0].dtype == uint64 else parent
-    high = words[2:] or [accy.zeros_like(words[0])] * 2
-    mixed = philox([*halves(counter), *high], [words[0], words[1] ^ way])
+    stream = parent[1] if len(parent) == 2 else accy.zeros_like(parent[0])
+    mixed = philox(counter, stream, parent[0] ^ way << 32)
     elements = [joined(*mixed[:2]) | 1] if algorithm == "squares" else mixed[: ALGORITHMS[algorithm].length]
     return accy.stack(elements, axis=-1)
 

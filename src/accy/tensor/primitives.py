@@ -129,7 +129,7 @@ def extent(*, value: Extent) -> Type:
 def _elementwise(op: str, operands: Sequence[Node]) -> Type:
     row, first = ELEMENTWISE[op], operands[0]
     _require(len(operands) == row.arity, op, f"{row.arity} operands", *operands)
-    if first.type != operands[-1].type:
+    if any(x.type != first.type for x in operands[1:]):
         _same_dtype(op, *operands)
         _same_shape(op, *operands)
     _dtype_in(op, row.dtypes, first)
@@ -170,6 +170,12 @@ def check(x: Node, holds: Node, *, message: str, bounds: bool) -> Type:
 @primitive
 def after(x: Node, *others: Node) -> Type:
     """`x`, unchanged, as a value of its own: work on it is not merged with the same work on `x`."""
+    return x.type
+
+
+@primitive
+def materialize(x: Node) -> Type:
+    """`x`, unchanged, but stored in this order of its axes rather than fused into its readers."""
     return x.type
 
 
