@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,10 +38,15 @@ class Domain:
     """Whether a large array is read across its rows, which calls for square tiles."""
     itemsize: int
     """Of the widest elements that are streamed."""
+    streams: int
+    """How many arrays are read or written at the position of each term, if rows lie end to end."""
     cost: int
+    period: int = 1
+    """So many neighbouring lanes share their work, as the words of one block of random bits do."""
 
 
 class _Access(NamedTuple):
+    array: Node | None
     position: Extent
     nbytes: int
     itemsize: int
@@ -50,8 +55,7 @@ class _Access(NamedTuple):
 def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> Domain:
     row, term = extents.symbol("%row", 0, space.rows - 1), extents.symbol("%term", 0, space.terms - 1)
     accesses = set(_accesses(space, stages, outputs, row, term))
-    positions = [access.position for access in accesses]
-    rows, terms = _runs(positions, row, space.rows), _runs(positions, term, space.terms)
+    rows, terms = _runs(accesses, row, space.rows), _runs(accesses, term, space.terms)
     heaviest = max((access.nbytes for access in accesses), default=0)
     heavy = [access for access in accesses if access.nbytes and 8 * access.nbytes >= heaviest]
 
@@ -73,15 +77,18 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
         if space.rows != 1
         else 2 * sum(access.nbytes for access in heavy) + 1
     )
-    along = space.terms != 1 and (scattered_bytes(steps(term, terms)), estimate(rows.inner)) < (
+    row_period, term_period = _period(accesses, row), _period(accesses, term)
+    along = space.terms != 1 and (scattered_bytes(steps(term, terms)), row_period, estimate(rows.inner)) < (
         across,
+        term_period,
         estimate(terms.inner),
     )
     transposed = any(step is not None and abs(estimate(step)) >= 16 for _, step in steps(row, rows))
+    flat = row * space.terms + term if space.rows != 1 else term
+    streams = sum(access.position == flat for access in accesses) if space.reduced == (False, True) else 0
     itemsize = max((access.itemsize for access in heavy), default=4)
-    return Domain(
-        rows, terms, along, transposed, itemsize, sum(stage.cost for stage in stages) + 2 * len(heavy)
-    )
+    cost = sum(stage.cost for stage in stages) + 2 * len(heavy)
+    return Domain(rows, terms, along, transposed, itemsize, streams, cost, term_period if along else row_period)
 
 
 def _accesses(
@@ -96,19 +103,34 @@ def _accesses(
         touched += [(stage.node, row if stage.reduces else position)] * (stage.node in outputs)
         for x, at in touched:
             elements = min(estimate(x.type.size), estimate(extents.size(stage.domain)))
-            yield _Access(at, elements * x.dtype.itemsize, x.dtype.itemsize)
-        yield from (_Access(extents.substitute(counter, values), 0, 0) for counter in stage.counters)
+            yield _Access(x, at, elements * x.dtype.itemsize, x.dtype.itemsize)
+        yield from (_Access(None, extents.substitute(counter, values), 0, 0) for counter in stage.counters)
 
 
-def _runs(positions: Sequence[Extent], symbol: Expr, length: Extent) -> Axis:
+def _divisors(accesses: Iterable[_Access], symbol: Expr) -> Iterator[tuple[_Access, Extent]]:
+    """The numbers that each access divides `symbol` by."""
+    pending = [(access, atom) for access in accesses for atom in extents.atoms(access.position)]
+    while pending:
+        access, atom = pending.pop()
+        if atom.kind != "symbol" and extents.depends(atom.a, symbol):
+            pending += [(access, inner) for inner in extents.atoms(atom.a)]
+            if atom.kind in ("//", "%") and extents.stride(atom.a, symbol) == 1:
+                yield access, atom.b
+
+
+def _is_period(access: _Access, divisor: Extent) -> bool:
+    """Whether it touches no memory and repeats within any vector, so that it has no need to end a run."""
+    return not access.nbytes and divisor in (2, 4)
+
+
+def _period(accesses: Iterable[_Access], symbol: Expr) -> int:
+    return max((estimate(n) for access, n in _divisors(accesses, symbol) if _is_period(access, n)), default=1)
+
+
+def _runs(accesses: Iterable[_Access], symbol: Expr, length: Extent) -> Axis:
     """Splits `length` at the smallest number that an access divides `symbol` by."""
     splits = [Axis(1, length)]
-    pending = [atom for position in positions for atom in extents.atoms(position)]
-    while pending:
-        atom = pending.pop()
-        if atom.kind != "symbol" and extents.depends(atom.a, symbol):
-            pending += extents.atoms(atom.a)
-            outer = extents.exact_quotient(length, atom.b)
-            if atom.kind in ("//", "%") and outer is not None and extents.stride(atom.a, symbol) == 1:
-                splits.append(Axis(outer, atom.b))
+    for access, inner in _divisors(accesses, symbol):
+        if not _is_period(access, inner) and (outer := extents.exact_quotient(length, inner)) is not None:
+            splits.append(Axis(outer, inner))
     return min(splits, key=lambda axis: (estimate(axis.inner), str(axis.inner)))

@@ -13,6 +13,7 @@ from accy.base.elementwise import ELEMENTWISE
 from accy.base.extents import Shape
 from accy.compiler import indexing
 from accy.compiler.indexing import Index, Range
+from accy.compiler.stages import UNCHANGED
 from accy.kernel import Scalar, builder, values
 from accy.kernel.ir import Address
 from accy.tensor import primitives as p
@@ -47,11 +48,11 @@ class Elements:
 
     def address(self, node: Node, index: Index) -> Address | None:
         while node not in self.buffers:
-            if node.op not in p.VIEWS and node.op != "after":
+            if node.op not in p.VIEWS and node.op not in UNCHANGED:
                 return None
             node, index = (
                 node.operands[0],
-                index if node.op == "after" else indexing.through_view(node, index),
+                index if node.op in UNCHANGED else indexing.through_view(node, index),
             )
         return self.buffers[node].address(index)
 
@@ -125,6 +126,8 @@ class Elements:
     def after(self, node: Node, index: Index, x: Node, *_: Node) -> Scalar:
         return self.get(x, index)
 
+    materialize = after
+
     # Several elements
 
     def pad(self, node: Node, index: Index, x: Node, value: Node) -> Scalar:
@@ -141,7 +144,14 @@ class Elements:
             earlier = k.lift(inner[node.params["axis"]]) < 0
             return k.branch(earlier, lambda: search(parts[:middle]), lambda: search(parts[middle:]))
 
-        return search(list(indexing.through_concatenate(node, index)))
+        axis, parts = node.params["axis"], list(indexing.through_concatenate(node, index))
+        if isinstance(index[axis], int) or not indexing.interleaves(node):
+            return search(parts)
+        # Neighbouring lanes need every part, and outside branches the parts can share their work.
+        chosen, *rest = (self.get(part, within(inner, part.shape)) for part, inner in parts)
+        for number, value in enumerate(rest, 1):
+            chosen = k.where(k.lift(index[axis]) == number, value, k.convert(chosen, node.dtype))
+        return chosen
 
     def gather(self, node: Node, index: Index, x: Node, *indices: Node) -> Scalar:
         axes, rank = node.params["axes"], indices[0].ndim

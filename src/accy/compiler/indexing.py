@@ -12,6 +12,9 @@ from accy.tensor.node import Node
 
 Index = tuple[Extent, ...]
 
+SHORT_RUN = 7
+"""A last axis up to this long does not get the lanes to itself: a vector holds several of its runs."""
+
 
 class Range(NamedTuple):
     """The condition `0 <= value < stop`."""
@@ -77,8 +80,15 @@ def through_concatenate(node: Node, index: Index) -> Iterator[tuple[Node, Index]
     """Each part, with the index that the element has in it if it is there."""
     axis, start = node.params["axis"], 0
     for part in node.operands:
-        yield part, (*index[:axis], index[axis] - start, *index[axis + 1 :])
+        at = 0 if interleaves(node) and not isinstance(index[axis], int) else index[axis] - start
+        yield part, (*index[:axis], at, *index[axis + 1 :])
         start += part.shape[axis]
+
+
+def interleaves(concatenation: Node) -> bool:
+    """Whether it takes one element from each of a few parts in turn."""
+    axis, parts = concatenation.params["axis"], concatenation.operands
+    return len(parts) <= SHORT_RUN and all(extents.size(part.shape[axis:]) == 1 for part in parts)
 
 
 def merged(axes: Sequence[int], on_axes: Sequence[Extent], elsewhere: Sequence[Extent]) -> Index:

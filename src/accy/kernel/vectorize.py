@@ -2,12 +2,14 @@
 
 A value is *varying* if it can differ between lanes; the rest stay scalars and are computed once. A varying
 address that steps by one becomes a plain vector access. A varying branch runs each arm under a mask, and
-only if some lane takes it, so the scalar code inside is as safe as it was.
+only if some lane takes it, so the scalar code inside is as safe as it was. What groups of neighbouring lanes
+have in common, such as anything computed from `lane // 3`, is held in a narrower vector with a lane a group.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -83,14 +85,20 @@ class _Lanes:
         self.widened: dict[Memory, Memory] = {}
         self.varying_symbols = set(extents.atoms(lane))
         self.definitions: dict[Expr, Extent] = {}
+        self.lanes_of_groups: dict[Expr, int] = {}
+        """For each symbol that numbers groups of neighbouring lanes, how many groups there are."""
 
     def loop(self, count: Extent, body: Block) -> Sequence[Statement]:
         self.statements.append(Op("lane_ids", (self.lane,), (), {"lanes": self.width}))
+        numbering = len(self.statements)
         if count == self.width:
             self.block(body)
         else:
             mask = self.vector("less", dtypes.bool_, self.lane, ir.index_operand(count))
             self.masked(mask, lambda: self.block(body))
+        self.statements[numbering:numbering] = (
+            Op("lane_ids", (group,), (), {"lanes": lanes}) for group, lanes in self.lanes_of_groups.items()
+        )
         return self.statements
 
     # Building blocks
@@ -130,7 +138,7 @@ class _Lanes:
             if x.memory in self.widened:
                 return Address(self.widened[x.memory], offset * self.width + self.lane)
             return Address(x.memory, offset)
-        return self.vectors.get(x, x) if isinstance(x, Register) else x
+        return self.spread(self.vectors.get(x, x), self.width) if isinstance(x, Register) else x
 
     def varies(self, x: Operand | Extent) -> bool:
         if isinstance(x, Address):
@@ -140,8 +148,51 @@ class _Lanes:
             return any(atom in varying or not varying.isdisjoint(atom.symbols) for atom in extents.atoms(x))
         return isinstance(x, Register) and x.lanes > 1
 
-    def result(self, scalar: Register) -> Register:
-        return self.vectors.setdefault(scalar, Register(scalar.dtype, self.width))
+    def result(self, scalar: Register, lanes: int = 0) -> Register:
+        return self.vectors.setdefault(scalar, Register(scalar.dtype, lanes or self.width))
+
+    # Groups of lanes
+
+    def spread(self, x: Register, lanes: int) -> Register:
+        """A value that has a lane for each group, with each repeated to fill `lanes`."""
+        if x.lanes in (1, lanes):
+            return x
+        pattern = tuple(lane * x.lanes // lanes for lane in range(lanes))
+        return self.vector("permute", x.dtype, x, x, lanes=lanes, pattern=pattern)
+
+    def by_groups(self, e: Extent, lanes: int) -> Extent | None:
+        """`e` in terms of the number of a lane's group, if with `lanes` equal groups that is all it needs."""
+        size = self.width // lanes
+        group = extents.symbol(f"{self.lane}.of{lanes}", 0, lanes - 1)
+        member = extents.symbol(f"{self.lane}.member", 0, size - 1)
+        e = extents.substitute(extents.substitute(e, self.definitions), {self.lane: size * group + member})
+        if extents.depends(e, member) or self.varies(e):
+            return None
+        self.lanes_of_groups[group] = lanes
+        return e
+
+    def lanes_needed(self, x: Operand) -> int:
+        if isinstance(x, Register):
+            return self.vectors.get(x, x).lanes
+        if not isinstance(x, Expr) or not self.varies(x):
+            return 1
+        atoms = extents.atoms(extents.substitute(x, self.definitions))
+        sizes = [atom.b for atom in atoms if atom.kind == "//" and isinstance(atom.b, int)]
+        counts = (self.width // size for size in sizes if size < self.width and self.width % size == 0)
+        return next((lanes for lanes in counts if self.by_groups(x, lanes) is not None), self.width)
+
+    def narrowly(self, op: Op) -> bool:
+        """Adds a varying op in as few lanes as its operands allow, if that is not all of them."""
+        lanes = math.lcm(*map(self.lanes_needed, op.operands))
+        if lanes in (1, self.width):
+            return False
+        operands: list[Operand] = []
+        for x in op.operands:
+            if isinstance(x, Expr) and self.varies(x):
+                x = ir.index_operand(self.by_groups(x, lanes) or 0)
+            operands.append(self.spread(self.vectors.get(x, x), lanes) if isinstance(x, Register) else x)
+        self.statements.append(self.widen(op, lanes, operands=tuple(operands)))
+        return True
 
     # Control flow
 
@@ -220,9 +271,11 @@ class _Lanes:
             return self.statements.append(
                 dataclasses.replace(op, operands=(Address(self.widened[memory], 0),))
             )
-        operands = self.same_in_all_lanes(op) or tuple(map(self.rewritten, op.operands))
+        signature, uniform = ir.OPS[op.name], self.same_in_all_lanes(op)
+        if signature.lanewise and not uniform and self.narrowly(op):
+            return None
+        operands = uniform or tuple(map(self.rewritten, op.operands))
         op = Op(op.name, op.results, operands, op.attributes, op.location)
-        signature = ir.OPS[op.name]
         if not any(map(self.varies, operands)) and (
             signature.pure or op.name in ("load", "store", "prefetch")
         ):
@@ -244,8 +297,8 @@ class _Lanes:
             self.lane_by_lane(op)
         return None
 
-    def widen(self, op: Op, **changes: Any) -> Op:
-        results = tuple(self.result(x) for x in op.results if isinstance(x, Register))
+    def widen(self, op: Op, lanes: int = 0, **changes: Any) -> Op:
+        results = tuple(self.result(x, lanes) for x in op.results if isinstance(x, Register))
         return dataclasses.replace(op, results=results, **changes)
 
     def same_in_all_lanes(self, op: Op) -> tuple[Operand, ...] | None:
@@ -278,9 +331,10 @@ class _Lanes:
         elif not value and (window := self.window(address, first)):
             start, pattern = window
             loaded = self.vector("load", memory.dtype, Address(memory, start), lanes=max(pattern) + 1)
-            self.statements.append(
-                self.widen(op, name="permute", operands=(loaded, loaded), attributes={"pattern": pattern})
-            )
+            size = math.gcd(*(len(list(group)) for _, group in itertools.groupby(pattern)))
+            pattern = pattern[::size] if size < self.width else pattern
+            changes = {"name": "permute", "operands": (loaded, loaded), "attributes": {"pattern": pattern}}
+            self.statements.append(self.widen(op, len(pattern), **changes))
         elif stride is None and not mask and (runs := self.runs(address, first)):
             if value:
                 x = value[0]

@@ -1,6 +1,5 @@
 """Mappings for a CPU, where a block is one core's loop over vectors."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.compiler.domain import Axis, Domain
+from accy.compiler.indexing import SHORT_RUN
 from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined, share
 from accy.kernel import Scalar
 from accy.kernel.collectives import fold
@@ -24,14 +24,13 @@ _TILE_BYTES = 4096
 # The side of a tile when one array is read down its columns.
 _SQUARE = 32
 
-_SHORT_RUN = 7
-
 
 def _width(axis: Axis, domain: Domain, target: Target) -> int:
     """Lanes for one step: several registers' worth, to hide latency, if the work leaves registers free."""
     registers = 4 if domain.cost <= 40 and target.vector_registers > 16 else 2 if domain.cost <= 120 else 1
     lanes = target.lanes(domain.itemsize)
     lanes *= registers if isinstance(axis.inner, int) or estimate(axis.inner) >= 4 * registers * lanes else 1
+    lanes = max(lanes, domain.period * target.lanes(4) * (domain.period > 1))
     return min(lanes, 64, power_of_two(extents.bounds(axis.inner)[1]))
 
 
@@ -53,13 +52,14 @@ class Across:
     """Each lane has a row of its own. This is also the mapping for work with nothing to reduce."""
 
     prefetches = False
+    staged_rows = 0
 
     def __init__(self, domain: Domain, target: Target) -> None:
         self.axis, self.terms = _for_lanes(domain.rows, domain, target), domain.terms.size
         self.width = _width(self.axis, domain, target)
-        if isinstance(run := domain.rows.inner, int) and 0 < run <= _SHORT_RUN and domain.rows.outer != 1:
+        if isinstance(run := domain.rows.inner, int) and 0 < run <= SHORT_RUN and domain.rows.outer != 1:
             # With a whole number of short runs in each step, their accesses are fixed permutations.
-            self.axis, self.width = domain.rows.whole(), math.lcm(run, min(16, target.lanes(domain.itemsize)))
+            self.axis, self.width = domain.rows.whole(), run * min(16, target.lanes(domain.itemsize))
         self.segmented = not extents.at_most(self.terms, 2 * SEGMENT_STEPS)
         if self.terms != 1:
             self.span = self._reducing_span(domain, target)
@@ -122,6 +122,7 @@ class Along:
     """The lanes share a row, which stays in the core's cache from one sweep to the next."""
 
     own_rows = 1
+    staged_rows = 0
 
     def __init__(self, domain: Domain, target: Target) -> None:
         self.count, self.axis = domain.rows.size, _for_lanes(domain.terms, domain, target)
