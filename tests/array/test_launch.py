@@ -11,6 +11,7 @@ import pytest
 import accy
 from accy import kernel as k
 from accy.array import launch as launching
+from accy.kernel import matrix
 
 rng = np.random.default_rng(0)
 
@@ -161,10 +162,15 @@ def test_python_builtins_read_naturally():
             out[0] = 10 * out[0] + i
         squares = [x[i] ** 2 for i in range(3)]
         out[1], out[2], out[3] = sum(squares, 1), max(squares), round(x[1]) + int(x[2]) + bool(x[0])
-        out[4] = sum(n for n in (1, 2, 3)) + min((4, 5), key=lambda n: -n) + math.isqrt(4)
+        out[4] = (
+            sum(n for n in (1, 2, 3))
+            + min((4, 5), key=lambda n: -n)
+            + k.sqrt(2) ** 2
+            + ((x[1] > 0) + (x[3] > 0))
+        )
 
     x = np.array([0, 1.75, -2.5, 3, 4, 5])
-    np.testing.assert_array_equal(accy.launch(builtins, x[:5], x), [531, 10.3125, 6.25, 0, 13])
+    np.testing.assert_allclose(accy.launch(builtins, x[:5], x), [531, 10.3125, 6.25, 0, 15])
 
 
 @pytest.mark.parametrize(
@@ -183,13 +189,23 @@ def test_python_builtins_read_naturally():
         ("k.local(int(x[0]), x.dtype)", "compile-time"),
         ("k.shared(4, 'complex64')", "cannot compute with"),
         ("k.shared(10**9, x.dtype)[0] = 1", "shared memory"),
+        ("out[0] = 1 if x[0] else None", "numbers on both sides"),
+        ("out[0] = (x[0] > 0).bitcast('uint8')", "bitcast"),
+        ("out[0] = k.add(x[0])", "takes 2 operands"),
+        ("out[0] = numpy.arange(3)[int(x[0])]", "cannot do this"),
+        ("x.reshape(-1)", "negative"),
+        ("if x[0] > 0: raise ValueError", "run-time condition"),
+        ("for i in k.parallel(3): out[i] = k.block_reduce(x[i])", "k.threads"),
+        ("k.threads(32), matrix.warp_product(x[0], x[0], x[0])", "warp_product cannot take"),
+        ("k.threads(32), matrix.load_fragments(x.address(0), False)", "load_fragments cannot take"),
+        ("matrix.copy_async(out.address(0), x.address(0), 3)", "copy_async cannot take"),
         ("x.vector(0, 0)", "lanes"),
         ("with open('x'): pass", "cannot hold"),
         ("return x[0]", "returns nothing"),
     ],
 )
 def test_what_is_unsupported_is_refused(line, message, tmp_path):
-    path, names = tmp_path / "kernel.py", {"k": k, "math": math, "numpy": np}
+    path, names = tmp_path / "kernel.py", {"k": k, "math": math, "numpy": np, "matrix": matrix}
     path.write_text(f"@k.define\ndef kernel(out: k.Out, x: k.In):\n    {line}\n")
     exec(compile(path.read_text(), path, "exec"), names)
     with pytest.raises(

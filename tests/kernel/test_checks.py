@@ -257,3 +257,18 @@ def test_local_arrays_cannot_overflow_the_stack():
 
     with pytest.raises(accy.KernelError, match="local arrays"):
         accy.launch(greedy, X)
+
+
+def test_the_simulator_prints_for_each_thread(capsys):
+    @k.define
+    def talking(out: k.Out, x: k.In):
+        for i in k.parallel(out.shape[0]):
+            if 40 < i < 43:
+                print("x is", x[i], "at", i)
+
+    accy.launch(talking, X, X)
+    assert capsys.readouterr().out == ""
+    accy.launch(talking, X, accy.asarray(X, device="simulator"))
+    assert capsys.readouterr().out.splitlines() == [
+        f"thread {i} of block 0: x is {i}.0 at {i}" for i in (41, 42)
+    ]

@@ -315,7 +315,7 @@ def unrolls_a_run_time_count(out: k.Out, x: k.In):
 
 
 def branches_in_plain_python(out: k.Out, x: k.In):
-    out[0] = sorted([x[0], x[1]])[0]  # decorate the function
+    out[0] = sorted([x[0], x[1]])[0]  # decorate that with k.inline
 
 
 def changes_a_variable_into_a_tuple(out: k.Out, x: k.In):

@@ -89,6 +89,8 @@ class Buffer:
         return address, {"needs": tuple(needs)}
 
     def reshape(self, *shape: Scalar) -> Buffer:
+        if any(type(length) is int and length < 0 for length in shape):
+            raise error(f"the lengths of a reshape must not be negative, but got {shape}")
         return Buffer(self.memory, tuple(map(index, shape)), self.offset)
 
     def __getitem__(self, at: Any) -> Value:
@@ -166,7 +168,13 @@ def barrier() -> None:
     current().effect("barrier")
 
 
+def require_own_threads() -> None:
+    if current().scheduled:
+        raise error("this is for a kernel that states its threads with k.threads; here use sum, min or max")
+
+
 def shuffle(value: Scalar, source: Scalar) -> Value:
     """`value` as the subgroup's thread number `source % 32` has it. All its threads must take part."""
+    require_own_threads()
     value = convert(value, natural_dtype(value))
     return Value(current().value("shuffle", value.dtype, 1, value.operand, operand(source, dtypes.int32)))

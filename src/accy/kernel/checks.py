@@ -36,7 +36,7 @@ from accy.kernel.ir import (
 from accy.kernel.values import Value, convert, emit
 
 # Ops whose accesses the hardware works out by itself.
-_UNCHECKABLE = ("map_tiles", "copy_tile", "warpgroup_product", "open_gate")
+_UNCHECKABLE = ("map_tiles", "copy_tile", "warpgroup_product", "open_gate", "arrive", "await_phase")
 
 
 class Failure(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.elementwise import REDUCTIONS, identity
-from accy.kernel.buffers import SUBGROUP, Buffer, barrier, shared, shuffle
+from accy.kernel.buffers import SUBGROUP, Buffer, barrier, require_own_threads, shared, shuffle
 from accy.kernel.builder import current, error, target
 from accy.kernel.control import branch, lanes
 from accy.kernel.ir import Address, Memory
@@ -38,6 +38,7 @@ def neutral(combine: str, dtype: DType) -> Value:
 
 def lane() -> Scalar:
     """This thread's place in its subgroup."""
+    require_own_threads()
     return team()[0] % SUBGROUP
 
 
@@ -65,6 +66,7 @@ def subgroup_scan(x: Scalar, combine: str = "add") -> Value:
 
 def ballot(condition: Scalar) -> Value:
     """A uint32 whose bit `n` says whether `condition` holds in the subgroup's thread `n`."""
+    require_own_threads()
     holds = convert(condition, dtypes.bool_)
     if "ballot" in target().features:
         return Value(current().value("ballot", dtypes.uint32, 1, holds.operand))
@@ -104,6 +106,7 @@ def exchange(totals: Sequence[Value], combine: str, members: int, stride: int = 
 
 def block_reduce(x: Scalar, combine: str = "add") -> Value:
     """The total of `x` over the block, in all its threads."""
+    require_own_threads()
     threads = team()[1]
     return (
         block_scan(x, combine)[1] if threads & (threads - 1) else exchange([_typed(x)], combine, threads)[0]
@@ -115,6 +118,7 @@ def block_scan(x: Scalar, combine: str = "add") -> tuple[Value, Value]:
 
     Subgroups scan by shuffles. Their totals are then scanned by doubling, in the two rows of a board in turn.
     """
+    require_own_threads()
     (thread, threads), join, total = team(), _join(combine), _typed(x)
     group = 1 if threads % SUBGROUP else target().subgroup or 1
     before = nothing = neutral(combine, total.dtype)
@@ -178,7 +182,8 @@ def reduce(items: Iterable[Scalar], combine: str = "add") -> Scalar:
         fold(total, combine, extents.bounds(total.memory.size)[1])
         (partial if width else known).append(total[0])
     if partial:
-        known.append(block_reduce(functools.reduce(join, partial), combine))
+        with builder.within(scheduled=False):
+            known.append(block_reduce(functools.reduce(join, partial), combine))
     return functools.reduce(join, known) if known else identity(combine, builder.float)
 
 

@@ -15,7 +15,7 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 from accy.base import dtypes
-from accy.base.errors import AccyError
+from accy.base.errors import AccyError, KernelError
 from accy.kernel import buffers, collectives, control, syntax, values
 from accy.kernel.builder import current, error
 from accy.kernel.control import Conflict, Loop, Unset, branch, is_number
@@ -65,6 +65,21 @@ def _listed(items: Any) -> Any:
     return items
 
 
+def _print(*items: Any, **options: Any) -> None:
+    """Run-time values are printed by the simulator alone."""
+    if not any(isinstance(x, Value) for x in items):
+        print(*items, **options)
+    elif "fail" in current().target.features:
+        parts = tuple(None if isinstance(x, Value) else str(x) for x in items)
+        current().effect("show", *(x.operand for x in items if isinstance(x, Value)), parts=parts)
+
+
+def _choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    if (chosen := branch(condition, then, otherwise)) is Conflict:
+        raise error("a choice by a run-time condition needs numbers on both sides")
+    return chosen
+
+
 def _as_truth(items: Iterable[Any]) -> Iterator[Any]:
     return (values.convert(x, dtypes.bool_) if isinstance(x, Value) else bool(x) for x in items)
 
@@ -77,13 +92,14 @@ _BUILTINS: dict[str, Any] = {
     "any": lambda items: collectives.reduce(_as_truth(items), "maximum") > 0,
     "all": lambda items: collectives.reduce(_as_truth(items), "minimum") > 0,
     "len": lambda x: x.shape[0] if isinstance(x, buffers.Buffer) else len(_listed(x)),
+    "print": _print,
     "<int>": _cast(int, dtypes.int64),
     "<float>": _cast(float, float),
     "<bool>": _cast(bool, dtypes.bool_),
     "<when>": control.when,
     "<listed>": _listed,
     "<not>": values.logical_not,
-    "<if>": branch,
+    "<if>": _choose,
     "<and>": lambda a, b: branch(a, b, lambda: False) if isinstance(a, Value) else a and b(),
     "<or>": lambda a, b: branch(a, lambda: True, b) if isinstance(a, Value) else a or b(),
 }
@@ -127,6 +143,8 @@ class _Frame:
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.names = names
+        self.undecided = 0
+        """How many run-time `if` statements are open."""
         self.private: set[str] = set()
         """Names from before a parallel loop that it assigns: each iteration starts without them."""
 
@@ -139,7 +157,7 @@ class _Frame:
                 raise error(control.SHARED_VARIABLE) from None
             hint = "a name set under run-time control flow needs a number before it, or on every path"
             raise error(f"{missing}; {hint}") from None
-        except (TypeError, AttributeError) as unsupported:
+        except (TypeError, AttributeError, LookupError) as unsupported:
             if isinstance(unsupported, AccyError) or statement.kind is ast.Raise:
                 raise
             raise error(f"a kernel cannot do this: {unsupported}") from unsupported
@@ -166,13 +184,19 @@ class _Frame:
     def execute(self, statement: Statement) -> None:
         if statement.kind is ast.While:
             return self.repeat(statement, lambda: self.evaluate(statement))
+        if statement.kind is ast.Raise and self.undecided:
+            raise KernelError(
+                "raise happens at compile time, so no run-time condition can guard it", statement.location
+            )
         value = self.evaluate(statement)
         match statement.kind:
             case ast.If:
                 then, otherwise = (
                     functools.partial(self.run, arm) for arm in (statement.body, statement.otherwise)
                 )
+                self.undecided += isinstance(value, Value)
                 self.fork(value, then, otherwise, statement.assigns)
+                self.undecided -= isinstance(value, Value)
             case ast.For:
                 self.iterate(statement, value)
             case ast.FunctionDef:

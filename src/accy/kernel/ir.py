@@ -154,6 +154,7 @@ OPS: dict[str, Signature] = {
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
     "fail": Signature("VVV", "optional: `what`, the first operand, is not between the other two", pure=False),
+    "show": Signature("V*", "with `fail`: prints `parts`, with the operands for the Nones", pure=False),
     "set_condition": Signature("VV", "steers the CUDA graph node with this handle", pure=False),
     # The ops of optional features, which `accy.kernel.matrix` explains.
     "subgroup_barrier": Signature("", "a barrier for one subgroup", pure=False),

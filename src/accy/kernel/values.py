@@ -62,8 +62,8 @@ class Value:
 
     def bitcast(self, dtype: DType) -> Value:
         dtype = as_dtype(dtype)
-        if dtype.itemsize != self.dtype.itemsize:
-            raise error(f"bitcast needs types of one width, but got {self.dtype} and {dtype}")
+        if dtype.itemsize != self.dtype.itemsize or (dtype == dtypes.bool_) != (self.dtype == dtypes.bool_):
+            raise error(f"bitcast needs numbers of one width, but got {self.dtype} and {dtype}")
         return self if dtype == self.dtype else emit("bitcast", dtype, self)
 
     def __getitem__(self, lane: int) -> Value:
@@ -71,7 +71,8 @@ class Value:
 
     def __bool__(self) -> bool:
         raise error(
-            "this value is known only at run time; to branch on it, decorate the function with k.inline"
+            "this value is known only at run time, so `assert` and `in` cannot test it; "
+            "to branch on it in a helper, decorate that with k.inline"
         )
 
     def __index__(self) -> int:
@@ -214,12 +215,16 @@ def emit(name: str, dtype: DType, *operands: Value) -> Value:
 def apply(name: str, *operands: Scalar) -> Scalar:
     """Any operation of `accy.base.elementwise`. Half types are computed in float32 and rounded back."""
     row = ELEMENTWISE[name]
+    if len(operands) != row.arity:
+        raise error(f"{name} takes {row.arity} operands, but got {len(operands)}")
     known = _known_result(name, operands)
     if known is not None:
         return known
     dtype = natural_dtype(*operands)
     if row.dtypes == dtypes.FLOATS and dtype not in dtypes.FLOATS:
         dtype = current().float
+    if dtype == dtypes.bool_ and name in ("add", "subtract", "negative"):
+        dtype = dtypes.int64
     if dtype not in row.dtypes:
         raise error(f"{name} does not take {' and '.join(map(repr, operands))}")
     working = dtype if name == "nextafter" else dtypes.widened(dtype)
@@ -259,7 +264,9 @@ def _known_result(name: str, operands: Sequence[Scalar]) -> Scalar | None:
         if ELEMENTWISE[name].predicate:
             return _known_order(name, *indices)
     if not any(isinstance(x, Value | Expr | np.generic) for x in operands):
-        return evaluate(name, *np.array(operands)).item()
+        return evaluate(
+            name, *np.array(operands, float if ELEMENTWISE[name].dtypes == dtypes.FLOATS else None)
+        ).item()
     if name in ("bitwise_and", "bitwise_or"):
         for known, other in (operands, operands[::-1]):
             if isinstance(known, bool) and natural_dtype(other) == dtypes.bool_:

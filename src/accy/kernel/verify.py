@@ -144,12 +144,18 @@ class _Verifier:
         return dtype_of(op.operands[0]) in dtypes.INTEGERS and [type(x) for x in op.results] == [Expr]
 
     def pack(self, op: Op) -> bool:
-        return _gives(op, len(op.operands)) and _alike(*op.operands) and _spans(1, op.operands)
+        return (
+            bool(op.operands)
+            and _gives(op, len(op.operands))
+            and _alike(*op.operands)
+            and _spans(1, op.operands)
+        )
 
     def permute(self, op: Op) -> bool:
         pattern, width = op.attributes["pattern"], max(map(lanes_of, op.operands))
         return (
-            _gives(op, len(pattern))
+            bool(pattern)
+            and _gives(op, len(pattern))
             and _alike(*op.operands)
             and _spans(width, op.operands)
             and all(0 <= lane < 2 * width for lane in pattern)
@@ -189,19 +195,51 @@ class _Verifier:
             and op.attributes["combine"] in REDUCTIONS
         )
 
+    def copy_async(self, op: Op) -> bool:
+        to, source, _ = op.operands
+        return (
+            (_space(to), _space(source)) == ("shared", "global")
+            and _alike(to, source)
+            and op.attributes["count"] * dtype_of(to).itemsize in (4, 8, 16)
+        )
+
+    def await_copies(self, op: Op) -> bool:
+        return type(op.attributes["pending"]) is int and op.attributes["pending"] >= 0
+
+    def load_fragments(self, op: Op) -> bool:
+        (row,) = op.operands
+        return self.ballot(op) and _space(row) == "shared" and dtype_of(row).itemsize == 2
+
+    def warp_product(self, op: Op) -> bool:
+        (a, b, sums), each = op.operands, 2 if dtype_of(op.operands[0]) in dtypes.HALVES else 1
+        self.whole_subgroups(op)
+        return (
+            _alike(a, b)
+            and dtype_of(a) in dtypes.FLOATS
+            and dtype_of(sums) == dtypes.widened(dtype_of(a))
+            and tuple(map(lanes_of, op.operands)) == (4 * each, 2 * each, 4)
+        )
+
     def barrier(self, op: Op) -> bool:
         self.require(not self.in_lanes, "a barrier cannot be used inside a loop that runs as SIMD lanes")
         return not op.results
 
-    def ballot(self, op: Op) -> bool:
+    def whole_subgroups(self, op: Op) -> None:
         whole = self.kernel.threads % SUBGROUP == 0 and not self.in_lanes
         self.require(
             whole, f"a {op.name} needs whole subgroups: state a multiple of {SUBGROUP} with k.threads"
         )
+
+    def ballot(self, op: Op) -> bool:
+        self.whole_subgroups(op)
         return _spans(1, op.operands)
 
     def shuffle(self, op: Op) -> bool:
         return self.ballot(op) and _gives(op, 1) and dtype_of(op.operands[1]) == dtypes.int32
+
+
+def _space(x: Operand) -> str | None:
+    return x.memory.space if isinstance(x, Address) else None
 
 
 def _alike(*operands: Operand) -> bool:

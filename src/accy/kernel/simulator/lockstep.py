@@ -92,9 +92,11 @@ class Lockstep:
     def spread(self, x: np.ndarray, lanes: int = 1) -> np.ndarray:
         return np.broadcast_to(x, (len(self.rows), lanes))
 
+    def who(self, row: int) -> str:
+        return f"thread {self.threads[row, 0]} of block {self.blocks[row, 0]}"
+
     def fail(self, row: int, problem: str, error: type[KernelError] = KernelError) -> NoReturn:
-        who = f"thread {self.threads[row, 0]} of block {self.blocks[row, 0]}"
-        raise error(f"in the kernel {self.kernel.name}, {who} {problem}", self.location)
+        raise error(f"in the kernel {self.kernel.name}, {self.who(row)} {problem}", self.location)
 
     # Control flow
 
@@ -169,6 +171,14 @@ class Lockstep:
             f"has {found} for {op.attributes['what']}, which is out of range: it must lie in [{low}, {high}]"
         )
         self.fail(row, problem, KernelBoundsError)
+
+    def show(self, op: Op, *operands: np.ndarray) -> None:
+        for row in self.active.nonzero()[0].tolist():
+            found = (self.spread(x, x.shape[1])[row].squeeze() for x in operands)
+            print(
+                f"{self.who(row)}:",
+                *(next(found) if part is None else part for part in op.attributes["parts"]),
+            )
 
     def lane_ids(self, op: Op) -> np.ndarray:
         return np.arange(op.attributes["lanes"])[None]
