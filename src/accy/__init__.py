@@ -5,7 +5,7 @@ import typing
 from math import e, inf, nan, pi
 
 from accy.array import methods
-from accy.array.context import default_device, default_dtype, devices, precision
+from accy.array.context import ScalarType, default_device, default_dtype, devices, precision
 from accy.array.core import Array
 from accy.array.functions.creation import (
     arange,
@@ -174,20 +174,15 @@ from accy.array.functions.segments import bincount, histogram, segment_max, segm
 from accy.array.functions.selection import (
     argsort,
     compact,
-    isin,
     median,
     nonzero,
     searchsorted,
     sort,
     top_k,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
     unravel_index,
     where,
 )
+from accy.array.functions.sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
 from accy.array.functions.stencil import stencil
 from accy.array.jit import jit
 from accy.array.launch import launch
@@ -209,27 +204,20 @@ from accy.array.transforms.custom import checkpoint, custom_jvp, custom_vjp
 from accy.array.transforms.debug import debug_nans, debug_print
 from accy.array.transforms.program import Interpreter, Op, Program, trace
 from accy.array.transforms.vmap import vmap
-from accy.base.dtypes import (
-    bfloat16,
-    bool_,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
+from accy.base import dtypes as _dtypes
 from accy.base.errors import AccyError, KernelError
 
 __array_api_version__ = methods.API_VERSIONS[-1]
 __array_namespace_info__ = NamespaceInfo
 
-bool = bool_
+bool = bool_ = ScalarType(_dtypes.bool_)
+int8, int16, int32, int64 = map(ScalarType, (_dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.int64))
+uint8, uint16, uint32, uint64 = map(
+    ScalarType, (_dtypes.uint8, _dtypes.uint16, _dtypes.uint32, _dtypes.uint64)
+)
+float16, bfloat16, float32, float64 = map(
+    ScalarType, (_dtypes.float16, _dtypes.bfloat16, _dtypes.float32, _dtypes.float64)
+)
 newaxis = None
 
 # NumPy's names for the same things.
@@ -245,7 +233,7 @@ imag = zeros_like
 
 methods.install()
 
-_SUBJECTS = ("catalog", "image", "kernel", "linalg", "nn", "optim", "random", "spatial", "tree")
+_SUBJECTS = ("catalog", "image", "kernel", "linalg", "nn", "optim", "random", "sparse", "spatial", "tree")
 
 
 def __getattr__(name: str) -> typing.Any:

@@ -1,3 +1,4 @@
+import functools
 import gc
 import sys
 import weakref
@@ -49,3 +50,70 @@ def test_a_failed_check_raises_and_nothing_leaks():
         result = weakref.ref(function(x, good))
     gc.collect()
     assert result() is None and [sys.getrefcount(item) for item in counted] == before
+
+
+def test_python_scalars_are_read_afresh(device):
+    function, x = (
+        accy.jit(lambda x, a, n, flag: (x * a + n + flag, n)),
+        accy.ones(2, accy.int8, device=device),
+    )
+    found = [function(x, 0.5 * n, n, n % 2 == 0) for n in range(8)]
+    assert [(float(y[0]), int(n)) for y, n in found] == [(1.5 * n + (n % 2 == 0), n) for n in range(8)]
+    assert repeated(accy.add, x, 100).tolist() == [101, 101]
+    for too_large in (200, 2**70):
+        with pytest.raises(OverflowError):
+            accy.add(x, too_large)
+
+
+def test_static_values_that_are_equal_stay_apart():
+    function, x = accy.jit(lambda x, a: x * a[0], static_argnums=1), accy.asarray([True])
+    for _ in range(2):
+        found = [repeated(function, x, (a,)) for a in (1, 1.0, True, 0.0, -0.0)]
+        assert [repr(y.item()) for y in found] == ["1", "1.0", "True", "0.0", "-0.0"]
+
+
+def test_keywords_in_any_order():
+    function, x, y = accy.jit(lambda a, b: a - b), accy.ones(1), accy.zeros(1)
+    for _ in range(5):
+        function(b=x, a=x), function(a=x, b=x)
+    assert (function(b=x, a=y).item(), function(a=x, b=y).item()) == (-1, 1)
+
+
+def test_containers_are_told_apart():
+    function, x = accy.jit(lambda *trees: trees), accy.ones(())
+    for trees in [((x,), x), ((x, x),), ([x], x), ((), x, x), (None, x, x), ([[[[[[x]]]]]], x)] * 2:
+        assert repeated(function, *trees) == trees
+    endless = []
+    endless.append(endless)
+    with pytest.raises(RecursionError):
+        function(endless)
+
+
+def test_a_warm_call_still_names_its_own_line():
+    x, good, bad = accy.arange(4), accy.asarray([1]), accy.asarray([9])
+    repeated(accy.take, x, good)
+    for call in (
+        lambda: x.take(bad),
+        lambda: x.take(bad),
+    ):
+        with pytest.raises(IndexError, match=f"test_shortcut.py:{call.__code__.co_firstlineno}$"):
+            call()
+
+
+def test_transforms_of_a_jitted_function_are_traced_once():
+    traces, x = [], accy.arange(3.0)
+
+    @functools.partial(accy.jit, static_argnums=1)
+    def power(x, n):
+        traces.append(n)
+        return x**n
+
+    for _ in range(3):
+        assert accy.vmap(accy.grad(power), (0, None))(x, 2).tolist() == [0, 2, 4]
+        assert accy.vmap(accy.grad(power), (0, None))(x, 3).tolist() == [0, 3, 12]
+    assert traces == [2, 3]
+    scales = [1.0]
+    wrapper = functools.wraps(power)(lambda x, n: scales[-1] * power(x, n))
+    assert accy.grad(wrapper)(1.0, 2) == 2
+    scales.append(5.0)
+    assert accy.grad(wrapper)(1.0, 2) == 10

@@ -81,6 +81,35 @@ class DeviceName(str):
         return str(self)
 
 
+class ScalarType:
+    """`accy.float32` and its kin: equal to NumPy's dtype of that name, and callable to make an array."""
+
+    __slots__ = ("dtype",)
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+
+    def __call__(self, x: Any = 0, /) -> Any:
+        from accy.array.functions.creation import asarray
+
+        return asarray(x, self.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dtype, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.dtype == other
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
+
+    def __repr__(self) -> str:
+        return self.dtype.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ScalarType, (self.dtype,)
+
+
 def as_device(device: Device | str | None) -> Device:
     """The Device that a user means. None is that of the call being traced, or else the default."""
     if device is None:
@@ -96,6 +125,8 @@ def as_dtype(dtype: Any) -> DType:
     """The dtype that a user means. Python's `float` is the default float."""
     if dtype is float:
         return current().dtype
+    if type(dtype) is ScalarType:
+        return dtype.dtype
     if isinstance(dtype, np.dtype) and dtype in _DTYPES:
         return _DTYPES[dtype]
     try:

@@ -212,6 +212,14 @@ def _is_python(x: Any) -> bool:
     return isinstance(x, int | float | range)
 
 
+def holds_arrays(x: Any) -> bool:
+    """Whether `x` is a list or tuple with Arrays or Lengths in it, at any depth."""
+    if not isinstance(x, list | tuple):
+        return False
+    kinds = set(map(type, x))
+    return bool(kinds & {Array, Length} or (kinds & {list, tuple} and any(map(holds_arrays, x))))
+
+
 def _python_integers(x: Any, values: np.ndarray, dtype: DType | None) -> np.ndarray:
     """Reads Python data exactly where NumPy would round large ints or give up on them."""
     if dtype is not None and dtype not in dtypes.INTEGERS:

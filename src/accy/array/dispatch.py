@@ -11,28 +11,24 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from sys import getrefcount
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from accy.array import context, tracing
-from accy.array.context import Trace, as_device, current
-from accy.array.core import Array, Form, common_device, moved, require_fit, to_host
+from accy.array.call import Call, Run
+from accy.array.context import DeviceName, ScalarType, Trace, as_device, current
+from accy.array.core import Array, Form, common_device, moved, to_host
 from accy.array.lengths import Retrace, size_of
-from accy.backends.device import Device, Executable, Storage
+from accy.backends.device import Device
 from accy.backends.host import HostMemory
 from accy.base import dtypes, extents
 from accy.base.extents import Expr, Extent
-from accy.base.location import Location, here
+from accy.base.location import CALLER, Location, here, inheriting
 from accy.tensor.program import Program, subprograms
 
 CAPACITY = 4096
-"""How many exact calls, or Python scalars on a device, are remembered before starting afresh."""
-
-_LEAST_LENT = 2**16
-"""Copying fewer bytes than this is quicker than finding their address."""
+"""How many exact calls are remembered before starting afresh."""
 
 Key: TypeAlias = Any
 """Anything hashable."""
@@ -68,67 +64,6 @@ def operand_leaf(x: Any) -> tuple[Any, Signature]:
     return values, Form.of(values.dtype, values.shape, place="host")
 
 
-_scalars: dict[tuple[Any, ...], Storage] = {}
-
-
-def _is_lent(nbytes: Any, device: Device) -> bool:
-    """Whether a NumPy argument is worth reading where it lies, for the length of the call."""
-    return nbytes >= _LEAST_LENT and isinstance(device, HostMemory)
-
-
-def _upload(x: Any, device: Device) -> Storage:
-    if isinstance(x, np.ndarray):
-        lends = _is_lent(x.nbytes, device) and x.flags.c_contiguous and x.flags.aligned
-        return device.borrow(x.ctypes.data, x) if lends else device.upload(x)
-    key = (x or repr(x), type(x), device)  # The two zeros are equal, but their text differs.
-    storage = _scalars.get(key)
-    if storage is None:
-        if len(_scalars) >= CAPACITY:
-            _scalars.clear()
-        storage = _scalars[key] = device.upload(np.asarray(x))
-    return storage
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """A Variant with its lengths filled in."""
-
-    executable: Executable
-    symbols: tuple[int, ...]
-    forms: tuple[Form, ...]
-    single: Form | None
-    """The Form of the result, if that is one array and the executable needs only the arguments' Storages."""
-    donated: tuple[tuple[int, Form], ...]
-    """The position of each donated leaf, and the Form that it is left with."""
-    lent: tuple[int, ...]
-    """The positions of the NumPy arguments that are not copied."""
-    variant: Variant
-
-    def run(self, leaves: Sequence[Any]) -> Any:
-        """Runs on the leaves that are operands."""
-        variant = self.variant
-        for position, dtype in variant.narrowed:
-            require_fit(leaves[position], dtype)
-        storages = [x._data if type(x) is Array else _upload(x, variant.device) for x in leaves]
-        for position, gone in self.donated:
-            if type(x := leaves[position]) is Array:
-                x._form, x._data = gone, None
-            if getrefcount(storages[position]) > _UNSHARED or storages[position].borrowed:
-                storages[position] = variant.device.copy(storages[position].address, gone.type.nbytes)  # type: ignore[arg-type]
-        results = self.executable(storages + variant.closure, self.symbols)
-        for position in self.lent:  # A result must not show later writes to a NumPy argument.
-            for at, result in enumerate(results):
-                if result is storages[position]:
-                    results[at] = variant.device.copy(result.address, leaves[position].nbytes)
-        if self.single:
-            return Array(self.single, results[0])
-        return variant.structure.unflatten(map(Array, self.forms, results))
-
-
-_UNSHARED = 2
-"""What `sys.getrefcount` gives for an item that only its list holds."""
-
-
 class Variant:
     """A function, traced and compiled for some pattern of lengths."""
 
@@ -147,13 +82,15 @@ class Variant:
         self.device = as_device(device or current().device or common_device(recorded.captured[:1]))
         self.closure = [moved(x, self.device)._data for x in recorded.captured]
         self.structure, self.results = recorded.structure, recorded.forms
+        self.single = self.structure.is_leaf()
         self.narrowed = [
             (position, dtype)
             for position, x in enumerate(operands)
             for dtype in trace.scalars.get(x._data, ())
         ]
         self.donated = donated
-        self.location: Location | None = here() if _has_checks(program) or current().watch else None
+        self.location: Location | None = here() if _has_checks(program) else None
+        """The line that the errors of this code name, if it can raise any."""
         self.executable = tracing.compile_for(program, self.device, frozenset(donated))
         self.guards = trace.guards
         self.symbol_count = len(program.symbols)
@@ -173,12 +110,8 @@ class Variant:
             Form.of(form.dtype, tuple(next(numbers) for _ in form.shape), form.names, place=self.device)
             for form in self.results
         )
-        plain = self.structure.is_leaf() and not (self.closure or self.donated or self.narrowed)
         operands = [_operand_form(signature) for signature in signatures if type(signature) is not int]
-        donated = tuple((at, operands[at].but(place="donated")) for at in self.donated)
-        on_host = ((at, x.type.nbytes) for at, x in enumerate(operands) if x.place == "host")
-        lent = tuple(at for at, nbytes in on_host if _is_lent(nbytes, self.device))
-        return Call(self.executable, symbols, forms, forms[0] if plain else None, donated, lent, self)
+        return Call(self, symbols, operands, forms)
 
 
 def _trace(
@@ -257,62 +190,70 @@ def _has_checks(program: Program) -> bool:
     return any(node.op == "check" or any(map(_has_checks, subprograms(node))) for node in program.nodes)
 
 
+class General(Protocol):
+    """A function's way to handle any call."""
+
+    @property
+    def static(self) -> frozenset[int | str]:
+        """The positions and names of the arguments in which Python scalars are not operands."""
+
+    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of a call within a trace."""
+
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+        """The Call to run outside a trace, and its operands."""
+
+    def keeps_order(self, kwargs: dict[str, Any]) -> bool:
+        """Whether `resolve` lists the operands among these arguments in the order given."""
+
+
+def _identical(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
 class Cache:
-    """One function's compiled code. If it is `per_line`, code that can raise is not shared between lines."""
+    """One function's compiled code. If it is `per_line`, its errors name the line of each call."""
 
     def __init__(self, generalise: Generalise, per_line: bool) -> None:
         self.calls: dict[Key, Call] = {}
         self.variants: dict[Key, list[Variant]] = {}
         self.generalise, self.per_line = generalise, per_line
         self.compiles = self.runs = 0
-        self._recipes: dict[Key, Any] = {}
-        self._tried: set[Key] = set()
-        self._shortcut: Callable[[tuple[Any, ...]], Any] = lambda args: None
+        self._outlined: dict[Key, Run] = {}
         _caches.add(self)
 
-    def entry(self, function: Callable[..., Any], general: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-        """The public function. It runs known calls on positional Arrays, and passes others to `general`.
-
-        `general(args, kwargs)` is to key such calls by the Context and then each argument's Form.
-        """
-        calls = self.calls
+    def entry(self, function: Callable[..., Any], general: General) -> Callable[..., Any]:
+        """The public function, which knows warm calls by their outlines and leaves others to `general`."""
+        outlined, outline = self._outlined, None
 
         @functools.wraps(function, updated=())
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            nonlocal outline
             self.runs += 1
-            if kwargs:
-                return general(args, kwargs)
-            if (result := self._shortcut(args)) is not None:
-                return result
-            key: list[Any] = [current()]
-            for x in args:
-                if type(x) is not Array:
-                    return general(args, kwargs)
-                key.append(x._form)
-            if (found := calls.get(known := tuple(key))) is None:
-                return general(args, kwargs)
-            if known not in self._tried:
-                self._add_shortcut(known, found)
-            return found.run(args)
+            found: list[Any] = []
+            key = outline and outline(args, kwargs, found)
+            if run := outlined.get(key):
+                return run(found)
+            if current().trace:
+                return general.traced(args, kwargs)
+            call, operands = general.resolve(args, kwargs)
+            if key and general.keeps_order(kwargs) and _identical(found, operands):
+                by_line = self.per_line and call.variant.location not in (None, CALLER)
+                if not by_line and (run := call.settled()):
+                    if len(outlined) >= CAPACITY:
+                        outlined.clear()
+                    outlined[key] = run
+            elif not outline and call.settled():
+                from accy.array.shortcut import outliner
 
-        return call
+                outline = outliner(general.static, _ATOMS | {float})
+            return call.run(operands)
 
-    def _add_shortcut(self, key: tuple[Any, ...], call: Call) -> None:
-        self._tried.add(key)
-        variant, prepare = call.variant, getattr(call.executable, "native", None)
-        if call.donated or not prepare or not (native := prepare(call.symbols)):
-            return
-        from accy.array import shortcut
-
-        finish = operator.itemgetter(0) if call.single else variant.structure.unflatten
-        if recipe := shortcut.recipe(native, len(key) - 1, variant.closure, call.forms, finish):
-            if not self._recipes:
-                self._shortcut = shortcut.runner(self._recipes)
-            self._recipes[key] = recipe
+        return entry
 
     def forget_calls(self) -> None:
-        for known in (self.calls, self._recipes, self._tried):
-            known.clear()
+        self.calls.clear()
+        self._outlined.clear()
 
     def clear(self) -> None:
         self.forget_calls()
@@ -334,6 +275,8 @@ class Cache:
         if call := self.calls.get((key, line)):
             return call
         device = common_device(operands) or device
+        if line and isinstance(as_device(device), HostMemory):
+            line = CALLER  # There a check raises before the call returns, so one code serves every line.
         lengths: list[Any] = [
             n for s in signatures if not isinstance(s, type) for n in getattr(s, "shape", (s,))
         ]
@@ -352,13 +295,14 @@ class Cache:
                 break
         else:
             examples: dict[Expr, Extent] = {s.symbol: n for s, n in values.items()}
-            variants.append(Variant(function, signatures, pattern, examples, device, donated))
+            with inheriting(line):
+                variants.append(Variant(function, signatures, pattern, examples, device, donated))
             self.compiles += 1
             call = variants[-1].specialise([*values.values()], signatures)
         assert call is not None
         if len(self.calls) >= CAPACITY:
             self.forget_calls()
-        self.calls[(key, line) if line and call.variant.location else key] = call
+        self.calls[(key, line) if line not in (None, CALLER) and call.variant.location else key] = call
         return call
 
 
@@ -373,13 +317,15 @@ def forget_compiled() -> None:
     tracing.executables.clear()
 
 
-_ATOMS = frozenset({int, bool, str, type, type(None), type(...)})
+_ATOMS = frozenset(
+    {int, bool, str, type, type(None), type(...), DeviceName, ScalarType, *map(type, dtypes.ALL)}
+)
 
 
 def frozen(value: Any) -> Key:
     """A key for a static value, which tells 1, 1.0 and True apart, and 0.0 from -0.0."""
     kind = type(value)
-    if kind in _ATOMS or isinstance(value, np.dtype):
+    if kind in _ATOMS:
         return kind, value
     if isinstance(value, (tuple, list)):
         return kind, *map(frozen, value)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from accy.array import pytree
+from accy.array.call import Call
 from accy.array.context import current
-from accy.array.core import Array, traced
+from accy.array.core import traced
 from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen
 from accy.array.matching import Matcher
-from accy.array.tracing import require_operand
+from accy.array.tracing import require_function, require_operand
 from accy.base import extents
 from accy.base.errors import TracingError
 
@@ -39,6 +40,8 @@ def jit(
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
     dynamic: bool = False,
+    *,
+    donate_argnames: str | Sequence[str] = (),
 ) -> Any:
     """Compiles `function` for the device that its arguments are on. Without one, gives a decorator.
 
@@ -47,17 +50,28 @@ def jit(
     a symbol, so that further lengths cost no compile.
     """
     if function is None:
-        return lambda function: jit(function, static_argnums, static_argnames, donate_argnums, dynamic)
-    if not callable(function):
-        raise TracingError(f"jit needs a function, but got {function!r}")
+        options = static_argnums, static_argnames, donate_argnums, dynamic
+        return lambda function: jit(function, *options, donate_argnames=donate_argnames)
+    require_function(function, "jit")
     static = _both_ways(function, static_argnums, static_argnames)
-    donated = _both_ways(function, donate_argnums, ())
+    donated = _both_ways(function, donate_argnums, donate_argnames)
     if static & donated:
         raise TracingError(f"an argument cannot be both static and donated, but {static & donated} is")
-    jitted = _Jitted(function, static, donated, dynamic)
-    entry: Any = jitted.cache.entry(function, jitted.call)
-    entry.cache_info, entry.cache_clear = jitted.cache_info, jitted.cache_clear
-    return entry
+    return _Jitted(function, static, donated, dynamic).entry()
+
+
+def transformed(function: Callable[..., Any], options: Key, result: Callable[..., Any]) -> Callable[..., Any]:
+    """`result` is a transform of `function` with the same arguments. It is jitted if that is.
+
+    Transforms with equal `options` then share their code, so that `grad(f)(x)` is traced only once.
+    """
+    jitted = getattr(function, "_jitted", None)  # A wrapper may have copied the attribute.
+    if not isinstance(jitted, _Jitted) or getattr(function, "__wrapped__", None) is not jitted.function:
+        return result
+    key = frozen(options)
+    if key not in jitted.transforms:
+        jitted.transforms[key] = _Jitted(result, jitted.static, frozenset(), jitted.dynamic).entry()
+    return jitted.transforms[key]
 
 
 def _both_ways(function: Callable[..., Any], positions: Any, names: Any) -> frozenset[int | str]:
@@ -71,6 +85,8 @@ def _both_ways(function: Callable[..., Any], positions: Any, names: Any) -> froz
     ordered = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     kinds = {p.kind for p in parameters.values()}
     for x in chosen:
+        if isinstance(x, int) and x < 0 and inspect.Parameter.VAR_POSITIONAL in kinds:
+            raise TracingError(f"jit cannot count {x} from the end of the arguments of a function with *args")
         known = x in parameters if isinstance(x, str) else -len(ordered) <= x < len(ordered)
         rest = inspect.Parameter.VAR_KEYWORD if isinstance(x, str) else inspect.Parameter.VAR_POSITIONAL
         if not known and rest not in kinds:
@@ -91,11 +107,17 @@ class _Jitted:
         donated: frozenset[int | str],
         dynamic: bool,
     ) -> None:
-        self.function, self.static, self.donated = function, static, donated
+        self.function, self.static, self.donated, self.dynamic = function, static, donated, dynamic
+        self.transforms: dict[Key, Callable[..., Any]] = {}
         self.matchers: list[Matcher] = []
         self.history: History = {}
         generalise = functools.partial(_changing_lengths, self.history)
         self.cache = Cache(generalise if dynamic else lambda _, lengths, __: lengths, per_line=False)
+
+    def entry(self) -> Callable[..., Any]:
+        entry: Any = self.cache.entry(self.function, self)
+        entry.cache_info, entry.cache_clear, entry._jitted = self.cache_info, self.cache_clear, self
+        return entry
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self.cache.runs - self.cache.compiles, self.cache.compiles)
@@ -103,16 +125,19 @@ class _Jitted:
     def cache_clear(self) -> None:
         self.cache.clear()
         self.history.clear()
+        self.transforms.clear()
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        context = current()
-        static: dict[Any, Any] = {}
-        if self.static:
-            args, static = self._take_static(args, kwargs)
-        tree = args, kwargs or None
-        if context.trace is not None:
-            leaves, structure = _flatten(tree)
-            return self._traced(structure, static, [*map(traced, leaves)])
+    def keeps_order(self, kwargs: dict[str, Any]) -> bool:
+        names = [name for name in kwargs if name not in self.static]
+        return names == sorted(names)
+
+    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tree, static = self._take_static(args, kwargs)
+        leaves, structure = _flatten(tree)
+        return self._traced(structure, static, [*map(traced, leaves)])
+
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+        tree, static = self._take_static(args, kwargs)
         for matcher in self.matchers:
             if found := matcher.match(tree):
                 break
@@ -124,7 +149,7 @@ class _Jitted:
         assert found is not None
         leaves, signatures = found
         fixed = frozen(static) if static else None
-        key = (context, matcher, fixed, signatures)
+        key = (current(), matcher, fixed, signatures)
         try:
             call = self.cache.calls.get(key)
         except TypeError as error:
@@ -133,16 +158,16 @@ class _Jitted:
             structure = matcher.structure
             donated = [at for at, path in enumerate(structure.paths()) if path[1] in self.donated]
             function = functools.partial(self._traced, structure, static)
-            if not kwargs and not static and all(type(x) is Array for x in args):
-                key = (context, *signatures)  # type: ignore[assignment]
             call = self.cache.find(
                 key, (structure, fixed, *matcher.details), signatures, leaves, function, donated
             )
-        return call.run(leaves)
+        return call, leaves
 
     def _take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
-        """Removes the static arguments from `kwargs`, and leaves None in their place in `args`."""
-        rest = list(args)
+        """The tree of the other arguments, with None at the static positions; and the static arguments."""
+        if not self.static:
+            return (args, kwargs or None), {}
+        rest, kwargs = list(args), dict(kwargs)
         static: dict[Any, Any] = {}
         at: Any
         for at in self.static:
@@ -150,7 +175,7 @@ class _Jitted:
                 static[at] = kwargs.pop(at)
             elif type(at) is int and 0 <= at < len(args):
                 static[at], rest[at] = args[at], None
-        return rest, static
+        return (rest, kwargs or None), static
 
     def _traced(self, structure: pytree.Structure, static: dict[Any, Any], leaves: list[Any]) -> Any:
         args, kwargs = pytree.unflatten(structure, leaves)

@@ -9,6 +9,19 @@ from typing import Any
 from accy.array import pytree
 from accy.array.core import Array
 from accy.array.dispatch import Key, frozen, operand_leaf
+from accy.base.errors import DTypeError
+
+
+def _is_hashable(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
+def _frozen_keys(tree: dict[Any, Any]) -> Key:
+    return frozen(tuple(tree))
 
 
 class Matcher:
@@ -28,7 +41,7 @@ class Matcher:
         leaves = self._visit(tree, "tree")
         values, signatures = ("".join(f"{pair[side]}, " for pair in leaves) for side in (0, 1))
         lines = ["def match(tree):", *self._tests, *self._conversions, f"return [{values}], ({signatures})"]
-        exec("\n    ".join(lines), self._scope)
+        exec(compile("\n    ".join(lines), f"{__file__} (generated)", "exec"), self._scope)
         self.match = self._scope.pop("match")
 
     def _expect(self, expression: str, relation: str, value: Any) -> None:
@@ -46,8 +59,10 @@ class Matcher:
             return [(name, f"{name}_signature")]
         names = [next(self._names) for _ in children]
         if isinstance(tree, dict):
-            self._expect(f"tuple({name})", "==", tuple(tree))
-            self.details.append(tuple(tree))
+            view = tuple if all(type(key) is str for key in tree) else _frozen_keys
+            self._scope[view.__name__] = view
+            self._expect(f"{view.__name__}({name})", "==", view(tree))
+            self.details.append(view(tree))
             by_key = dict(zip(level.entries(), names, strict=True))
             self._tests.append(f"[{', '.join(by_key[key] for key in tree)}] = {name}.values()")
         elif type(tree) in (tuple, list) or hasattr(tree, "_fields"):
@@ -55,6 +70,8 @@ class Matcher:
             self._tests.append(f"[{', '.join(names)}] = {name}")
         elif fields := pytree.registered.get(type(tree)):
             fixed = frozen([getattr(tree, field) for field in fields.meta])
+            if not _is_hashable(fixed):
+                raise DTypeError(f"the static fields {fields.meta} of {type(tree).__name__} must be hashable")
             self._expect(f"frozen([{', '.join(f'{name}.{field}' for field in fields.meta)}])", "==", fixed)
             self.details.append(fixed)
             self._tests += [

@@ -24,8 +24,9 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 import numpy as np
 
 from accy.array import named
+from accy.array.call import Call
 from accy.array.context import as_device, current
-from accy.array.core import Array, Form, traced
+from accy.array.core import Array, Form, holds_arrays, traced
 from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen, operand_leaf
 from accy.base import extents
 from accy.base.errors import DTypeError
@@ -70,7 +71,7 @@ def operation(function: Any = None, /, *, names: NameRule | None = None) -> Any:
     if function is None:
         return functools.partial(operation, names=names)
     general = _Operation(function, names)
-    return general.cache.entry(function, general.call)
+    return general.cache.entry(function, general)
 
 
 class _Operation:
@@ -92,17 +93,20 @@ class _Operation:
             roles[position] = roles[name] = _role(written[name])
         return roles
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        context = current()
-        if context.trace is not None:
-            return self.traced(args, kwargs)
+    @property
+    def static(self) -> frozenset[int | str]:
+        return frozenset(at for at, role in self.roles.items() if role not in ("operand", "operands"))
+
+    def keeps_order(self, kwargs: dict[str, Any]) -> bool:
+        return True
+
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
         roles = self.roles
         found = operands, signatures, statics = [], [], []  # type: ignore[var-annotated]
         outline = [_split(x, roles.get(at, "static"), found) for at, x in enumerate(args)]
         for name, x in kwargs.items():
             outline.append(_split(x, roles.get(name, "static"), found))
-        plain = not kwargs and outline.count(_LEAF) == len(args) == len(operands)
-        key = (context, *signatures) if plain else (context, *signatures, *outline, *kwargs)
+        key = (current(), *signatures, *outline, *kwargs)
         try:
             call = self.cache.calls.get(key)
         except TypeError as error:
@@ -115,25 +119,49 @@ class _Operation:
 
             device = as_device(kwargs["device"]) if kwargs.get("device") is not None else None
             call = self.cache.find(key, (*outline, *kwargs), signatures, operands, body, device=device)
-        return call.run(operands)
+        return call, operands
 
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         roles, operands = self.roles, []
 
-        def lifted(x: Any, role: Role | None) -> Any:
-            if role == "operands" and isinstance(x, list | tuple | Array | np.ndarray):
-                return [lifted(item, "operand") for item in x]
-            if role == "operand" and x is not None:
-                operands.append(x := traced(x))
-            return x
+        def lifted(x: Any, at: int | str) -> Any:
+            role = roles.get(at)
+            if role not in ("operand", "operands"):
+                return _plain(x) if role in _CONCRETE else x
+            if x is None and not self._is_optional(at):
+                raise DTypeError(f"{self.function.__name__.lstrip('_')} needs an array, but got None")
+            if role == "operands" and not isinstance(x, list | tuple | Array | np.ndarray):
+                raise DTypeError(f"expected a list or tuple of arrays, but got a {type(x).__name__}")
+            found = [*map(_operand, x if role == "operands" else [x] * (x is not None))]
+            operands.extend(found)
+            return found if role == "operands" else next(iter(found), None)
 
-        args = tuple(lifted(x, roles.get(position)) for position, x in enumerate(args))
-        kwargs = {name: lifted(x, roles.get(name)) for name, x in kwargs.items()}
+        args = tuple(lifted(x, position) for position, x in enumerate(args))
+        kwargs = {name: lifted(x, name) for name, x in kwargs.items()}
         if self.names == "own" or not any(x.names for x in operands):
             return self.function(*args, **kwargs)
         if self.names == "refused" or (self.names is None and not {"axis", "axes"} & {*roles.values()}):
             raise named.refusal(self.function.__name__, operands)
         return named.lift(self.function, self.signature.bind(*args, **kwargs), roles)
+
+    def _is_optional(self, at: int | str) -> bool:
+        name = at if isinstance(at, str) else list(self.signature.parameters)[at]
+        return "None" in self.function.__annotations__[name]
+
+
+def _operand(x: Any) -> Array:
+    if holds_arrays(x):
+        from accy.array.functions.creation import asarray
+
+        return asarray(x)
+    return traced(x)
+
+
+def _plain(x: Any) -> Any:
+    """A range, or an array that has its elements, as Python values."""
+    if isinstance(x, np.ndarray) or (type(x) is Array and x._form.place != "traced"):
+        return x.tolist()
+    return tuple(x) if type(x) is range else x
 
 
 def _role(annotation: str) -> Role:
@@ -152,6 +180,8 @@ def _split(x: Any, role: Role, found: tuple[list[Any], list[Signature], list[Any
         return _LEAF
     if x is None:
         return None
+    if role in _CONCRETE:
+        kind = type(x := _plain(x))
     if role == "size" or role == "index":
         if kind is int or isinstance(x, np.integer):
             found[1].append(int(x))
@@ -164,16 +194,14 @@ def _split(x: Any, role: Role, found: tuple[list[Any], list[Signature], list[Any
         if kind is dict:
             return _DICT, _split(tuple(x), "static", found), _split([*x.values()], role, found)
         if isinstance(x, (Array, np.ndarray)):
-            return _split(x.tolist(), role, found) if role == "size" else _split(x, "operand", found)
-    elif role == "operands" and isinstance(x, (tuple, list)):
+            return _split(x, "operand", found)
+    elif isinstance(x, (tuple, list)) and (role == "operands" or (role == "operand" and holds_arrays(x))):
         return _ITEMS, *[_split(item, "operand", found) for item in x]
     elif (role == "operand" or role == "operands") and (kind is not int or -(2**63) <= x < 2**63):
         x, signature = operand_leaf(x)
         found[0].append(x)
         found[1].append(signature)
         return _LEAF
-    elif isinstance(x, (Array, np.ndarray)):
-        x = x.tolist()
     found[2].append(x)
     return frozen(x)
 
@@ -185,13 +213,9 @@ def _join(outline: Key, leaves: Iterator[Any], statics: Iterator[Any]) -> Any:
     if outline[0] not in (_ITEMS, _SLICE, _DICT):
         return next(statics)
     items = tuple(_join(item, leaves, statics) for item in outline[1:])
-    return (
-        slice(*items)
-        if outline[0] == _SLICE
-        else dict(zip(*items, strict=True))
-        if outline[0] == _DICT
-        else items
-    )
+    if outline[0] == _DICT:
+        return dict(zip(*items, strict=True))
+    return slice(*items) if outline[0] == _SLICE else items
 
 
 def length_classes(_: Key, lengths: list[int], signatures: Sequence[Signature]) -> list[int | Symbolic]:

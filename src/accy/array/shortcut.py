@@ -1,13 +1,15 @@
-"""The native path for a repeated call on positional Arrays, where Python would cost more than the kernels.
+"""Native code for repeated calls, where Python would cost more than the kernels.
 
-One function, written against CPython's stable C interface, looks up the call's Context and Forms among
-the known Recipes, gathers the addresses, runs the backend's NativeCall without the GIL and wraps the results.
+An outliner turns a call's arguments into a key and a list of operands. A launcher gathers the operands'
+addresses, runs a backend's NativeCall without the GIL and wraps the results. Both are written against
+CPython's stable C interface.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,16 +19,40 @@ from accy.array.core import Array, Form
 from accy.backends.cpu import library
 from accy.backends.cpu.processor import host_machine
 from accy.backends.device import NativeCall, Storage
-from accy.backends.llvm.code import I32, I64, POINTER, VOID, Code, Type, Value, constant
+from accy.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Type, Value, constant
 
-MOST_WORDS = 255
-"""The words of a call are on the stack."""
+_DEEPEST = 4
+_MOST_ITEMS = 1024
+"""An outliner gives up on containers that are nested deeper, or longer, than these."""
 
 _NULL = Value(POINTER, "null")
-_METH_O = 8
+_DOUBLE = Type("double")
+_METH_O, _METH_FASTCALL = 0x8, 0x80
 
 
-class Recipe(NamedTuple):
+class _Names(NamedTuple):
+    """The Python objects that the code refers to."""
+
+    array: type = Array
+    float: Any = float
+    int: Any = int
+    bool: Any = bool
+    none: None = None
+    context: object = CURRENT
+    form: str = "_form"
+    data: str = "_data"
+    address: str = "address"
+    containers: Any = {tuple: tuple, list: tuple, slice: operator.attrgetter("start", "stop", "step")}  # noqa: RUF012
+
+
+class _Outliner(NamedTuple):
+    names: _Names
+    static: frozenset[int | str]
+    atoms: frozenset[type]
+
+
+class _Launcher(NamedTuple):
+    names: _Names
     function: int
     fixed: bytes
     suppliers: tuple[Callable[[], Storage], ...]
@@ -37,180 +63,288 @@ class Recipe(NamedTuple):
     owner: object
 
 
-class _State(NamedTuple):
-    recipes: dict[Any, Recipe]
-    context: object = CURRENT
-    array: type = Array
-    form: str = "_form"
-    data: str = "_data"
-    address: str = "address"
+def outliner(static: frozenset[int | str], atoms: frozenset[type]) -> Callable[[Any, Any, list[Any]], Any]:
+    """A function of `(args, kwargs, operands)` that gives a key for the call, and fills the list `operands`.
+
+    Arrays count by their Forms. In the `static` arguments, objects of the types `atoms` count by value;
+    elsewhere Python scalars are operands, and count by type. Tuples, lists and slices are looked into. For
+    anything else the key is None.
+    """
+    return _bound(_outline_module, "outline", _METH_FASTCALL, _Outliner(_Names(), static, atoms))
 
 
-def recipe(
-    call: NativeCall,
-    arguments: int,
-    closure: Sequence[Storage],
-    forms: tuple[Form, ...],
-    finish: Callable[..., Any],
-) -> Recipe | None:
+def launcher(
+    call: NativeCall, closure: Sequence[Storage], forms: tuple[Form, ...], finish: Callable[..., Any]
+) -> Callable[[Sequence[Any]], Any]:
+    """A function from a list of Arrays, Storages and Python scalars to `finish(the resulting Arrays)`."""
     held = (functools.partial(closure.__getitem__, position) for position in range(len(closure)))
     suppliers: tuple[Any, ...] = (*held, *call.allocators)
-    if not forms or len(call.fixed) + arguments + len(suppliers) > MOST_WORDS:
-        return None
     fixed = struct.pack(f"{len(call.fixed)}q", *call.fixed)
-    return Recipe(call.function, fixed, suppliers, forms, call.results, finish, call.fail, call.owner)
+    state = _Launcher(
+        _Names(), call.function, fixed, suppliers, forms, call.results, finish, call.fail, call.owner
+    )
+    return _bound(_launch_module, "launch", _METH_O, state)
 
 
-def runner(recipes: dict[Any, Recipe]) -> Callable[[tuple[Any, ...]], Any]:
-    """A function from a tuple of arguments to the result, or to None if there is no Recipe for them."""
-    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return new(("PyCFunction_NewEx", ctypes.pythonapi))(_method(), _State(recipes), None)
+_NewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+
+
+def _bound(module: Callable[[], str], name: str, flags: int, state: object) -> Any:
+    return _NewFunction(("PyCFunction_NewEx", ctypes.pythonapi))(_method(module, name, flags), state, None)
 
 
 @functools.cache
-def _method() -> int:
+def _method(module: Callable[[], str], name: str, flags: int) -> int:
     """The address of a PyMethodDef. Like its code, it must last as long as any function made from it."""
-    code = library.load(host_machine(), _Writer().module(), "shortcut")
-    name = ctypes.create_string_buffer(b"shortcut")
-    method = (ctypes.c_size_t * 4)(ctypes.addressof(name), code["shortcut"], _METH_O, 0)
-    library.keep_forever((code, name, method))
+    code = library.load(host_machine(), module(), name)
+    text = ctypes.create_string_buffer(name.encode())
+    method = (ctypes.c_size_t * 4)(ctypes.addressof(text), code[name], flags, 0)
+    library.keep_forever((code, text, method))
     return ctypes.addressof(method)
 
 
 class _Writer:
-    """Every new reference goes straight into a tuple in `owned`, so each way out frees the same things."""
+    """Writes a function whose first argument is a `state`. Each way out frees what it has come to own."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: Any) -> None:
         self.code = Code()
         self.owned: list[Value] = []
-        self.arguments = Value(POINTER, "%arguments")
-        self.state: Any = _State(*self.fields(Value(POINTER, "%state"), _State))
+        self.state = self.fields(Value(POINTER, "%state"), state)
+        self.names = self.fields(self.state.names, _Names)
 
     def python(self, name: str, *arguments: Value | int, result: Type = POINTER) -> Value:
         values = (constant(I64, x) if isinstance(x, int) else x for x in arguments)
         return self.code.call(name, result, *values, pure=False)
 
-    def fields(self, record: Value, kind: Any) -> list[Any]:
-        return [self.python("PyTuple_GetItem", record, position) for position in range(len(kind._fields))]
+    def fields(self, record: Value, kind: Any) -> Any:
+        return kind(*(self.python("PyTuple_GetItem", record, at) for at in range(len(kind._fields))))
+
+    def same(self, a: Value, b: Value | int) -> Value:
+        return self.code.binary("icmp eq", a, b)
+
+    def type_of(self, x: Value) -> Value:
+        return self.released(self.python("PyObject_Type", x))
+
+    def contains(self, members: Value, x: Value) -> Value:
+        return self.same(self.python("PySet_Contains", members, x, result=I32), 1)
 
     def length(self, items: Value) -> Value:
         return self.python("PyTuple_Size", items, result=I64)
 
     def each(self, items: Value, body: Callable[[Value, Value], None]) -> None:
-        self.code.count(
-            constant(I64, 0),
-            self.length(items),
-            lambda at: body(at, self.python("PyTuple_GetItem", items, at)),
-        )
-
-    def own(self, reference: Value) -> Value:
-        self.owned.append(self.checked(reference))
-        return reference
-
-    def put(self, items: Value, at: Value | int, reference: Value) -> Value:
-        self.python("PyTuple_SetItem", items, at, self.checked(reference), result=I32)
-        return reference
-
-    def leave(self, result: Value) -> None:
-        for reference in self.owned:
-            self.python("Py_DecRef", reference, result=VOID)
-        self.code.finish(result)
-
-    def leave_if(self, condition: Value, result: Callable[[], Value]) -> None:
-        self.code.branch(condition, lambda: self.leave(result()))
-
-    def checked(self, reference: Value) -> Value:
-        self.leave_if(self.code.binary("icmp eq", reference, _NULL), lambda: _NULL)
-        return reference
+        first, stop = constant(I64, 0), self.length(items)
+        self.code.count(first, stop, lambda at: body(at, self.python("PyTuple_GetItem", items, at)))
 
     def shared(self, reference: Value) -> Value:
         self.python("Py_IncRef", reference, result=VOID)
         return reference
 
-    def none(self) -> Value:
-        self.code.declarations["@_Py_NoneStruct = external global i8"] = None
-        return self.shared(Value(POINTER, "@_Py_NoneStruct"))
+    def released(self, reference: Value) -> Value:
+        self.python("Py_DecRef", reference, result=VOID)
+        return reference
 
-    def module(self) -> str:
-        recipe: Any = Recipe(*self.fields(self.own(self.shared(self.look_up())), Recipe))
-        storages = self.launch(recipe)
-        self.leave(self.python("PyObject_CallOneArg", recipe.finish, self.wrap(recipe, storages)))
+    def own(self, reference: Value) -> Value:
+        self.owned.append(self.checked(reference))
+        return reference
+
+    def put(self, items: Value, at: Value, reference: Value) -> Value:
+        self.python("PyTuple_SetItem", items, at, self.checked(reference), result=I32)
+        return reference
+
+    def append(self, items: Value, item: Value) -> None:
+        self.leave_if(self.code.binary("icmp ne", self.python("PyList_Append", items, item, result=I32), 0))
+
+    def leave(self, result: Value) -> None:
+        for reference in self.owned:
+            self.released(reference)
+        self.code.finish(result)
+
+    def leave_if(self, condition: Value, result: Callable[[], Value] = lambda: _NULL) -> None:
+        self.code.branch(condition, lambda: self.leave(result()))
+
+    def checked(self, reference: Value) -> Value:
+        self.leave_if(self.same(reference, _NULL))
+        return reference
+
+    def function(self, header: str, result: Value) -> str:
+        self.leave(result)
         self.code.line("unreachable")
-        return self.code.function("define ptr @shortcut(ptr %state, ptr %arguments) nounwind")
+        return self.code.function(f"define {header} nounwind")
 
-    def look_up(self) -> Value:
-        code, state = self.code, self.state
-        key, context = (
-            self.own(self.python("PyTuple_New", code.binary("add", self.length(self.arguments), 1))),
-            code.variable(POINTER),
+
+# The outliner
+
+
+def _walk(w: _Writer, x: Value, static: Value, key: Value, operands: Value, depth: Value) -> Value:
+    """Calls the function that `_walker` writes. It gives null where it gives up, and else `key`."""
+    return w.code.effect(POINTER, f"call ptr @walk(ptr %state, {x}, {static}, {key}, {operands}, {depth})")
+
+
+def _walker(w: _Writer) -> str:
+    code, names = w.code, w.names
+    x, key, operands = (Value(POINTER, name) for name in ("%x", "%key", "%operands"))
+    static, depth, kind = Value(I1, "%static"), Value(I64, "%depth"), w.type_of(x)
+
+    def case(condition: Value, body: Callable[[], None]) -> None:
+        def handle() -> None:
+            body()
+            w.leave(key)
+            w.owned.clear()
+
+        code.branch(condition, handle)
+
+    def array() -> None:
+        w.append(key, w.own(w.python("PyObject_GetAttr", x, names.form)))
+        w.append(operands, x)
+
+    def container() -> None:
+        items = w.own(w.python("PyObject_CallOneArg", opener, x))
+        w.leave_if(
+            code.binary("or", w.same(depth, _DEEPEST), code.binary("icmp sgt", w.length(items), _MOST_ITEMS))
         )
-        self.python("PyContextVar_Get", state.context, _NULL, context, result=I32)
-        self.put(key, 0, code.load(POINTER, context))
-
-        def add_form(at: Value, argument: Value) -> None:
-            kind = self.python("PyObject_Type", argument)
-            self.python("Py_DecRef", kind, result=VOID)
-            self.leave_if(code.binary("icmp ne", kind, state.array), self.none)
-            self.put(key, code.binary("add", at, 1), self.python("PyObject_GetAttr", argument, state.form))
-
-        self.each(self.arguments, add_form)
-        found = self.python("PyDict_GetItem", state.recipes, key)
-        self.leave_if(code.binary("icmp eq", found, _NULL), self.none)
-        return found
-
-    def launch(self, recipe: Any) -> Value:
-        """Runs the call, and gives the tuple of all its Storages."""
-        code, state, given = self.code, self.state, self.length(self.arguments)
-        storages = self.own(
-            self.python("PyTuple_New", code.binary("add", given, self.length(recipe.suppliers)))
+        deeper = code.binary("add", depth, 1)
+        w.each(
+            items, lambda _, item: w.leave_if(w.same(_walk(w, item, static, key, operands, deeper), _NULL))
         )
-        words, fixed = (
-            code.variable(f"[{MOST_WORDS + 1} x i64]"),
-            self.python("PyBytes_Size", recipe.fixed, result=I64),
-        )
-        self.python("memcpy", words, self.python("PyBytes_AsString", recipe.fixed), fixed)
+        w.append(key, names.array)  # Marks the end, as no item starts with it.
 
-        def add(at: Value, storage: Value) -> None:
-            address = self.checked(
-                self.python("PyObject_GetAttr", self.put(storages, at, storage), state.address)
+    def atom() -> None:
+        def refuse_zeros() -> None:  # They are equal, but must not share code.
+            w.leave_if(w.same(w.python("PyObject_IsTrue", x, result=I32), 0))
+
+        w.leave_if(code.binary("xor", w.contains(w.state.atoms, kind), 1))
+        code.branch(w.same(kind, names.float), refuse_zeros)
+        w.append(key, x)
+
+    def integer() -> None:
+        w.python("PyLong_AsLongLongAndOverflow", x, overflow := code.variable(I32), result=I64)
+        w.leave_if(code.binary("icmp ne", code.load(I32, overflow), 0))
+        w.append(operands, x)
+
+    case(w.same(kind, names.array), array)
+    w.append(key, kind)
+    opener = w.python("PyDict_GetItem", names.containers, kind)
+    case(code.binary("icmp ne", opener, _NULL), container)
+    case(code.binary("or", static, w.same(x, names.none)), atom)
+    case(w.same(kind, names.int), integer)
+    case(
+        code.binary("or", w.same(kind, names.float), w.same(kind, names.bool)), lambda: w.append(operands, x)
+    )
+    return w.function(f"internal ptr @walk(ptr %state, {x}, {static}, {key}, {operands}, {depth})", _NULL)
+
+
+def _outline_module() -> str:
+    w = _Writer(_Outliner)
+    code, given = w.code, Value(POINTER, "%given")
+    args, kwargs, operands = (code.load(POINTER, code.offset(given, "ptr", at)) for at in range(3))
+    key, slot = w.own(w.python("PyList_New", 1)), code.variable(POINTER)
+    w.python("PyContextVar_Get", w.names.context, _NULL, slot, result=I32)
+    w.python("PyList_SetItem", key, 0, code.load(POINTER, slot), result=I32)
+
+    def no_key() -> Value:
+        w.python("PyErr_Clear", result=VOID)
+        return w.shared(w.names.none)
+
+    def walk(x: Value, static: Value) -> None:
+        w.leave_if(w.same(_walk(w, x, static, key, operands, constant(I64, 0)), _NULL), no_key)
+
+    def positional(at: Value, x: Value) -> None:
+        static = w.contains(w.state.static, number := w.checked(w.python("PyLong_FromSsize_t", at)))
+        w.released(number)
+        walk(x, static)
+
+    def has_keyword() -> Value:
+        return code.binary("icmp ne", w.python("PyDict_Next", kwargs, cursor, name, slot, result=I32), 0)
+
+    def keyword() -> None:
+        w.append(key, code.load(POINTER, name))  # No argument starts with a string.
+        walk(code.load(POINTER, slot), w.contains(w.state.static, code.load(POINTER, name)))
+
+    w.each(args, positional)
+    cursor, name = code.variable(I64), code.variable(POINTER)
+    code.store(constant(I64, 0), cursor)
+    code.repeat(has_keyword, keyword)
+    outline = w.function(f"ptr @outline(ptr %state, {given}, i64 %count)", w.python("PyList_AsTuple", key))
+    lines = (outline + _walker(_Writer(_Outliner))).splitlines()
+    declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))
+    return "\n".join([*(line for line in lines if line not in declarations), *declarations])
+
+
+# The launcher
+
+
+def _launch_module() -> str:
+    w = _Writer(_Launcher)
+    code, state, names = w.code, w.state, w.names
+    operands = w.own(w.python("PySequence_Tuple", Value(POINTER, "%operands")))
+    given = w.length(operands)
+    count = code.binary("add", given, w.length(state.suppliers))
+    storages = w.own(w.python("PyTuple_New", count))
+
+    # The fixed words, the addresses and a word of padding; then room for the values of Python scalars.
+    fixed = w.python("PyBytes_Size", state.fixed, result=I64)
+    size = code.binary("add", code.binary("add", fixed, 8), code.binary("mul", count, 16))
+    words = w.python("PyBytes_AsString", w.own(w.python("PyBytes_FromStringAndSize", _NULL, size)))
+    w.python("memcpy", words, w.python("PyBytes_AsString", state.fixed), fixed)
+    addresses = code.offset(words, "i8", fixed)
+    scalars = code.offset(addresses, "i64", code.binary("add", count, 1))
+
+    def add_storage(at: Value, storage: Value) -> None:
+        address = w.checked(w.python("PyObject_GetAttr", w.put(storages, at, storage), names.address))
+        code.store(w.python("PyLong_AsVoidPtr", address), code.offset(addresses, "i64", at))
+        w.released(address)
+
+    def add_scalar(at: Value, value: Value) -> None:
+        code.store(value, code.offset(scalars, "i64", at))
+        code.store(code.offset(scalars, "i64", at), code.offset(addresses, "i64", at))
+
+    def add_operand(at: Value, x: Value) -> None:
+        def is_a(name: Value) -> Value:
+            return code.binary("icmp ne", w.python("PyType_IsSubtype", kind, name, result=I32), 0)
+
+        def other() -> None:
+            code.branch(
+                is_a(names.int),
+                lambda: add_scalar(at, w.python("PyLong_AsLongLong", x, result=I64)),
+                lambda: code.branch(
+                    is_a(names.float),
+                    lambda: add_scalar(at, w.python("PyFloat_AsDouble", x, result=_DOUBLE)),
+                    lambda: add_storage(at, w.shared(x)),
+                ),
             )
-            code.store(
-                self.python("PyLong_AsVoidPtr", address),
-                code.offset(code.offset(words, "i8", fixed), "i64", at),
-            )
-            self.python("Py_DecRef", address, result=VOID)
 
-        self.each(self.arguments, lambda at, x: add(at, self.python("PyObject_GetAttr", x, state.data)))
-        self.each(
-            recipe.suppliers,
-            lambda at, f: add(code.binary("add", given, at), self.python("PyObject_CallNoArgs", f)),
+        kind = w.type_of(x)
+        code.branch(
+            w.same(kind, names.array),
+            lambda: add_storage(at, w.python("PyObject_GetAttr", x, names.data)),
+            other,
         )
-        function, thread = self.python("PyLong_AsVoidPtr", recipe.function), self.python("PyEval_SaveThread")
-        status = code.effect(I64, f"call i64 {function.name}({words})")
-        self.python("PyEval_RestoreThread", thread, result=VOID)
 
-        def raised() -> Value:
-            number = self.python("PyLong_FromLongLong", status)
-            result = self.python("PyObject_CallOneArg", recipe.fail, number)
-            self.python("Py_DecRef", number, result=VOID)
-            return result
+    def raised() -> Value:
+        number = w.python("PyLong_FromLongLong", status)
+        result = w.python("PyObject_CallOneArg", state.fail, number)
+        w.released(number)
+        return result
 
-        self.leave_if(code.binary("icmp ne", status, 0), raised)
-        return storages
+    def add_result(at: Value, form: Value) -> None:
+        array = w.put(arrays, at, w.python("PyType_GenericAlloc", names.array, 0))
+        number = w.python("PyLong_AsSsize_t", w.python("PyTuple_GetItem", state.results, at), result=I64)
+        for name, value in ((names.form, form), (names.data, w.python("PyTuple_GetItem", storages, number))):
+            w.python("PyObject_SetAttr", array, name, value, result=I32)
 
-    def wrap(self, recipe: Any, storages: Value) -> Value:
-        arrays = self.own(self.python("PyTuple_New", self.length(recipe.forms)))
-
-        def add(at: Value, form: Value) -> None:
-            array = self.put(arrays, at, self.python("PyType_GenericAlloc", self.state.array, 0))
-            number = self.python(
-                "PyLong_AsSsize_t", self.python("PyTuple_GetItem", recipe.results, at), result=I64
-            )
-            for name, value in (
-                (self.state.form, form),
-                (self.state.data, self.python("PyTuple_GetItem", storages, number)),
-            ):
-                self.python("PyObject_SetAttr", array, name, value, result=I32)
-
-        self.each(recipe.forms, add)
-        return arrays
+    w.each(operands, add_operand)
+    w.each(
+        state.suppliers,
+        lambda at, supply: add_storage(
+            code.binary("add", given, at), w.python("PyObject_CallNoArgs", supply)
+        ),
+    )
+    function, thread = w.python("PyLong_AsVoidPtr", state.function), w.python("PyEval_SaveThread")
+    status = code.effect(I64, f"call i64 {function.name}({words})")
+    w.python("PyEval_RestoreThread", thread, result=VOID)
+    w.leave_if(code.binary("icmp ne", status, 0), raised)
+    arrays = w.own(w.python("PyTuple_New", w.length(state.forms)))
+    w.each(state.forms, add_result)
+    return w.function(
+        "ptr @launch(ptr %state, ptr %operands)", w.python("PyObject_CallOneArg", state.finish, arrays)
+    )

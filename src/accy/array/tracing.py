@@ -25,7 +25,7 @@ from accy.array.core import (
 from accy.array.lengths import extent_of
 from accy.backends.device import Device, Executable
 from accy.base import extents
-from accy.base.errors import DTypeError, ShapeError
+from accy.base.errors import DTypeError, ShapeError, TracingError
 from accy.base.extents import Expr, Extent
 from accy.tensor import build, interpreter
 from accy.tensor import primitives as p
@@ -96,6 +96,11 @@ def trace(function: Callable[..., Any], *arguments: Any, keep_weak: bool = False
 def require_operand(x: Any, complaint: str) -> None:
     if not isinstance(x, Array | int | float) and not hasattr(x, "__array__") and not hasattr(x, "__index__"):
         raise DTypeError(f"{complaint}, or containers of them, but got a {type(x).__name__}: {x!r}")
+
+
+def require_function(x: Any, transform: str) -> None:
+    if not callable(x):
+        raise TracingError(f"{transform} needs a function, but got {x!r}")
 
 
 def requirements(program: Program) -> set[Extent]:

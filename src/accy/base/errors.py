@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from accy.base.location import Location, here
+from accy.base.location import CALLER, Location, here, users_line
 
 
 class AccyError(Exception):
     def __init__(self, message: str, location: Location | None = None) -> None:
-        super().__init__(message, location or here())
+        location = location or here()
+        super().__init__(message, users_line() if location == CALLER else location)
 
     def __str__(self) -> str:
         return f"{self.args[0]}\n  at {self.args[1]}"

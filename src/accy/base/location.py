@@ -19,6 +19,9 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+CALLER = Location("the caller", 0)
+"""Stands for whichever line is running when an error is raised, in code that many lines share."""
+
 inherited: ContextVar[Location | None] = ContextVar("inherited_location", default=None)
 """Set while one operation is rewritten into others, which then keep its line."""
 
@@ -33,9 +36,12 @@ def inheriting(location: Location | None) -> Iterator[None]:
 
 
 def here() -> Location:
-    """The inherited location, or else the innermost line on the stack that is outside accy."""
-    if location := inherited.get():
-        return location
+    """The inherited location, or else the user's line."""
+    return inherited.get() or users_line()
+
+
+def users_line() -> Location:
+    """The innermost line on the stack that is outside accy."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back

@@ -16,6 +16,7 @@ from accy.array.core import (
     device_of,
     form_of,
     from_numpy,
+    holds_arrays,
     moved,
     require_fit,
     to_host,
@@ -37,7 +38,7 @@ from accy.tensor import primitives as p
 def asarray(obj: Any, /, dtype: Any = None, device: Any = None, copy: bool | None = None) -> Array:
     """`obj` as an array. Data from outside accy is copied, unless `copy=False` asks to share its memory."""
     dtype = None if dtype is None else as_dtype(dtype)
-    if isinstance(obj, list | tuple) and _holds_arrays(obj):
+    if holds_arrays(obj):
         obj = manipulation.stack([_item(x, dtype) for x in obj])
     elif is_off_host(obj):
         obj, copy = from_dlpack(obj), copy is not False
@@ -56,15 +57,9 @@ def asarray(obj: Any, /, dtype: Any = None, device: Any = None, copy: bool | Non
 
 def _item(x: Any, dtype: DType | None) -> Any:
     """An item of a list that holds arrays. Python data stays off any device, and scalars stay weak."""
-    if isinstance(x, Array | Length) or (isinstance(x, list | tuple) and _holds_arrays(x)):
+    if isinstance(x, Array | Length) or holds_arrays(x):
         return x if dtype is None and not isinstance(x, list | tuple) else asarray(x, dtype)
     return x if dtype is None and isinstance(x, int | float) else to_host(x, dtype)
-
-
-def _holds_arrays(items: list[Any] | tuple[Any, ...]) -> bool:
-    kinds = set(map(type, items))
-    nested = kinds & {list, tuple} and any(_holds_arrays(x) for x in items if isinstance(x, list | tuple))
-    return bool(kinds & {Array, Length} or nested)
 
 
 def array(obj: Any, dtype: Any = None, *, device: Any = None, copy: bool | None = True) -> Array:

@@ -11,6 +11,8 @@ import optree
 
 from accy.array import named, pytree
 from accy.array.core import Array, Form, traced, wrap
+from accy.array.jit import transformed
+from accy.array.tracing import require_function
 from accy.array.transforms.eager import staged
 from accy.array.transforms.trees import Layout, Statics, nodes_of, pair, results_of, trace_at
 from accy.base import dtypes
@@ -40,6 +42,7 @@ class _Call:
             self._aux, arrays = Statics.split(aux)
             return output, arrays
 
+        require_function(function, name)
         self.inputs = Layout.of(tuple(primals), f"the arguments that {name} differentiates")
         self._recorded = recorded = trace_at(paired, *primals)
         self.program, self.operands = recorded.program, nodes_of((primals, recorded.captured))
@@ -128,9 +131,10 @@ def _derivative(name: str, function: Function, argnums: Argnums, has_aux: bool, 
 
     `choose` turns a tuple with an item for each of `argnums` into what the user expects for them.
     """
-    if not callable(function):
-        raise TracingError(f"{name} needs a function, but got {function!r}")
+    require_function(function, name)
     positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(at, int) for at in positions):
+        raise TracingError(f"argnums must be a position or several, but got {argnums!r}")
 
     @functools.wraps(function, updated=())
     @staged
@@ -149,7 +153,7 @@ def _derivative(name: str, function: Function, argnums: Argnums, has_aux: bool, 
         _require_floats(call.inputs, f"{name} differentiates with respect to floats")
         return take(call, lambda items: items if isinstance(argnums, Sequence) else items[0])
 
-    return derivative
+    return transformed(function, (name, argnums, has_aux), derivative)
 
 
 def _require_floats(layout: Layout, need: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from accy.array import pytree, tracing
 from accy.array.core import wrap
+from accy.array.jit import transformed
 from accy.array.lengths import Size, extent_of
 from accy.array.transforms.eager import staged
 from accy.array.transforms.trees import common_length, mapped_axis, nodes_of, with_axis
@@ -40,8 +41,7 @@ def vmap(
     A name maps every array that has it. Keyword arguments are mapped along axis 0, or by that name.
     `out_axes` says where the results get the axis; by default it comes first, under the same name.
     """
-    if not callable(function):
-        raise TracingError(f"vmap needs a function, but got {function!r}")
+    tracing.require_function(function, "vmap")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     default = next((axis for axis in pytree.leaves(in_axes) if isinstance(axis, str)), 0)
 
@@ -79,4 +79,6 @@ def vmap(
             )
         return recorded.structure.unflatten(results)
 
-    return mapped
+    if not isinstance(axis_size, int | None):
+        return mapped
+    return transformed(function, ("vmap", repr(in_axes), repr(out_axes), axis_size), mapped)
