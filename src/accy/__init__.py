@@ -174,20 +174,15 @@ from accy.array.functions.segments import bincount, histogram, segment_max, segm
 from accy.array.functions.selection import (
     argsort,
     compact,
-    isin,
     median,
     nonzero,
     searchsorted,
     sort,
     top_k,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
     unravel_index,
     where,
 )
+from accy.array.functions.sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
 from accy.array.functions.stencil import stencil
 from accy.array.jit import jit
 from accy.array.launch import launch

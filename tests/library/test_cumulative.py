@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import accy
 from accy.base import dtypes, extents
 from accy.tensor import primitives as p
 
@@ -52,6 +53,21 @@ def test_every_way_to_combine(compile_op, combine, dtype):
         x[1, 100] = np.nan
     expected = getattr(np, combine).accumulate(x, 1, dtypes.widened(x.dtype)).astype(dtype)
     np.testing.assert_array_equal(compile_op(scan(combine, 1), x.dtype, x.shape)(x), expected)
+
+
+@pytest.mark.parametrize(("combine", "dtype"), [("add", "f8"), ("maximum", "i2")])
+def test_a_few_long_rows(compile_op, combine, dtype):
+    x = (numbers((2, 130_001), int).cumsum(1)).astype(dtype)
+    expected = getattr(np, combine).accumulate(x, 1)
+    np.testing.assert_array_equal(compile_op(scan(combine, 1), x.dtype, x.shape)(x), expected)
+
+
+def test_long_sums_repeat_bit_for_bit(card):
+    x = np.random.default_rng(0).normal(size=2**23 + 5).astype("f")
+    on_card = accy.asarray(x, device=card)
+    first, *others = (np.asarray(accy.cumsum(on_card)) for _ in range(5))
+    np.testing.assert_allclose(first, x.cumsum(dtype=float), atol=1e-2)
+    assert all(np.array_equal(first, other) for other in others)
 
 
 def test_the_sign_of_zero_is_kept(compile_op):

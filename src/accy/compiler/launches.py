@@ -27,6 +27,7 @@ def nodes_of(group: Group) -> tuple[list[Node], list[Node]]:
             seen[node] = node in own
             pending += node.operands if node in own else ()
     inputs = set(group.inputs)
+    seen |= dict.fromkeys(group.inputs, False)  # What a kernel updates may be behind a reshape.
     return [node for node, computed in seen.items() if computed], [x for x in seen if x in inputs]
 
 

@@ -228,7 +228,7 @@ class _Region:
 
     def existing_place(self, value: Node, group: Group, reuse_for_results: bool) -> Place | None:
         candidates = [self.destinations[value]] if value in self.destinations else []
-        if reuse_for_results and self.last_read[value] == math.inf:
+        if reuse_for_results and self.last_read.get(value) == math.inf:
             donated = (x for x in group.inputs if x.op == "parameter" and x.type == value.type)
             candidates += [self.places[x] for x in donated if self.places[x].allocation in self.owned]
         return next(

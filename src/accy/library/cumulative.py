@@ -1,7 +1,8 @@
 """Inclusive scans along any axis, by reducing and then scanning.
 
 When there are too few lines to occupy the device, each is cut into chunks. The chunks' totals are reduced and
-scanned first, which gives every chunk its start, so that no block ever waits for another.
+scanned first, which gives every chunk its start, so that no block ever waits for another. Where GPU
+blocks may wait, they tell each other their totals instead, and each element is read just once.
 """
 
 import functools
@@ -14,7 +15,9 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value, collectives
+from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
+from accy.library import lookback, pieces
 from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source, combines
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -76,6 +79,16 @@ class Lines:
     """How long the pieces are that a line is cut into, if it is."""
 
 
+@dataclass(frozen=True)
+class Tiles:
+    threads: int
+    items: int
+
+    @property
+    def size(self) -> int:
+        return self.threads * self.items
+
+
 def _pose(node: Node, x: Node, *, combine: str, axis: int) -> Problem:
     outer, length, inner = extents.size(x.shape[:axis]), x.shape[axis], extents.size(x.shape[axis + 1 :])
     return Problem(Scan(combine, x.dtype, outer, length, inner), [x])
@@ -111,9 +124,32 @@ def _expand(query: Scan, lines: Lines, target: Target, x: Node) -> list[Node]:
     return build.results(p.custom_call(*operands, instance=instance))
 
 
+def _single_pass_schedules(query: Scan, target: Target) -> Iterator[Tiles]:
+    few_and_long = extents.estimate(query.outer) < 4 * target.cores and extents.estimate(query.length) > 2**13
+    if "peek" in target.features and query.inner == 1 and few_and_long:
+        shapes = (
+            Tiles(256, 15),
+            Tiles(256, 7),
+            Tiles(512, 15),
+            Tiles(128, 15),
+            Tiles(256, 31),
+            Tiles(128, 31),
+        )
+        yield from shapes
+
+
+def _expand_single_pass(query: Scan, shape: Tiles, target: Target, x: Node) -> list[Node]:
+    boards = lookback.blank_boards(query.outer, extents.ceil_div(query.length, shape.size), query.working)
+    results = [*query.results, boards.type]
+    return pieces.call(_gpu_single_pass, (query, shape), results, boards, x, buffers=1, updated=1)[:1]
+
+
 _EXAMPLE = Scan("add", dtypes.float32, 1, 2**22, 1)
 _CHUNKED = Descriptor("chunked_scan", 1, dtypes.ALL, _schedules, _expand, example=_EXAMPLE)
-FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_CHUNKED])
+_SINGLE_PASS = Descriptor(
+    "single_pass_scan", 1, dtypes.NUMBERS, _single_pass_schedules, _expand_single_pass, ["gpu"], _EXAMPLE
+)
+FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_SINGLE_PASS, _CHUNKED])
 
 
 def _span(query: Scan, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
@@ -138,27 +174,62 @@ def _gpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: S
 
 @k.inline
 def _gpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
-    """A tile passes through shared memory, so that threads both move neighbours and each scan a run."""
     typical = extents.estimate(schedule.chunk)
-    threads = min(_GPU_THREADS, 32 * -(-typical // (32 * _GPU_ITEMS)))
-    (row, chunk), t = k.blocks(query.outer, schedule.chunks), k.threads(threads)
-    tile = k.shared(threads * _GPU_ITEMS, query.working)
+    shape = Tiles(min(_GPU_THREADS, SUBGROUP * -(-typical // (SUBGROUP * _GPU_ITEMS))), _GPU_ITEMS)
+    (row, chunk), tile = k.blocks(query.outer, schedule.chunks), k.shared(shape.size, query.working)
     (first, count), carry = _span(query, schedule, chunk), _start(query, totals, row, chunk, 0)
-    places = [item * threads + t for item in k.unrolled(_GPU_ITEMS)]
-    own = [t * _GPU_ITEMS + item for item in k.unrolled(_GPU_ITEMS)]
-    for done in range(0, count, threads * _GPU_ITEMS):
-        for i in places:
-            tile[i] = x[row, first + done + i, 0] if done + i < count else query.neutral()
-        k.barrier()
-        run = list(itertools.accumulate([tile[i] for i in own], query.join))
-        before, whole = k.block_scan(run[-1], query.combine)
-        before, carry = query.join(carry, before), query.join(carry, whole)
-        for i, total in zip(own, run, strict=True):
-            tile[i] = query.join(before, total)
-        k.barrier()
-        for i in places:
-            if done + i < count:
-                out[row, first + done + i, 0] = tile[i]
+    for done in range(0, count, shape.size):
+        place = row, first + done, count - done
+        whole = _scan_tile(query, shape, tile, x, *place)
+        _write_tile(query, shape, tile, out, carry, *place)
+        carry = query.join(carry, whole)
+
+
+@k.inline
+def _gpu_single_pass(plan: tuple[Scan, Tiles], out: Sink, boards: k.Buffer, x: Source) -> None:
+    query, shape = plan
+    tiles = extents.ceil_div(query.length, shape.size)
+    (row, number), tile = k.blocks(query.outer, tiles), k.shared(shape.size, query.working)
+    place, carry = (row, *pieces.span(number, shape.size, query.length)), k.shared(1, query.working)
+    whole = _scan_tile(query, shape, tile, x, *place)
+    if k.threads(shape.threads) < SUBGROUP:
+        carry[0] = lookback.total_before(pieces.part(boards, row), number, tiles, whole, query.combine)
+    k.barrier()
+    _write_tile(query, shape, tile, out, carry[0], *place)
+
+
+def _scan_tile(
+    query: Scan, shape: Tiles, tile: k.Buffer, x: Source, row: Scalar, first: Scalar, count: Scalar
+) -> Value:
+    """Gives its total. In shared memory, threads can both move neighbours and each scan a run."""
+    t = k.threads(shape.threads)
+    places = [start + t for start in range(0, shape.size, shape.threads)]
+    loaded = [x[row, first + k.minimum(i, count - 1), 0] for i in places]
+    for i, value in zip(places, loaded, strict=True):
+        tile[i] = k.where(i < count, value, query.neutral())
+    k.barrier()
+    own = [t * shape.items + item for item in range(shape.items)]
+    run = list(itertools.accumulate([tile[i] for i in own], query.join))
+    before, whole = k.block_scan(run[-1], query.combine)
+    for i, total in zip(own, run, strict=True):
+        tile[i] = query.join(before, total)
+    k.barrier()
+    return whole
+
+
+def _write_tile(
+    query: Scan,
+    shape: Tiles,
+    tile: k.Buffer,
+    out: Sink,
+    carry: Value,
+    row: Scalar,
+    first: Scalar,
+    count: Scalar,
+) -> None:
+    for start in range(0, shape.size, shape.threads):
+        for i in k.below(start + k.threads(shape.threads), count):
+            out[row, first + i, 0] = query.join(carry, tile[i])
 
 
 @k.loop

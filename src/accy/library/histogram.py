@@ -1,12 +1,22 @@
-"""Histograms."""
+"""Histograms of even bins. Others are a search and a scatter, which their definition does as well."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from accy import kernel as k
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
-from accy.library.family import Family, Problem, Query
+from accy.kernel import Scalar, Value
+from accy.kernel.hardware import Target
+from accy.library import accumulate
+from accy.library.accumulate import Tables, Updates
+from accy.library.family import Descriptor, Family, Problem, Query, Source
+from accy.library.pieces import position_dtype
+from accy.tensor import build
 from accy.tensor.node import Node, Type
 
 
@@ -20,7 +30,7 @@ class Histogram(Query):
     dtype: DType
     count: Extent
     bins: Extent
-    weight_dtype: DType = dtypes.int64
+    weight_dtype: DType = dtypes.int32
     even: bool = False
 
     @property
@@ -42,4 +52,40 @@ def _pose(node: Node, x: Node, edges: Node, weights: Node, *, even: bool, **_: A
     )
 
 
-FAMILY = Family("histogram", Histogram, {"histogram": _pose})
+@k.inline
+def _bin(i: Scalar, x: Source, edges: Source) -> Value:
+    """Arithmetic finds the bin. Only a value within rounding of an edge is compared with the edges too."""
+    bins, dtype = k.lift(edges.extents[0] - 1), position_dtype(edges.extents[0])
+    value, low, high, last = x[i], edges[0], edges[bins], k.convert(bins - 1, dtype)
+    scale, inside = k.convert(bins, x.dtype) / (high - low), (value >= low) & (value <= high)
+    doubt = (4 * k.convert(bins, x.dtype) + max(abs(low), abs(high)) * scale) * np.finfo(x.dtype).eps
+    place = (value - low) * scale
+    found = k.convert(place, dtype)
+    if inside & ~(abs(place - k.round(place)) > doubt):
+        found = min(found, last)
+        while value < edges[found]:
+            found -= 1
+        while (found < last) & (value >= edges[found + 1]):
+            found += 1
+    return k.where(inside, found, -1)
+
+
+def _updates(query: Histogram) -> Updates:
+    return Updates("add", query.bins, 1, query.count, _bin)
+
+
+def _schedules(query: Histogram, target: Target) -> Iterator[Tables]:
+    if query.even and query.weight_dtype in dtypes.NUMBERS:
+        yield from accumulate.schedules(_updates(query), query.weight_dtype, target)
+
+
+def _expand(
+    query: Histogram, schedule: Tables, target: Target, x: Node, edges: Node, weights: Node
+) -> list[Node]:
+    zeros, amounts = build.full((query.bins, 1), 0, weights.dtype), build.reshape(weights, (query.count, 1))
+    return [accumulate.accumulated(zeros, amounts, [x, edges], _updates(query), schedule, target)]
+
+
+_EXAMPLE = Histogram(dtypes.float32, 2**22, 256, even=True)
+_EVEN = Descriptor("even_histogram", 1, dtypes.FLOATS - dtypes.HALVES, _schedules, _expand, example=_EXAMPLE)
+FAMILY = Family("histogram", Histogram, {"histogram": _pose}, [_EVEN])

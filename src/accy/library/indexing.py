@@ -1,15 +1,26 @@
-"""Gathers and scatters of whole rows, to which those on any axes reduce. The fuser builds their kernels."""
+"""Gathers and scatters of whole rows, to which those on any axes reduce.
 
-from dataclasses import dataclass
+The fuser builds their kernels, but for large scatters whose indices may repeat.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, Shape
-from accy.library.family import Family, Problem, Query, combines
+from accy.kernel.hardware import Target
+from accy.library import accumulate
+from accy.library.accumulate import Tables, Updates
+from accy.library.family import Descriptor, Family, Problem, Query, combines
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
+
+# With fewer elements to update, the fuser's one plain kernel is the quickest.
+_MANY_UPDATES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,8 @@ class _Update(Query):
     rows: Extent
     width: Extent
     count: Extent
+    contended: bool = field(default=True, kw_only=True, repr=False, compare=False)
+    """Whether indices may repeat, in a table that is stored as it is posed."""
 
     @property
     def operands(self) -> tuple[Type, ...]:
@@ -89,15 +102,44 @@ def _pose_scatter(
         index = build.convert(index, dtypes.int64)
         row = build.where((index >= 0) & (index < x.shape[axis]), row, -1)
     order = axes + p.other_axes(x.ndim, axes)
+    contended = not unique and order == tuple(range(x.ndim))
     return Problem(
-        ScatterAdd(x.dtype, rows, width, count)
+        ScatterAdd(x.dtype, rows, width, count, contended=contended)
         if combine == "add"
-        else Scatter(x.dtype, rows, width, count, combine),
+        else Scatter(x.dtype, rows, width, count, combine, contended=contended),
         [table, row, updates],
         lambda y: [build.transpose(build.reshape(y, table.shape), [order.index(a) for a in range(x.ndim)])],
     )
 
 
+def _updates(query: Scatter | ScatterAdd) -> Updates:
+    combine = query.combine if isinstance(query, Scatter) else "add"
+    return Updates(combine, query.rows, query.width, query.count, lambda i, rows: rows[i])
+
+
+def _schedules(query: Scatter | ScatterAdd, target: Target) -> Iterator[Tables]:
+    updates = _updates(query)
+    many = extents.estimate(query.count * query.width) >= _MANY_UPDATES
+    if query.contended and many and (updates.combine or not target.gpu):
+        yield from accumulate.schedules(updates, query.dtype, target)
+
+
+def _expand(
+    query: Scatter | ScatterAdd, schedule: Tables, target: Target, table: Node, rows: Node, amounts: Node
+) -> list[Node]:
+    return [accumulate.accumulated(table, amounts, [rows], _updates(query), schedule, target)]
+
+
+def _family(name: str, example: Scatter | ScatterAdd) -> Family:
+    def pose(node: Node, *operands: Node, **params: Any) -> Problem | None:
+        problem = _pose_scatter(node, *operands, **params)
+        return problem if type(problem.query) is type(example) else None
+
+    target = f"tabled_{name.replace('-', '_')}"
+    descriptor = Descriptor(target, 1, dtypes.NUMBERS, _schedules, _expand, example=example)
+    return Family(name, type(example), {"scatter": pose}, [descriptor])
+
+
 GATHER = Family("gather", Gather, {"gather": _pose_gather})
-SCATTER = Family("scatter", Scatter, {"scatter": _pose_scatter})
-SCATTER_ADD = Family("scatter-add", ScatterAdd, {"scatter": _pose_scatter})
+SCATTER = _family("scatter", Scatter(dtypes.float32, 256, 1, 2**22, "maximum"))
+SCATTER_ADD = _family("scatter-add", ScatterAdd(dtypes.float32, 256, 1, 2**22))

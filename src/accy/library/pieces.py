@@ -26,11 +26,6 @@ def call(
     return build.results(p.custom_call(*operands, instance=instance))
 
 
-def power_of_two(n: int) -> int:
-    """The least that is `n` or more."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def position_dtype(length: Extent) -> DType:
     """An integer type for positions up to `length`, with room for the sum of two."""
     return dtypes.int32 if extents.at_most(length, 2**30) else dtypes.int64

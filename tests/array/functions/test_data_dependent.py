@@ -18,6 +18,26 @@ def test_like_numpy(name, x, device):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.parametrize(
+    "x",
+    [
+        *SAMPLES,
+        RNG.integers(-128, 128, 20_000).astype(np.int8),
+        RNG.integers(2**63 - 50, 2**63 + 50, (100, 200), np.uint64),
+        RNG.integers(-(2**62), 2**62, 50).repeat(400),
+    ],
+    ids=["integers", "floats", "empty", "narrow", "narrow and high", "wide"],
+)
+def test_unique_values_and_counts(x, device):
+    found, expected = (
+        accy.unique_counts(accy.asarray(x, device=device)),
+        np.unique(x, return_counts=True, equal_nan=False),
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    np.testing.assert_array_equal(accy.unique(accy.asarray(x, device=device)), expected[0], strict=True)
+
+
 def test_masks_pick_rows(device):
     x = SAMPLES[0]
     array = accy.asarray(x, device=device)

@@ -16,7 +16,7 @@ from accy.array.functions import elementwise, manipulation, reductions, selectio
 from accy.array.functions.creation import asarray, full
 from accy.array.functions.elementwise import where
 from accy.array.functions.indexing import in_range
-from accy.array.lengths import Size
+from accy.array.lengths import Size, index_dtype
 from accy.array.operation import operation
 from accy.array.promotion import converted, inexact
 from accy.array.tracing import composite
@@ -64,6 +64,11 @@ def _by_offsets(data: Array, offsets: Array, combine: str) -> Array:
         )
     offsets = in_range(_integers(offsets, "offsets"), data.shape[0] + 1, "an offset lies outside the data")
     offsets = checked(offsets, reductions.diff(offsets, prepend=0) >= 0, "offsets must not decrease")
+    return between_offsets(data, offsets, combine)
+
+
+def between_offsets(data: Array, offsets: Array, combine: str) -> Array:
+    """Combines the rows between offsets that are known to ascend. Call it while tracing."""
 
     def definition(data: Array, offsets: Array) -> Array:
         return _grouped(data, manipulation.runs(offsets, data.shape[0]) - 1, offsets.size - 1, combine)
@@ -124,10 +129,15 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: Size
 def _bincount(x: Array, weights: Array | None, length: Size) -> Array:
     if x.ndim != 1:
         raise ShapeError(f"bincount needs a vector, but got {x._form}")
-    data = full(x.shape, 1) if weights is None else converted(weights, inexact(weights.dtype))
-    return _by_ids(
-        data, converted(x, dtypes.int32) if x.dtype == dtypes.bool_ or not x.size else x, length, "add"
-    )
+    ids = converted(x, dtypes.int32) if x.dtype == dtypes.bool_ or not x.size else x
+    if weights is None:
+        return converted(_by_ids(_ones_to_count(x), ids, length, "add"), dtypes.int64)
+    return _by_ids(converted(weights, inexact(weights.dtype)), ids, length, "add")
+
+
+def _ones_to_count(x: Array) -> Array:
+    """Narrow counts make smaller tables, and quicker atomics."""
+    return full(x.shape, 1, index_dtype(x.size))
 
 
 def histogram(x: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> tuple[Array, Array]:
@@ -205,5 +215,6 @@ def _histogram(x: Array, edges: Array, weights: Array | None, even: bool) -> tup
         return _grouped(weights, where(inside, elementwise.minimum(index, bins - 1), -1), bins, "add")
 
     values = manipulation.ravel(converted(x, dtype))
-    amounts = full(values.shape, 1) if weights is None else manipulation.ravel(wrap(node_of(weights)))
-    return composite("histogram", definition, values, converted(edges, dtype), amounts, even=even), edges
+    amounts = _ones_to_count(values) if weights is None else manipulation.ravel(wrap(node_of(weights)))
+    counts = composite("histogram", definition, values, converted(edges, dtype), amounts, even=even)
+    return converted(counts, dtypes.int64) if weights is None else counts, edges

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from accy.array import lengths, named
 from accy.array.core import Array, form_of, node_of, wrap
@@ -153,89 +153,6 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     if (x1 is None) != (x2 is None):
         raise DTypeError("where needs both x1 and x2, or neither")
     return nonzero(condition) if x1 is None else elementwise.where(condition, x1, x2)
-
-
-# Sets
-
-
-class UniqueAll(NamedTuple):
-    values: Array
-    indices: Array
-    inverse_indices: Array
-    counts: Array
-
-
-class UniqueCounts(NamedTuple):
-    values: Array
-    counts: Array
-
-
-class UniqueInverse(NamedTuple):
-    values: Array
-    inverse_indices: Array
-
-
-@operation
-def _sorted_runs(x: Array) -> tuple[Array, Array, Array]:
-    """The order of the elements, the elements in that order, and where a new value starts among them."""
-    flat = manipulation.ravel(x)
-    order = argsort(flat)
-    ordered = manipulation.along(flat, 0, order)
-    return order, ordered, (ordered != manipulation.roll(ordered, 1)) | (positions(flat.shape, 0) == 0)
-
-
-@operation
-def _describe_runs(order: Array, ordered: Array, starts: Array, count: Size) -> tuple[Array, ...]:
-    firsts, _ = compact(manipulation.count_to(starts.size), starts, size=count)
-    runs = node_of(reductions.cumulative_sum(starts) - 1)
-    inverse = wrap(p.scatter(runs, runs, node_of(order), axes=(0,), combine=None, unique=True))
-    values, indices = (manipulation.along(x, 0, firsts) for x in (ordered, order))
-    return values, indices, inverse, reductions.diff(firsts, append=starts.size)
-
-
-def unique_all(x: Any, /) -> UniqueAll:
-    """The distinct values in order, where each first occurs, which of them each element is, and their counts.
-
-    Every NaN is distinct.
-    """
-    order, ordered, starts = _sorted_runs(x)
-    values, indices, inverse, counts = _describe_runs(order, ordered, starts, true_count(starts, "unique"))
-    return UniqueAll(values, indices, manipulation.reshape(inverse, form_of(x).shape), counts)
-
-
-def unique_counts(x: Any, /) -> UniqueCounts:
-    """The distinct values in order, and how often each occurs."""
-    found = unique_all(x)
-    return UniqueCounts(found.values, found.counts)
-
-
-def unique_inverse(x: Any, /) -> UniqueInverse:
-    """The distinct values in order, and which of them each element is."""
-    found = unique_all(x)
-    return UniqueInverse(found.values, found.inverse_indices)
-
-
-def unique_values(x: Any, /) -> Array:
-    """The distinct values in order."""
-    _, ordered, starts = _sorted_runs(x)
-    return compact(ordered, starts, size=true_count(starts, "unique"))[0]
-
-
-def unique(
-    x: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
-) -> Any:
-    """NumPy's way to ask for some of `unique_all`."""
-    wanted = (True, return_index, return_inverse, return_counts)
-    if not any(wanted[1:]):
-        return unique_values(x)
-    return tuple(part for part, keep in zip(unique_all(x), wanted, strict=True) if keep)
-
-
-@operation
-def isin(x: Array, candidates: Array, /) -> Array:
-    """Whether each element of `x` is among the `candidates`."""
-    table = sort(candidates, None)
-    return (searchsorted(table, x, "right") > searchsorted(table, x)) & ~elementwise.isnan(x)
 
 
 @operation

@@ -9,8 +9,9 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Family, Problem, Query, result_types
-from accy.library.pieces import position_dtype, power_of_two
+from accy.library.pieces import position_dtype
 from accy.library.sorting import keys, merging
 from accy.library.sorting.merging import Merging, merge_sort
 from accy.library.sorting.radix import Radix, radix_sort

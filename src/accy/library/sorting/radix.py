@@ -56,7 +56,7 @@ def radix_sort(x: Node, carried: Sequence[Node], descending: bool, schedule: Rad
     arrays = [keys.recast(x, keys.signed(x.dtype)), *carried]
     for bit in range(0, 8 * x.dtype.itemsize, _DIGIT_BITS):
         shift = p.constant(
-            value=np.array([bit], arrays[0].dtype)
+            value=np.arange(bit, bit + _DIGIT_BITS, dtype=arrays[0].dtype)
         )  # As data, it leaves the passes one kernel.
         ends = p.cumulative(call(_count_digits, plan, [table], shift, arrays[0])[0], combine="add", axis=1)
         arrays = call(

@@ -1,0 +1,91 @@
+"""Scatters, bin counts and histograms that are large enough for kernels of their own."""
+
+import numpy as np
+import pytest
+
+import accy
+
+UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def skewed(rows, count):
+    """A third are equal, a third sorted, and a few out of range."""
+    ids = np.random.default_rng(0).integers(0, rows + 1, count)
+    ids[: count // 3] = rows // 2
+    ids[-count // 3 :].sort()
+    return ids
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype", "table", "count"),
+    [
+        ("add", "float32", (2,), 70_001),
+        ("add", "float16", (3000,), 40_000),
+        ("add", "int64", (50_000,), 40_003),
+        ("max", "float64", (9000,), 40_000),
+        ("min", "int8", (10, 3), 11_001),
+        ("add", "float32", (2000, 37), 1001),
+        ("set", "int32", (100,), 40_000),
+    ],
+)
+def test_scatters(agrees, method, dtype, table, count):
+    rng, ids = np.random.default_rng(1), skewed(table[0], count)
+    x, updates = (rng.integers(-9, 10, shape).astype(dtype) for shape in (table, (count, *table[1:])))
+    expected, inside = x.astype(float), ids < len(x)
+    if method == "set":
+        expected[ids[inside]] = updates[inside]
+    else:
+        UFUNCS[method].at(expected, ids[inside], updates[inside])
+
+    def scatter(x, ids, updates):
+        return getattr(x.at[ids], method)(updates, mode="drop"), x + 1
+
+    agrees(scatter, [x, ids, updates], expected.astype(dtype), x + 1)
+
+
+def test_a_table_that_feeds_its_own_updates_in_a_loop(agrees):
+    ids, x = skewed(29_999, 30_000), np.arange(30_000) % 7
+    expected = x.copy()
+    for _ in range(2):
+        np.add.at(expected, ids, expected.copy())
+    agrees(lambda x, ids: accy.fori_loop(0, 2, lambda _, x: x.at[ids].add(x), x), [x, ids], expected)
+
+
+def test_bincount_inside_vmap(agrees):
+    ids = skewed(9, 30_000).reshape(3, -1)
+    expected = np.stack([np.bincount(row, minlength=10) for row in ids])
+    agrees(accy.vmap(lambda row: accy.bincount(row, length=10)), [ids], expected)
+
+
+def test_a_bad_id_raises(compiled):
+    ids = skewed(10, 30_000)
+    with pytest.raises(IndexError, match="segment id"):
+        compiled(lambda ids: accy.bincount(ids, length=10), ids)(ids)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bins", "span"),
+    [
+        ("float32", 2, (0, 1)),
+        ("float32", 300, (1000.1, 1000.7)),
+        ("float64", 999, None),
+        ("float32", 50_000, (-3, 7)),
+    ],
+)
+def test_histograms_match_exactly_at_the_edges(agrees, dtype, bins, span):
+    low, high = span or (-2, 0.3)
+    x = (low + (high - low) * np.random.default_rng(0).uniform(-0.1, 1.1, 33_001)).astype(dtype)
+    edges = np.histogram_bin_edges(x, bins, span)
+    x = np.concat([x, edges, *(np.nextafter(edges[1:-1], end) for end in (-np.inf, np.inf))])
+    x = np.concat([x, np.array([np.nan, np.inf, -np.inf] if span else [], dtype)])
+    agrees(lambda x: accy.histogram(x, bins, span)[0], [x], np.histogram(x, bins, span)[0])
+
+
+def test_histograms_of_symbolic_lengths(compiled):
+    spec = accy.spec(accy.float32, ("n",))
+    function = compiled(lambda x, weights: accy.histogram(x * 2, 5, (0, 1), weights)[0], spec, spec)
+    for length in (0, 1, 40_000):
+        x, weights = np.linspace(0, 1, length, dtype="f"), np.arange(length, dtype="f") % 4
+        np.testing.assert_array_equal(
+            function(x, weights)[0], np.histogram(x * 2, 5, (0, 1), weights=weights)[0]
+        )
