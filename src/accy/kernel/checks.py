@@ -36,7 +36,10 @@ from accy.kernel.ir import (
 from accy.kernel.values import Value, convert, emit
 
 # Ops whose accesses the hardware works out by itself.
-_UNCHECKABLE = ("map_tiles", "copy_tile", "warpgroup_product", "open_gate", "arrive", "await_phase")
+_UNCHECKABLE = (
+    *("map_tiles", "copy_tile", "warpgroup_product", "warpgroup_accumulate"),
+    *("open_gate", "arrive", "await_phase"),
+)
 
 
 class Failure(NamedTuple):
@@ -237,7 +240,8 @@ def flagged(kernel: Kernel) -> tuple[Kernel, tuple[Failure, ...]]:
             f"in the kernel {kernel.name}, {op.attributes['what']} is out of range", op.location
         )
         flag = flags.setdefault(failure, Memory("global", dtypes.int32, 1, name="flag"))
-        return (Op("store", (), (Address(flag, 0), Constant(dtypes.int32, 1)), {"lanes": 1}, op.location),)
+        operands = Address(flag, 0), Constant(dtypes.int32, 1)
+        return (Op("store", (), operands, {"lanes": 1, "rare": True}, op.location),)
 
     body = ir.with_ops(kernel.body, replaced)
     return dataclasses.replace(kernel, buffers=(*kernel.buffers, *flags.values()), body=body), tuple(flags)

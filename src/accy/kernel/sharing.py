@@ -162,7 +162,8 @@ def _over_lanes(spans: Sequence[Span], body: Body) -> Iterator[Point]:
         return span.start + within(offset, span.length)
 
     def sweep(outer: Point, first: Extent) -> Iterator[Point]:
-        for offset, lane in strips(spans[-1].length - first, width):
+        count = spans[-1].length - first
+        for offset, lane in strips(count, width) if width > 1 else _scalars(count, body):
             with current().within(slot=Slot(lane, width)):
                 yield *outer, place(spans[-1], lift(first) + offset)
 
@@ -182,6 +183,15 @@ def _over_lanes(spans: Sequence[Span], body: Body) -> Iterator[Point]:
         for top, bottom, left in ((0, height, length), (height, down.length, 0)):
             for row in serial(top, bottom) if left != across.length else ():
                 yield from sweep((*outer, place(down, row)), left)
+
+
+def _scalars(count: Extent, body: Body) -> Iterator[tuple[Scalar, int]]:
+    """`range(count)` with no lanes, several to a pass if the loop itself would be much of the work."""
+    unrolled = schedule().unrolled or (_IN_FLIGHT if body.cost <= _LIGHT else 1)
+    for round_ in serial(count // unrolled):
+        yield from ((round_ * unrolled + step, 0) for step in range(unrolled))
+    for step in serial(count % unrolled):
+        yield lift(count // unrolled * unrolled) + step, 0
 
 
 def _serially(spans: Sequence[Span]) -> Iterator[Point]:

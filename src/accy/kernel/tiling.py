@@ -73,7 +73,7 @@ def _usual_tile(shape: Shape) -> tuple[int, ...]:
     if not target().gpu:
         return (_CPU_SIDE, _CPU_SIDE) if len(shape) > 1 else (min(max(_CPU_POINTS, each // 8), 2**20),)
     if len(shape) > 1:
-        return (32, 32) if each < 2**15 else (64, 64)
+        return (32, 32) if each < 2**15 else (64, 64) if each < 2**17 else (128, 64)
     return (min(max(2**12, each // 2), 2**16),)
 
 
@@ -136,11 +136,9 @@ def _block_wide(shape: Shape, tile: Shape) -> Iterator[list[Span]]:
     elif estimate(extents.size(shape)) < 8 * target().cores * MOST_THREADS:  # Too little to fill the card.
         threads = min(power_of_two(points // 4), MOST_THREADS if points > 4 * _GPU_POINTS else _THREADS)
     else:
-        long = extents.at_most(64 * _THREADS, extents.size(tile))
-        threads, in_turn = (
-            min(power_of_two(points // 16), _THREADS * (1 + long)),
-            max(1, _GPU_POINTS // points),
-        )
+        large = extents.at_most(64 * _THREADS, extents.size(tile)) or extents.size(tile[:-1]) != 1
+        threads = min(power_of_two(points // 16), 2 * _THREADS if large else _THREADS)
+        in_turn = max(1, _GPU_POINTS // points)
     for spans in _each_tile(shape, tile, max(buffers.SUBGROUP, threads), in_turn):
         with current().collecting() as statements:
             yield spans

@@ -194,10 +194,12 @@ class Code:
         then: Callable[[], None],
         otherwise: Callable[[], None] | None = None,
         kind: Literal["branch", "guard"] = "branch",
+        odds: tuple[int, int] | None = None,
     ) -> None:
+        weights = f', !prof !{{!"branch_weights", i32 {odds[0]}, i32 {odds[1]}}}' if odds else ""
         yes, no, end = self._labels(3)
         with self._scope(kind):
-            self.line(f"br {condition}, label %{yes}, label %{no}\n{yes}:")
+            self.line(f"br {condition}, label %{yes}, label %{no}{weights}\n{yes}:")
             then()
         with self._scope(kind):
             self.line(f"br label %{end}\n{no}:")

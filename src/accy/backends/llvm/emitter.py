@@ -47,10 +47,16 @@ class Emitter:
                     self.repeat(statement)
 
     def branch(self, branch: If) -> None:
+        """An arm with a `rare` op of its own is laid out of the way."""
+        yes, no = (
+            1 if any(isinstance(x, Op) and "rare" in x.attributes for x in arm) else 2000
+            for arm in (branch.then, branch.otherwise)
+        )
         self.code.branch(
             self.value(branch.condition),
             lambda: self.block(branch.then),
             lambda: self.block(branch.otherwise),
+            odds=(yes, no) if yes != no else None,
         )
 
     def count(self, loop: For) -> None:
