@@ -7,6 +7,8 @@ import accy
 REDUCTIONS = [
     ((70, 9), 1),
     ((5, 64), 1),
+    ((12_001, 10), 1),
+    ((5, 40_001), 1),
     ((3, 1001), 1),
     ((2, 20_003), 1),
     ((300_001,), 0),
@@ -52,3 +54,17 @@ def test_layouts(compiled, shape, dtype):
 def test_long_sums_stay_accurate(compiled, shape, axis):
     found = compiled(lambda x: x.sum(axis), np.full(shape, 0.1, "f"))
     np.testing.assert_allclose(found, 50_000 * float(np.float32(0.1)), rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i1", "i4", "u4", "?"])
+def test_first_extremes_down_columns(compiled, dtype):
+    x = np.random.default_rng(0).choice([-np.inf, -2, -0.0, 0.0, 3, np.inf], (6, 200))
+    x[3:5, ::9] = np.nan
+    x = (
+        x.astype(dtype)
+        if dtype[0] == "f"
+        else np.nan_to_num(x, posinf=2**31 - 1, neginf=-(2**31)).astype("i8").astype(dtype)
+    )
+    np.testing.assert_array_equal(
+        compiled(lambda x: (x.argmax(0), x.argmin(0)), x), (x.argmax(0), x.argmin(0))
+    )

@@ -88,7 +88,9 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
     streams = sum(access.position == flat for access in accesses) if space.reduced == (False, True) else 0
     itemsize = max((access.itemsize for access in heavy), default=4)
     cost = sum(stage.cost for stage in stages) + 2 * len(heavy)
-    return Domain(rows, terms, along, transposed, itemsize, streams, cost, term_period if along else row_period)
+    return Domain(
+        rows, terms, along, transposed, itemsize, streams, cost, term_period if along else row_period
+    )
 
 
 def _accesses(

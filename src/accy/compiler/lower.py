@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from accy import kernel as k
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.base.elementwise import identity
 from accy.base.extents import Extent
 from accy.compiler import indexing, mappings
@@ -161,11 +162,36 @@ class _Sweeps:
         levels = range(max(self.levels.values()) + 1)
         goals = [self.goals(level) for level in levels]
         self.quiet = next((wanted for wanted in goals[1:] if wanted), None)
-        for tile in self.mapping.tiles():
-            for level in levels:
-                self.narrow(tile, level)
-                if goals[level]:
-                    self.sweep(tile, goals[level], [stage for later in goals[level + 1 :] for stage in later])
+        with self.staging(self.mapping.staged_rows) if self.mapping.staged_rows else contextlib.nullcontext():
+            for tile in self.mapping.tiles():
+                for level in levels:
+                    self.narrow(tile, level)
+                    if goals[level]:
+                        self.sweep(tile, goals[level], [x for later in goals[level + 1 :] for x in later])
+
+    @contextlib.contextmanager
+    def staging(self, rows: int) -> Iterator[None]:
+        """Puts copies of the block's rows in the place of the streamed arrays. They move in whole vectors."""
+        size, total = extents.bounds(rows * self.space.terms)[1], extents.size(self.space.shape)
+        start = k.blocks(extents.ceil_div(self.space.rows, rows)) * size
+        span = k.Span(start, size, total, extents.multiple(total))
+        k.threads(rows)
+
+        def copy_of(array: k.Buffer) -> k.Buffer:
+            return k.Buffer(k.shared(size, array.dtype).memory, array.extents, -k.index(start))
+
+        inputs = {x: self.elements.buffers[x] for x in self.streamed_inputs(self.stages)}
+        outputs = {x: self.outputs[x] for x in self.wide if x in self.outputs}
+        copies = {x: copy_of(array) for x, array in (inputs | outputs).items()}
+        self.elements.buffers = {**self.elements.buffers, **{x: copies[x] for x in inputs}}
+        self.outputs = {**self.outputs, **{x: copies[x] for x in outputs}}
+        for at in k.together(span) if inputs else ():
+            for x, array in inputs.items():
+                copies[x].reshape(total)[at] = array.reshape(total)[at]
+        yield
+        for at in k.together(span) if outputs else ():
+            for x, array in outputs.items():
+                array[at] = copies[x][at]
 
     def goals(self, level: int) -> list[Stage]:
         return [

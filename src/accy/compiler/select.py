@@ -61,7 +61,7 @@ class _Selector(Rewriter):
         """With too few results to keep every core busy, reduces parts of the longest axis side by side."""
         axis = max(axes, key=lambda axis: estimate(x.shape[axis]))
         trailing = extents.size(x.shape[axes[-1] + 1 :])
-        most = self.parts_wanted(node.type.size, trailing)
+        most = self.parts_wanted(node.type.size, extents.size(p.lengths(x, axes)), trailing)
         if axes == tuple(range(axes[0], axes[-1] + 1)):  # Adjacent axes are one.
             axis, axes = axes[0], axes[:1]
             x = build.reshape(
@@ -100,11 +100,15 @@ class _Selector(Rewriter):
         """How many neighbouring results a block must take to use whole cache lines, or to stream."""
         return 1 if trailing == 1 else 8 if self.target.gpu else 1024
 
-    def parts_wanted(self, results: Extent, trailing: Extent) -> int:
-        width = max(1, min(estimate(trailing), self.tile(trailing)))
+    def parts_wanted(self, results: Extent, terms: Extent, trailing: Extent) -> int:
+        # From memory rather than from cache, a GPU block does best with runs of a few hundred bytes.
+        large = self.target.gpu and estimate(results * terms) >= 2**23
+        width = max(1, min(estimate(trailing), self.tile(trailing) * (16 if large else 1)))
         blocks, cores = max(1, -(-estimate(results) // width)), self.target.cores
         if self.target.gpu:
-            return 1 if 2 * blocks >= cores else 8 * cores // blocks
+            return (
+                1 if blocks >= (2 * cores if large and trailing != 1 else cores / 2) else 8 * cores // blocks
+            )
         return 1 if blocks >= 2 * cores or cores == 1 else 4 * cores // blocks
 
     def scatter(

@@ -185,16 +185,16 @@ class _Finder:
         if cone.rides and any(stage.node.op == "custom_call" for stage in stages):
             return True
         slight = cone.cost * len(demands) <= _SLIGHT
-        hoisted = (
-            size == 1 and cone.cost <= 3 * _SLIGHT
-        )  # What all lanes share is computed outside their loops.
+        # What all lanes share is computed outside their loops.
+        hoisted = size == 1 and cone.cost <= 3 * _SLIGHT
         if times <= size or hoisted:
             return False
         own_bytes = size * node.dtype.itemsize
         if _stays_in_a_row(node, demands):
             return cone.cost > _SLIGHT // 2
         input_bytes = sum(min(size, estimate(x.type.size)) * x.dtype.itemsize for x in cone.inputs)
-        repeating = (times - size) * cone.cost * self.operation_bytes + (len(stages) - 1) * input_bytes
+        work = cone.cost if cone.inputs else cone.cost - 1  # Reading a stored value back is an operation too.
+        repeating = (times - size) * work * self.operation_bytes + (len(stages) - 1) * input_bytes
         storing = (1 + len(stages)) * own_bytes + (self.launch_bytes if slight and not cone.rides else 0)
         return storing < repeating
 

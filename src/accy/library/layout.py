@@ -21,7 +21,7 @@ from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
 
-# With an axis shorter than this, or so few elements, the fuser's own permuted loads do as well.
+# With so few elements, or on a CPU with an axis this short, the fuser's own permuted loads do as well.
 _SHORTEST = 8
 _FEWEST = 4096
 
@@ -77,6 +77,8 @@ def _tiles(query: Layout, target: Target) -> Iterator[Tile]:
         return
     rows, columns = estimate(shape[axes[-1]]), estimate(shape[-1])
     if min(rows, columns) < _SHORTEST:
+        long = 4096 // power_of_two(min(rows, columns))
+        yield from [Tile(*(n if n < _SHORTEST else long for n in (rows, columns)))] if target.gpu else []
         return
     for side in (64, 32) if target.gpu else (256, 128, 64):
         yield Tile(*(min(side, max(16, power_of_two(length))) for length in (rows, columns)))
@@ -105,7 +107,9 @@ def _transpose(schedule: tuple[Tile, Axes], out: Sink, x: Source) -> None:
     if k.target().gpu:
         k.threads(256)
         # Rows of an odd number of words spread a column over the banks.
-        turned = k.shared((tile.columns, tile.rows + max(1, 4 // x.dtype.itemsize)), x.dtype)
+        turned = k.shared(
+            (tile.columns, tile.rows + max(1, 4 // x.dtype.itemsize) * (1 - tile.rows % 2)), x.dtype
+        )
         for i, j in k.together(rows, columns):
             turned[j - columns.start, i - rows.start] = x[source(i - rows.start, j - columns.start)]
         for j, i in k.together(columns, rows):

@@ -14,12 +14,15 @@ from accy.array.functions.creation import full, positions
 from accy.array.lengths import Size
 from accy.array.operation import Axes, Axis, operation
 from accy.array.promotion import converted, inexact, many_axes, one_axis, result_type, widened
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.elementwise import identity
 from accy.base.errors import ShapeError
 from accy.tensor import build
 from accy.tensor import primitives as p
+
+# A row up to this long is still in cache, or in registers, for a second sweep.
+_CACHED_ROW = 2**15
 
 
 def _reduce(x: Array, combine: str, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Array:
@@ -119,11 +122,28 @@ def std(
     return converted(elementwise.sqrt(_variance(x, axis, correction or ddof, keepdims)), inexact(x.dtype))
 
 
+def _first_extreme_in_one_pass(x: Array, combine: str, axis: int, keepdims: bool) -> Array:
+    """The least of integers whose high half ranks an element, and whose low half is its position."""
+    if x.dtype in dtypes.FLOATS:
+        size = wrap(p.bitcast(node_of(abs(converted(x, dtypes.float32))), dtype=dtypes.int32))
+        first = x > 0 if combine == "maximum" else x < 0
+        rank = elementwise.where(elementwise.isnan(x), -(2**31), elementwise.where(first, -size, size))
+    else:
+        rank = converted(x, dtypes.int64) - (2**31 if x.dtype == dtypes.uint32 else 0)
+        rank = ~rank if combine == "maximum" else rank
+    keys = converted(rank, dtypes.int64) << 32 | positions(x.shape, axis)
+    return _reduce(keys, "minimum", axis, keepdims) & (2**32 - 1)
+
+
 def _first_extreme(x: Array, combine: str, axis: Axis | None, keepdims: bool) -> Array:
     if axis is None:
         first = _first_extreme(manipulation.ravel(x), combine, 0, False)
         return manipulation.reshape(first, (1,) * x.ndim * keepdims)
     at = one_axis(x, axis)
+    length = lengths.extent_of(x.shape[at])
+    leaves_cache = at < x.ndim - 1 or extents.estimate(length) > _CACHED_ROW
+    if leaves_cache and x.itemsize <= 4 and extents.at_most(1, length) and extents.at_most(length, 2**32):
+        return _first_extreme_in_one_pass(x, combine, at, keepdims)
     found = (x == _extreme(x, combine, at, keepdims=True)) | elementwise.isnan(x)
     dtype = lengths.index_dtype(x.shape[at])
     candidates = elementwise.where(

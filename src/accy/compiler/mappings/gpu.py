@@ -26,6 +26,12 @@ _UNROLL = 4
 
 _SECTOR_BYTES = 32
 
+# Up to this length, rows that do not fill whole sectors are better given to one thread each.
+_SHORT_ROW = 48
+_STAGED_BYTES = 40 * 1024
+
+_EXCHANGE_BYTES = 24 * 1024
+
 
 def _aligned_width(length: Extent, domain: Domain, target: Target) -> int:
     return math.gcd(min(target.lanes(domain.itemsize), 8), extents.multiple(length))
@@ -35,6 +41,7 @@ class _Team:
     """The `members` threads, `stride` apart in their block, that share out the same rows' terms."""
 
     prefetches = False
+    staged_rows = 0
 
     def __init__(
         self, target: Target, threads: int, members: int, stride: int, items: Extent, width: int
@@ -42,9 +49,7 @@ class _Team:
         self.target, self.threads, self.members, self.stride = target, threads, members, stride
         self.items, self.width = items, width
         self.steps = ceil_div(items, members)
-        self.unrolled = extents.at_most(self.steps * width, _REGISTER_ELEMENTS) and extents.at_most(
-            self.steps, 16
-        )
+        self.unrolled = extents.at_most(self.steps * width, _REGISTER_ELEMENTS if members > 1 else _SHORT_ROW)
         self.segmented = not extents.at_most(self.steps, 2 * SEGMENT_STEPS)
 
     @property
@@ -167,18 +172,33 @@ class Along(_Team):
         self.slots = width = _aligned_width(self.axis.inner, domain, target)
         vectors = self.axis.outer * (self.axis.inner // width)
         few_rows = estimate(self.count) * estimate(vectors) < 4 * target.cores * _MOST_THREADS
-        members = power_of_two(-(-estimate(vectors) // (1 if few_rows else _UNROLL)))
-        members = min(_MOST_THREADS, max(members, min(power_of_two(estimate(vectors)), 8)))
-        self.height = max(
-            1, min(_THREADS // 2 // members, max(32 // members, power_of_two(extents.bounds(self.count)[1])))
+        steps = 1 if few_rows else max(_UNROLL, 16 // width) * 5 // 4
+        members = power_of_two(-(-estimate(vectors) // steps))
+        # Together, the members should at least cover a sector, or a cache line if the row has several.
+        least = (
+            min(8, estimate(vectors) // 2) if width * domain.itemsize >= 16 else min(32, estimate(vectors))
         )
+        members = min(_MOST_THREADS, max(members, power_of_two(least)))
+        row_bytes = estimate(self.axis.size) * domain.itemsize
+        short = isinstance(self.axis.size, int) and self.axis.size <= _SHORT_ROW and row_bytes % _SECTOR_BYTES
+        if short and not few_rows and 0 < 64 * row_bytes * domain.streams <= _STAGED_BYTES:
+            members, self.staged_rows = 1, 128 if 128 * row_bytes * domain.streams <= _STAGED_BYTES else 64
+        rows = power_of_two(extents.bounds(self.count)[1])
+        self.height = self.staged_rows or max(1, min(_THREADS // 2 // members, max(32 // members, rows)))
+        self.spare_bytes = target.shared_bytes - _EXCHANGE_BYTES if members == _MOST_THREADS else 0
         super().__init__(target, members * self.height, members, 1, vectors, width)
 
+    def cells(self, dtype: DType) -> k.Buffer | None:
+        """A row too long for the registers may still fit shared memory."""
+        longest = extents.bounds(self.axis.size)[1]
+        if self.unrolled or longest * dtype.itemsize > self.spare_bytes:
+            return super().cells(dtype)
+        self.spare_bytes -= longest * dtype.itemsize
+        return k.shared(longest, dtype)
+
     def tiles(self) -> Iterator[Any]:
-        yield (
-            k.blocks(ceil_div(self.count, self.height)) * self.height
-            + k.threads(self.threads) // self.members
-        )
+        top = k.blocks(ceil_div(self.count, self.height)) * self.height
+        yield top + k.threads(self.threads) // self.members
 
     def rows(self, tile: Any) -> Iterator[Point]:
         return (Point(row, 0) for row in k.below(tile, self.count))
@@ -190,7 +210,7 @@ class Along(_Team):
                 run, vector = map(k.lift, extents.unflatten(k.index(item), run_vectors))
                 for lane in k.lanes(self.width):
                     term = joined(run, vector * self.width + lane, self.axis)
-                    yield Point(row, 0, term, lane, step * self.width + lane)
+                    yield Point(row, 0, term, lane, step * self.width + lane if self.unrolled else term)
 
     def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
         fold(accumulators, combine, self.width)

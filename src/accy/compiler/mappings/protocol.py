@@ -33,6 +33,8 @@ class Mapping(Protocol):
     slots: int
     segmented: bool
     prefetches: bool
+    staged_rows: int
+    """If set, each block has so many rows, and its arrays should pass through shared memory."""
 
     def tiles(self) -> Iterator[Any]: ...
 
