@@ -1,6 +1,7 @@
 """`accy.launch`, eagerly and under the transforms."""
 
 import dataclasses
+import linecache
 import math
 import subprocess
 import sys
@@ -246,3 +247,11 @@ def test_source_is_found_in_a_command_and_missed_clearly_in_exec():
     exec(text, names := {})
     with pytest.raises(accy.KernelError, match="linecache"):
         accy.launch(names["ones"], np.zeros(1))
+
+
+def test_source_is_found_in_a_notebook_cell(monkeypatch):
+    for value in (1, 2):
+        text, name = f"@k.define\ndef cell(out: k.Out):\n    out[0] = {value}\n", f"<cell {value}>"
+        monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(True), name))
+        exec(compile(text, name, "exec"), names := {"k": k})
+        assert accy.launch(names["cell"], np.zeros(1))[0] == value

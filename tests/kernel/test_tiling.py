@@ -79,7 +79,8 @@ def test_a_block_totals_its_loops_and_writes_once(launch, schedule, columns):
     np.testing.assert_array_equal(calls, [3, 1, 1, 1])
 
 
-def test_a_block_sees_what_its_loops_wrote(launch):
+@pytest.mark.parametrize("rows", [2, 125])
+def test_a_block_sees_what_its_loops_wrote(launch, rows):
     @k.define
     def smoothed(out: k.Out, x: k.In):
         for i, row in k.rows(*x.shape):
@@ -94,7 +95,7 @@ def test_a_block_sees_what_its_loops_wrote(launch):
             for j in row:
                 out[i, j] = now[j]
 
-    x = rng.integers(9, size=(2, 300))
+    x = rng.integers(9, size=(rows, 300))
     now, then = x, 0
     for _ in range(3):
         then = then + np.roll(now, -1, 1)
