@@ -12,6 +12,7 @@ from benchmarks.cases import (
     limits,
     parallel,
     products,
+    science,
     training,
 )
 
@@ -28,7 +29,17 @@ __all__ = [
     "limits",
     "parallel",
     "products",
+    "science",
     "training",
 ]
 
-USUAL_GROUPS = ["dense", "products", "convolution", "attention", "parallel", "training", "decoding"]
+USUAL_GROUPS = [
+    "dense",
+    "products",
+    "convolution",
+    "attention",
+    "parallel",
+    "science",
+    "training",
+    "decoding",
+]

@@ -171,6 +171,13 @@ CASES = [
         lambda key: accy.random.bits(key, (2, 4)),
     ),
     Case(
+        c.Sparse(f32, 2, 4, 3, 6),
+        (np.array([0, 1, 3]), np.array([2, 0, 1]), f32([1, 2, 3]), x),
+        lambda *operands: f32([[0, 0, 1, 0], [2, 3, 0, 0]]) @ x,
+        lambda x: accy.sparse.CSR(f32([1, 2, 3]), [2, 0, 1], [0, 1, 3], (2, 4)).to_device(x.device) @ x,
+        (x,),
+    ),
+    Case(
         c.Factor("solve", f32, 2, 3, 4),
         (normal(2, 3, 3) + 4 * np.eye(3, dtype=f32), normal(2, 3, 4)),
         np.linalg.solve,
@@ -191,6 +198,18 @@ CASES = [
         (x,),
     ),
     Case(
+        c.Convolution(f32, 2, 1, 1, (6,), (c.Window(3, before=1, after=1),)),
+        (x[:2, None], normal(1, 1, 3)),
+        lambda x, weights: scipy.ndimage.correlate1d(x, weights[0, 0], mode="constant"),
+        lambda x, weights: nn.conv(x, weights, padding=1),
+    ),
+    Case(
+        c.Pool(f32, "avg_pool", 1, 4, (6,), (c.Window(2, stride=2),)),
+        (x[None],),
+        lambda x: x.reshape(1, 4, 3, 2).mean(-1),
+        lambda x: nn.avg_pool(x, 2),
+    ),
+    Case(
         c.Stencil(f32, 4, (6,), (3,)),
         (x, normal(3)),
         lambda x, weights: scipy.ndimage.correlate1d(x, weights, mode="constant"),
@@ -207,7 +226,8 @@ def close(found, expected):
 
 
 def test_the_cases_cover_every_family_that_has_an_op():
-    assert {type(case.query) for case in CASES} == {family.query for family in FAMILIES if family.ops}
+    steps = {c.Elimination, c.Neighbors}  # These are parts of an op, and have tests in their families.
+    assert {type(case.query) for case in CASES} | steps == {family.query for family in FAMILIES if family.ops}
     assert all(getattr(c, family.query.__name__) is family.query for family in FAMILIES)
 
 
@@ -260,7 +280,9 @@ def test_a_registered_kernel_runs_under_vmap_and_grad(case, compiling):
     close(value, before[1] + kept)
     if not isinstance(case.query, c.MatrixVector):  # Many of those are one matrix product.
         close(mapped, before[0] + kept)
-    if not {"dot_general", "cumulative", "transpose", "reduce", "scatter", "tanh"} & {*ops_of(case.query)}:
+    if not {"solve", "dot_general", "conv", "cumulative", "transpose", "reduce", "scatter", "tanh"} & {
+        *ops_of(case.query)
+    }:
         close(gradient, before[2:])  # Elsewhere the backward pass has the same op, or reads its result.
 
 

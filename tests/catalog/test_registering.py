@@ -135,16 +135,6 @@ def test_a_kernel_for_one_kind_of_device_leaves_the_other_alone():
     assert (marks(nn.silu, ramp(4), "cpu"), marks(nn.silu, ramp(4), "simulator")) == (0, MARK)
 
 
-def test_a_family_with_no_kernel_is_answered_once_one_is_registered():
-    def product(offsets, columns, values, dense):
-        return accy.segment_sum(values[:, None] * dense[columns], offsets=offsets)
-
-    query = c.Sparse(float32, rows=2, columns=3, nonzeros=3)
-    c.register(query, product)
-    found = c.select(query)(np.array([0, 1, 3]), np.array([2, 0, 1]), np.float32([1, 2, 3]), ramp(3, 1))
-    np.testing.assert_allclose(found, np.array([[0, 0, 1], [2, 3, 0]]) @ ramp(3, 1))
-
-
 def test_mistakes_are_named():
     with pytest.raises(DTypeError, match="expected a query"):
         c.register(marked_silu, c.Activation)

@@ -6,7 +6,7 @@ from accy.library.activation import Activation, Fused
 from accy.library.attention import Attention
 from accy.library.convolution.query import Convolution, Pool
 from accy.library.cumulative import Scan
-from accy.library.factor import Factor
+from accy.library.factor import Elimination, Factor
 from accy.library.family import Query
 from accy.library.filter import Filter
 from accy.library.histogram import Histogram
@@ -21,6 +21,6 @@ from accy.library.rows import CrossEntropy, RowNormalization
 from accy.library.segmented import Segmented
 from accy.library.sorting import Sort, TopK
 from accy.library.sparse import Sparse
-from accy.library.spatial import Spatial
+from accy.library.spatial import Neighbors, Spatial
 from accy.library.stencil import Stencil
 from accy.tensor.windows import Window

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 import accy
-from accy import Array, image, linalg, nn, random, spatial
+from accy import Array, image, linalg, nn, random, sparse, spatial
 from accy.array import tracing
 from accy.array.core import node_of, wrap
 from accy.base.dtypes import ALL, FLOATS, HALVES, NUMBERS, uint8, uint32
 from accy.kernel.hardware import Target
 from accy.library.activation import Activation, Fused
 from accy.library.attention import Attention
+from accy.library.convolution.query import Convolution
 from accy.library.factor import Factor
 from accy.library.family import Descriptor, Query
 from accy.library.filter import Filter
@@ -29,8 +30,10 @@ from accy.library.random import Random
 from accy.library.reduction import Reduction
 from accy.library.rows import CrossEntropy, RowNormalization
 from accy.library.segmented import Segmented
+from accy.library.sparse import Sparse
 from accy.library.spatial import Spatial
 from accy.library.stencil import Stencil
+from accy.nn import windows
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import inline
 from accy.tensor.node import Node
@@ -86,6 +89,10 @@ def _segmented(data: Array, index: Array, *, query: Segmented) -> Array:
     return _SEGMENT_OPS[query.combine](data, **segments)
 
 
+def _sparse(indptr: Array, indices: Array, data: Array, x: Array) -> Array:
+    return sparse.CSR(data, indices, indptr, (indptr.size - 1, x.shape[0])) @ x
+
+
 def _factor(*operands: Array, query: Factor) -> Array:
     options = {"lower": query.lower, "unit_diagonal": query.unit_diagonal}
     return getattr(linalg, query.function)(*operands, **options if "triangular" in query.function else {})
@@ -105,6 +112,11 @@ GENERATED: dict[type, Descriptor] = {
     Activation: _generated("activation", FLOATS, _activation),
     Fused: _generated("gated_activation", FLOATS, lambda a, b, query: getattr(nn, query.function)(a, b)),
     Attention: _generated("plain_attention", FLOATS, _attention),
+    Convolution: _generated(
+        "product_convolution",
+        FLOATS,
+        lambda x, w, query: windows.as_product(x, w, query.windows, query.groups),
+    ),
     Layout: _generated("fused_transpose", ALL, lambda x, query: accy.permute_dims(x, query.axes)),
     Reduction: _generated("reduce", ALL, _reduction),
     RowNormalization: _generated("row_normalization", FLOATS, _row_normalization),
@@ -116,6 +128,7 @@ GENERATED: dict[type, Descriptor] = {
     Histogram: _generated("scatter_histogram", FLOATS - HALVES, _histogram),
     Segmented: _generated("scatter_segments", NUMBERS, _segmented),
     Random: _generated("random_words", {uint32}, lambda key, query: random.bits(key, query.count)),
+    Sparse: _generated("csr_product", NUMBERS, _sparse),
     Factor: _generated("column_sweep", FLOATS, _factor),
     Spatial: _generated("sample_grid", FLOATS, spatial.sample_grid),
     Image: _generated("separable_filter", FLOATS | {uint8}, _image),

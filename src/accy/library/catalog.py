@@ -60,7 +60,9 @@ FAMILIES: tuple[Family, ...] = (
     random.FAMILY,
     sparse.FAMILY,
     factor.FAMILY,
+    factor.ELIMINATION,
     spatial.FAMILY,
+    spatial.NEIGHBORS,
     image.FAMILY,
     stencil.FAMILY,
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from accy.base import extents
 from accy.base.dtypes import DType
@@ -19,6 +19,7 @@ from accy.base.extents import Extent, Shape
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
+from accy.tensor import build
 from accy.tensor.node import Node, Type
 
 ANYWHERE = ("cpu", "gpu")
@@ -128,6 +129,19 @@ class Sink(Protocol):
         """A hint, for an index that may be out of range."""
 
 
+@runtime_checkable
+class Epilogue(Sink, Protocol):
+    """A Sink that does more than store."""
+
+    @property
+    def cost(self) -> int:
+        """The operations for each element."""
+
+    @property
+    def streams(self) -> Sequence[object]:
+        """The arrays, such as a residual, of which it reads an element for each that it is given."""
+
+
 class Unused:
     """The Sink of a result that nothing needs."""
 
@@ -169,6 +183,23 @@ def combines(combine: str | None, dtype: DType) -> bool:
 
 def result_types(node: Node) -> tuple[Type, ...]:
     return node.types if isinstance(node.types, tuple) else (node.types,)
+
+
+def with_every_batch_axis(operands: Sequence[Node], batched: Sequence[Sequence[bool]]) -> list[Node]:
+    """The operands of a composite, each stretched over the leading axes that `vmap` gave to any of them."""
+    gained = [[axis for axis, flags in enumerate(batched) if flags[at]] for at in range(len(operands))]
+    found = {
+        axis: n
+        for x, axes in zip(operands, gained, strict=True)
+        for axis, n in zip(axes, x.shape, strict=False)
+    }
+    batch = [found[axis] for axis in range(len(batched))]
+    return [
+        build.broadcast(
+            x, [*batch, *x.shape[len(axes) :]], [*axes, *range(len(batch), len(batch) + x.ndim - len(axes))]
+        )
+        for x, axes in zip(operands, gained, strict=True)
+    ]
 
 
 def strides(source: Source) -> tuple[Extent | None, ...]:

@@ -1,13 +1,16 @@
 """Reductions of the rows that belong to each segment."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
-from accy.library.family import Family, Problem, Query, result_types
+from accy.library import ragged
+from accy.library.family import Descriptor, Family, Problem, Query, result_types
 from accy.library.indexing import clamped
+from accy.tensor import build
 from accy.tensor.node import Node, Type
 
 
@@ -36,11 +39,29 @@ class Segmented(Query):
         return self.combine in ("add", "maximum", "minimum")
 
 
-def _pose(node: Node, data: Node, index: Node, *, name: str, combine: str, **_: Any) -> Problem:
-    (segments, *row), ragged = result_types(node)[0].shape, name == "ragged_reduce"
-    rows = data.shape[0] if ragged else index.type.size
-    query = Segmented(combine, data.dtype, rows, extents.size(row), segments, ragged)
-    return Problem(query, [data, clamped(index, rows + 1 if ragged else segments)])
+def _pose(node: Node, data: Node, index: Node, *, combine: str, **_: Any) -> Problem:
+    segments, *row = result_types(node)[0].shape
+    query = Segmented(combine, data.dtype, index.type.size, extents.size(row), segments)
+    return Problem(query, [data, clamped(index, segments)])
 
 
-FAMILY = Family("segmented", Segmented, {"segment_reduce": _pose, "ragged_reduce": _pose})
+def _pose_ragged(
+    node: Node, data: Node, offsets: Node, *, combine: str, batched: Sequence[Any] = (), **_: Any
+) -> Problem | None:
+    """Arrays of data that share their offsets are further columns."""
+    if offsets.ndim > 1:
+        return None
+    data, segments = build.move_axis(data, len(batched), 0), offsets.shape[0] - 1
+    rows, *row = data.shape
+    return Problem(
+        Segmented(combine, data.dtype, rows, extents.size(row), segments, ragged=True),
+        [data, build.convert(offsets, dtypes.int64)],
+        lambda totals: [build.move_axis(build.reshape(totals, (segments, *row)), 0, len(batched))],
+    )
+
+
+_EXAMPLE = Segmented("add", dtypes.float32, 2**22, 1, 2**18, ragged=True)
+_MERGE_PATH = Descriptor("merge_path", 1, dtypes.NUMBERS, ragged.schedules, ragged.expand, example=_EXAMPLE)
+FAMILY = Family(
+    "segmented", Segmented, {"segment_reduce": _pose, "ragged_reduce": _pose_ragged}, [_MERGE_PATH]
+)

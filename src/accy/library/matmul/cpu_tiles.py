@@ -158,11 +158,11 @@ def transposed(rows: list[k.Value]) -> list[k.Value]:
     return rows
 
 
-def lane_sums(vectors: list[k.Value]) -> k.Value:
+def lane_sums(vectors: list[k.Value], combine: str = "add") -> k.Value:
     """A vector whose lane `i` is the sum of `vectors[i]`: a transpose that adds instead of keeping both."""
     distance = 1
     while distance < vectors[0].lanes:
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [k.apply("add", *_exchanged(a, b, distance)) for a, b in pairs]
+        vectors = [k.apply(combine, *_exchanged(a, b, distance)) for a, b in pairs]
         distance *= 2
     return vectors[0]

@@ -1,4 +1,4 @@
-"""Ops on points in space."""
+"""Interpolation in a grid. The fuser needs no help with it."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,0 +1,243 @@
+"""Batches of small matrices, each in one SIMD lane or GPU thread.
+
+A group of matrices is transposed into a tile, so that one vector holds the same element of them all. The
+textbook algorithms then run on it unchanged: no lane idles on a short row, and none ever talks to another.
+The smallest are written out, and stay in registers.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.kernel import Scalar, Value
+from accy.kernel.hardware import Target
+from accy.library import pieces
+from accy.library.factor import staging
+from accy.library.factor.query import SOLVERS, Factor
+from accy.library.family import Sink, Source
+from accy.tensor import build
+from accy.tensor.node import Node, Type
+
+LARGEST_REPEATED = 8
+"""Up to this order, factorising a matrix again for each right-hand side costs less than sharing the work."""
+
+# The most elements of a matrix and its right-hand sides: a CPU's tile stays in its second cache, and a GPU
+# has room for several warps. With too few matrices to fill the lanes, a block for each wins much sooner.
+_CPU_ELEMENTS, _GPU_ELEMENTS, _FEW_ELEMENTS = 72**2, 18**2, 12**2
+# The most multiply-adds that are written out.
+_CPU_UNROLLED, _GPU_UNROLLED = 130, 450
+
+
+@dataclass(frozen=True)
+class Group:
+    matrices: int
+    unrolled: bool
+
+
+def _columns(query: Factor) -> Any:
+    return query.columns if query.function in SOLVERS else query.order if query.function == "inv" else 0
+
+
+def schedules(query: Factor, target: Target) -> Iterator[Group]:
+    n, columns, itemsize = query.order, _columns(query), dtypes.widened(query.dtype).itemsize
+    if not isinstance(n, int) or not isinstance(columns, int):
+        return
+    size, lanes = n * (n + columns) * itemsize // 4, 32 if target.gpu else target.lanes(itemsize)
+    few = 3 * extents.estimate(query.batch) < lanes
+    if size > (_FEW_ELEMENTS if few else _GPU_ELEMENTS if target.gpu else _CPU_ELEMENTS):
+        return
+    work = (
+        n * n * (columns + n / {"cholesky": 5, "cho_solve": n, "solve_triangular": n}.get(query.function, 2))
+    )
+    unrolled = work <= (_GPU_UNROLLED if target.gpu else _CPU_UNROLLED)
+    matrices = (128 if size <= 80 else 32) if target.gpu else lanes
+    yield Group(matrices, unrolled)
+    yield Group(2 * matrices, unrolled)
+    if work <= 2 * _GPU_UNROLLED:
+        yield Group(matrices, not unrolled)
+
+
+def expand(query: Factor, group: Group, target: Target, *operands: Node) -> list[Node]:
+    def flat(x: Type) -> Type:
+        return Type(x.dtype, (query.batch, extents.size(x.shape[1:])))
+
+    rows = [build.reshape(x, flat(x.type).shape) for x in operands]
+    return pieces.call(_small_matrices, (query, group), [*map(flat, query.results)], *rows)
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """One lane's matrix in a tile."""
+
+    tile: k.Buffer
+    lane: Scalar
+    rows: int
+    columns: int
+
+    def __getitem__(self, at: tuple[Scalar, Scalar]) -> Value:
+        return self.tile[at[0] * self.columns + at[1], self.lane]
+
+    def __setitem__(self, at: tuple[Scalar, Scalar], x: Scalar) -> None:
+        self.tile[at[0] * self.columns + at[1], self.lane] = x
+
+    def copy_to(self, other: "_Matrix") -> "_Matrix":
+        for element in range(self.rows * self.columns):
+            other[0, element] = self[0, element]
+        return other
+
+    def in_registers(self, filled: bool) -> "_Matrix":
+        copy = _Matrix(k.local((self.rows * self.columns, 1), self.tile.dtype), 0, self.rows, self.columns)
+        return self.copy_to(copy) if filled else copy
+
+
+@k.inline
+def _small_matrices(schedule: tuple[Factor, Group], *arrays: Any) -> None:
+    (query, group), target = schedule, k.target()
+    sinks, sources = arrays[: len(query.results)], arrays[len(query.results) :]
+    n, columns, dtype = query.order, _columns(query), dtypes.widened(query.dtype)
+    shapes: list[Any] = [(n, n), (n, columns)] if columns else [(n, n)]
+    tiles = [k.shared(staging.tile_shape(group.matrices, math.prod(x), dtype, target), dtype) for x in shapes]
+    for first, count, lanes in _groups(query, group):
+        for tile, source in zip(tiles, sources, strict=False):
+            staging.load(tile, functools.partial(_element, source, first), count, source.extents[1])
+        for lane in lanes:
+            stored = [_Matrix(tile, lane, *shape) for tile, shape in zip(tiles, shapes, strict=True)]
+            matrices = stored
+            if group.unrolled:
+                matrices = [x.in_registers(filled=at < len(sources)) for at, x in enumerate(stored)]
+            numbers = _run(query, k.unrolled if group.unrolled else k.serial, *matrices)
+            if numbers and lane < count:
+                for sink, number in zip(sinks, numbers, strict=True):
+                    sink[first + lane, 0] = number
+            if group.unrolled and not numbers:
+                matrices[-1].copy_to(stored[-1])
+        if query.results[0].shape[1:]:
+            staging.store(tiles[-1], functools.partial(_give, sinks[0], first), count, math.prod(shapes[-1]))
+
+
+def _element(source: Source, first: Scalar, i: Scalar, j: Scalar) -> Value:
+    return source[first + i, j]
+
+
+def _give(sink: Sink, first: Scalar, i: Scalar, j: Scalar, x: Value) -> None:
+    sink[first + i, j] = x
+
+
+@k.loop
+def _groups(query: Factor, group: Group) -> Iterator[tuple[Scalar, Scalar, Any]]:
+    """The first matrix of each group, how many it has, and a loop over this core's or thread's lanes."""
+    size, groups = group.matrices, extents.ceil_div(query.batch, group.matrices)
+    if k.target().gpu:
+        first, count = pieces.span(k.blocks(groups), size, query.batch)
+        yield first, count, k.below(k.threads(size), count)
+        return
+    for (number,) in pieces.cpu_rows(groups, size * query.order * (query.order + _columns(query))):
+        yield *pieces.span(number, size, query.batch), k.lanes(size)
+
+
+# The algorithms, for one matrix. `steps` is the `range` of all their loops.
+
+Steps = Callable[..., Any]
+
+
+@k.inline
+def _run(query: Factor, steps: Steps, a: _Matrix, b: Any = None) -> Sequence[Value]:
+    """Leaves a matrix in the last operand, or else gives numbers."""
+    function, n = query.function, a.rows
+    if function == "cholesky":
+        _cholesky(steps, a)
+    elif function == "solve_triangular":
+        _substitute(steps, a.__getitem__, b, query.lower, query.unit_diagonal)
+    elif function == "cho_solve":
+        _substitute(steps, a.__getitem__, b, lower=True)
+        _substitute(steps, lambda at: a[at[::-1]], b, lower=False)
+    elif b is not None:
+        for i in steps(n) if function == "inv" else ():
+            for j in steps(n):
+                b[i, j] = i == j
+        _eliminate(steps, a, b)
+        _substitute(steps, a.__getitem__, b, lower=False)
+    else:
+        product, logarithm = _eliminate(steps, a), k.convert(0, a.tile.dtype)
+        for i in steps(n) if function == "det" else ():
+            product *= a[i, i]
+        for i in steps(n) if function == "slogdet" else ():
+            pivot = a[i, i]
+            product *= k.where(pivot > 0, 1, k.where(pivot < 0, -1, pivot))
+            logarithm += k.log(abs(pivot))
+        return [product, logarithm][: len(query.results)]
+    return []
+
+
+@k.inline
+def _cholesky(steps: Steps, a: _Matrix) -> None:
+    def reduced(i: Scalar, j: Scalar) -> Value:
+        total = a[i, j]
+        for earlier in steps(j):
+            total = k.fma(-a[i, earlier], a[j, earlier], total)
+        return total
+
+    n, definite = a.rows, k.convert(True, dtypes.bool_)
+    for j in steps(n):
+        a[j, j] = root = k.sqrt(reduced(j, j))
+        definite &= root > 0
+        for i in steps(j + 1, n):
+            a[i, j], a[j, i] = reduced(i, j) / root, 0
+    if not definite:
+        for element in steps(n * n):
+            a[0, element] = math.nan
+
+
+@k.inline
+def _eliminate(steps: Steps, a: _Matrix, b: Any = None) -> Value:
+    """Makes `a` upper triangular, with the same row operations on `b`, and gives the sign of the swaps.
+
+    Lanes choose different pivots, so a swap is a select on every row.
+    """
+    n, sign = a.rows, k.convert(1, a.tile.dtype)
+
+    def number(row: Scalar) -> Value:
+        return k.convert(row, a.tile.dtype)
+
+    def update(x: _Matrix, j: Scalar, step: Scalar, chosen: Value) -> None:
+        top = above = x[step, j]
+        for i in steps(step + 1, n):
+            above = k.where(chosen == number(i), x[i, j], above)
+        for i in steps(step + 1, n):
+            x[i, j] = k.fma(-a[i, step], above, k.where(chosen == number(i), top, x[i, j]))
+        x[step, j] = above
+
+    for step in steps(n - 1):
+        pivot, chosen = a[step, step], number(step)
+        for i in steps(step + 1, n):
+            larger = abs(a[i, step]) > abs(pivot)
+            pivot, chosen = k.where(larger, a[i, step], pivot), k.where(larger, number(i), chosen)
+        for i in steps(step + 1, n):
+            a[i, step] = k.where(chosen == number(i), a[step, step], a[i, step]) / k.where(
+                pivot == 0, 1, pivot
+            )
+        a[step, step], sign = pivot, k.where(chosen == number(step), sign, -sign)
+        for j in steps(step + 1, n):
+            update(a, j, step, chosen)
+        for j in steps(b.columns) if b else ():
+            update(b, j, step, chosen)
+    return sign
+
+
+@k.inline
+def _substitute(steps: Steps, a: Any, b: _Matrix, lower: bool, unit_diagonal: bool = False) -> None:
+    n, singular = b.rows, k.convert(False, dtypes.bool_)
+    for i in () if unit_diagonal else steps(n):
+        singular |= a((i, i)) == 0
+    for step in steps(n):
+        i = step if lower else n - 1 - step
+        for j in steps(b.columns):
+            total = b[i, j]
+            for earlier in steps(step):
+                known = earlier if lower else n - 1 - earlier
+                total = k.fma(-a((i, known)), b[known, j], total)
+            b[i, j] = total if unit_diagonal else total / k.where(singular, math.nan, a((i, i)))

@@ -1,0 +1,255 @@
+"""The search for each point's neighbours, among points that `accy.spatial` has sorted into buckets.
+
+The buckets around a point lie at fixed steps from its own. Points that follow each other therefore have
+nearly the same candidates, and a core tests each candidate against a whole vector of them: no gather, no
+sum across lanes. A GPU thread runs the same code with a vector of one.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent
+from accy.kernel import Scalar, Value
+from accy.kernel.hardware import Target
+from accy.library import pieces
+from accy.library.factor import staging
+from accy.library.family import Descriptor, Family, Problem, Query, Sink, Source, with_every_batch_axis
+from accy.tensor.node import Node, Type
+
+_THREADS = 128
+# The vectors of points in a CPU block: some microseconds of work.
+_CPU_VECTORS = 16
+# A list is sorted by insertion, in a thread's own memory.
+_LONGEST_LIST = 4096
+_WORD = 32
+_LAST = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Neighbors(Query):
+    """Counts the neighbours of points in `rank` dimensions, or lists up to `listed` of them.
+
+    The operands are, in the order of their buckets, the points, their indices, their buckets, and a bit for
+    each face of the box that they touch. Then come where each bucket starts; the ascending steps to the
+    middle of each run of three buckets around a point, and the faces that it must touch to need that run; the
+    squared radius; and the box. The result is in the order of the indices. A list that overflows is all -1.
+    """
+
+    dtype: DType
+    batch: Extent
+    points: Extent
+    rank: int
+    buckets: int
+    """A power of two."""
+    runs: int
+    periodic: bool = False
+    listed: int | None = None
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        integers = [self.points] * 3 + [self.buckets + 1] + [self.runs] * 2
+        return (
+            Type(self.dtype, (self.batch, self.points, self.rank)),
+            *(Type(dtypes.int32, (self.batch, length)) for length in integers),
+            Type(self.dtype, (self.batch,)),
+            Type(self.dtype, (self.batch, self.rank)),
+        )
+
+    @property
+    def results(self) -> tuple[Type, ...]:
+        return (Type(dtypes.int32, (self.batch, self.points, self.listed or 1)),)
+
+
+def _pose(
+    node: Node, *operands: Node, periodic: bool, listed: int | None, batched: Sequence[Any] = (), **_: Any
+) -> Problem:
+    points, _, _, _, starts, steps, *_ = stretched = with_every_batch_axis(operands, batched)  # type: ignore[assignment]
+    *batch, count, rank = points.shape
+    sizes: Any = extents.size(batch), count, rank, starts.shape[-1] - 1, steps.shape[-1], periodic, listed
+    return Problem(Neighbors(points.dtype, *sizes), stretched)
+
+
+def _schedules(query: Neighbors, target: Target) -> Iterator[int]:
+    """The points that search together."""
+    if (query.listed or 0) <= _LONGEST_LIST:
+        lanes = target.lanes(4)
+        yield from [1] if target.gpu else [max(lanes, 8), 2 * max(lanes, 8)]
+
+
+def _expand(query: Neighbors, lanes: int, target: Target, *operands: Node) -> list[Node]:
+    reads = (100, 20, 1, 1, 20, *[extents.estimate(query.points)] * 4)
+    return pieces.call(
+        _list if query.listed else _count, (query, lanes), query.results, *operands, reads=reads
+    )
+
+
+_EXAMPLE = Neighbors(dtypes.float32, 1, 2**20, 3, 2**19, 9)
+_FLOATS = dtypes.FLOATS - dtypes.HALVES
+NEIGHBORS = Family(
+    "neighbors",
+    Neighbors,
+    {"neighbor_search": _pose},
+    [Descriptor("bucket_search", 1, _FLOATS, _schedules, _expand, example=_EXAMPLE)],
+)
+
+
+def _int32(x: Scalar) -> Value:
+    return k.convert(x, dtypes.int32)
+
+
+def _over_lanes(combine: str, x: Value) -> Value:
+    while (half := x.lanes // 2) > 0:
+        x = k.apply(combine, k.permute(x, x, range(half)), k.permute(x, x, range(half, 2 * half)))
+    return x
+
+
+class _Group:
+    """The points from `first` on, one in each lane. Lanes past the end repeat the last."""
+
+    def __init__(
+        self, query: Neighbors, lanes: int, item: Scalar, first: Scalar, sources: Sequence[Source]
+    ) -> None:
+        self.query, self.lanes, self.item, self.first = query, lanes, item, first
+        self.points, self.indices, buckets, faces, self.starts, self.steps, self.needs, reach, box = sources
+        self.count = pieces.span(first // lanes, lanes, query.points)[1] if lanes > 1 else 1
+        self.centres = [self.own(self.points, axis) for axis in range(query.rank)]
+        self.reach, self.box = reach[item], [box[item, axis] for axis in range(query.rank)]
+        self.numbers, own = self.own(self.indices), self.own(buckets)
+        self.lowest, self.highest = own[0], own[-1]
+        self.faces = _over_lanes("bitwise_or", self.own(faces)) if query.periodic else 0
+
+    def own(self, source: Source, *rest: int) -> Value:
+        last = source[self.item, self.first + self.count - 1, *rest]
+        return pieces.vector_of(
+            lambda lane: source[self.item, self.first + lane, *rest], self.lanes, self.count, last
+        )
+
+    def is_near(self, offsets: Sequence[Value]) -> Value:
+        if self.query.periodic:
+            sizes = zip(map(abs, offsets), self.box, strict=True)
+            offsets = [k.where(side - size < size, side - size, size) for size, side in sizes]
+        return (
+            functools.reduce(lambda total, d: k.fma(d, d, total), offsets[1:], offsets[0] * offsets[0])
+            <= self.reach
+        )
+
+    def meets(self, candidate: Scalar) -> Value:
+        return self.is_near(
+            [x - self.points[self.item, candidate, axis] for axis, x in enumerate(self.centres)]
+        )
+
+    @k.inline
+    def search(self, state: Any, visit: Any) -> Any:
+        """Runs `state = visit(state, start, stop)` for ranges of candidates, of which none comes twice.
+
+        The runs ascend, around a circle of buckets, so it is enough never to go back nor past a full turn.
+        """
+        query, item, turn = self.query, self.item, self.query.buckets
+        done = self.lowest + self.steps[item, 0] - 1
+        end = done + turn
+        for run in range(query.runs):
+            if not query.periodic or self.needs[item, run] & ~self.faces == 0:
+                step = self.steps[item, run]
+                done, wanted = max(done, self.lowest + step - 1), min(self.highest + step + 2, end)
+                while done < wanted:
+                    bucket = done & turn - 1
+                    count = min(wanted - done, turn - bucket)
+                    edges = (
+                        k.assume(self.starts[item, at], 0, query.points) for at in (bucket, bucket + count)
+                    )
+                    state, done = visit(state, *edges), done + count
+        return state
+
+    def indices_at(self, places: Value, wanted: Value) -> Value:
+        """The index of a candidate for each lane, or _LAST where it is not `wanted` or is the lane's own."""
+        held = k.local(self.lanes, dtypes.int32)
+        held[0] = k.where(wanted, places, 0)
+        for lane in k.lanes(self.lanes):
+            held[lane] = self.indices[self.item, held[lane]]
+        found = held.vector(0, self.lanes)
+        return k.where(wanted & (found != self.numbers), found, _LAST)
+
+    def index(self, lane: Scalar) -> Scalar:
+        return k.assume(self.indices[self.item, self.first + lane], 0, self.query.points - 1)
+
+
+@k.loop
+def _groups(query: Neighbors, lanes: int, sources: Sequence[Source]) -> Iterator[_Group]:
+    each = _THREADS if k.target().gpu else _CPU_VECTORS
+    vectors = extents.ceil_div(query.points, lanes)
+    item, block = k.blocks(query.batch, extents.ceil_div(vectors, each))
+    for own in [k.threads(each)] if k.target().gpu else k.serial(each):
+        for vector in k.below(block * each + own, vectors):
+            yield _Group(query, lanes, item, vector * lanes, sources)
+
+
+@k.inline
+def _count(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
+    for group in _groups(*schedule, sources):
+
+        def visit(total: Value, start: Scalar, stop: Scalar) -> Value:
+            for candidate in range(start, stop):
+                total = k.where(group.meets(candidate), total + 1, total)
+            return total
+
+        totals = k.local(group.lanes, dtypes.int32)
+        totals[0] = group.search(-_int32(group.is_near([x - x for x in group.centres])), visit)
+        for lane in range(group.count):
+            out[group.item, group.index(lane), 0] = totals[lane]
+
+
+@k.inline
+def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
+    """Each lane marks its neighbours in a word of bits. Then all move one at a time to sorted lists."""
+    (query, lanes), target = schedule, k.target()
+    length: Any = query.listed
+    shape = staging.tile_shape(lanes, length + 1, dtypes.int32, target)
+    lists = k.local(shape, dtypes.int32) if target.gpu else k.shared(shape, dtypes.int32)
+    nothing = k.pack([_int32(0)] * lanes)
+
+    def visit(group: _Group, state: tuple[Value, Value], start: Scalar, stop: Scalar) -> tuple[Value, Value]:
+        totals, filled = state
+        for top in range(start, stop, _WORD):
+            marks, end = nothing, min(top + _WORD, stop)
+            for candidate in range(top, end):
+                marks = k.where(group.meets(candidate), marks + marks + 1, marks + marks)
+            for _ in range(_over_lanes("maximum", k.count_ones(marks))):
+                rest = marks & marks - 1
+                found = group.indices_at(_int32(end) - 1 - k.count_ones(marks - rest - 1), marks != 0)
+                totals, marks = k.where(found != _LAST, totals + 1, totals), rest
+                filled = _insert(lists, filled, length, found)
+        return totals, filled
+
+    for group in _groups(query, lanes, sources):
+        totals, filled = group.search((nothing, _int32(0)), functools.partial(visit, group))
+        for slot in range(length):
+            found = lists.vector((slot, 0), lanes) if slot < filled else nothing
+            lists[slot, 0] = k.where(
+                totals > length, -1, k.where(_int32(slot) < totals, found, group.numbers)
+            )
+        give = functools.partial(_give, out, group)
+        if target.gpu:
+            for slot in k.vectorized(length, math.gcd(length, 4)):
+                give(0, slot, lists[slot, 0])
+        else:
+            staging.store(lists, give, group.count, length)
+
+
+def _give(out: Sink, group: _Group, lane: Scalar, slot: Scalar, found: Value) -> None:
+    out[group.item, group.index(lane), slot] = found
+
+
+@k.inline
+def _insert(lists: k.Buffer, filled: Value, length: int, found: Value) -> Value:
+    """Adds to each lane's ascending list, and gives how many slots are now in use."""
+    for slot in range(filled):
+        held = lists.vector((slot, 0), found.lanes)
+        lists[slot, 0], found = min(held, found), max(held, found)
+    lists[filled, 0] = found
+    return k.minimum(filled + _int32(k.lane_bits(found != _LAST) != 0), length)

@@ -1,0 +1,231 @@
+"""The factorisations and solves in ordinary operations. Call these while tracing.
+
+A matrix of middling order is swept a column at a time, as one op that a kernel stands in for. A larger one is
+cut into such blocks, with products between them. A loop's shapes cannot shrink, so the blocks are taken in a
+few stages: each is one loop, and leaves a smaller matrix to the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from accy.array.core import Array, node_of, wrap
+from accy.array.functions import elementwise
+from accy.array.functions.creation import full, tril, zeros_like
+from accy.array.functions.elementwise import where
+from accy.array.functions.manipulation import along, broadcast_to, concat, count_to, moveaxis
+from accy.array.functions.products import diagonal
+from accy.array.functions.selection import argsort, rows_at
+from accy.array.lengths import Size
+from accy.array.tracing import composite
+from accy.array.transforms.control import scan
+from accy.library.factor.query import LARGEST_WHOLE
+from accy.tensor import primitives as p
+
+_BLOCK = 64
+_PANEL = 32
+"""Pivoting makes a panel of LU as tall as the matrix, and the work of one core, so it is narrower."""
+_SHORTEST_STAGE = 256
+"""A stage takes a third of the matrix, or this many columns: a shorter one is not worth compiling."""
+
+
+class LU(NamedTuple):
+    packed: Array
+    """U, and below the diagonal L, whose own diagonal is ones."""
+    order: Array
+    """`L @ U` is the rows of the matrix in this order."""
+    sign: Array
+    """The determinant of that permutation."""
+
+
+def _is_whole(n: Size) -> bool:
+    return not isinstance(n, int) or n <= LARGEST_WHOLE
+
+
+def _stage(n: int, block: int) -> int:
+    """How many blocks the first stage takes. The last block is left whole, whatever its size."""
+    columns = max(n // 3, _SHORTEST_STAGE) if n > 2 * _SHORTEST_STAGE else n
+    return min(columns // block, -(-(n - LARGEST_WHOLE) // block))
+
+
+def _pick(x: Array, k: Array, axis: int) -> Array:
+    return wrap(p.gather(node_of(x), node_of(k), axes=(x.ndim + axis,)))
+
+
+def _block(x: Array, number: Array, size: int, axis: int) -> Array:
+    return along(x, x.ndim + axis, number * size + count_to(size))
+
+
+def _with_rows(x: Array, number: Array, rows: Array) -> Array:
+    at, updates = number * rows.shape[-2] + count_to(rows.shape[-2]), moveaxis(rows, -2, 0)
+    return wrap(p.scatter(*map(node_of, (x, updates, at)), axes=(x.ndim - 2,), combine=None, unique=True))
+
+
+def _rows(x: Array, order: Array) -> Array:
+    return rows_at(x, broadcast_to(order[..., None], (*order.shape, x.shape[-1])), x.ndim - 2)
+
+
+def _joined(blocks: Array) -> Array:
+    """Blocks of rows that a loop has stacked, as one matrix."""
+    count, *batch, rows, columns = blocks.shape
+    return moveaxis(blocks, 0, -3).reshape((*batch, count * rows, columns))
+
+
+def _loop(step: Callable[..., Any], state: Any, count: Size, reverse: bool = False) -> tuple[Any, Any]:
+    return scan(step, state, count_to(count), reverse=reverse)
+
+
+def _unless(failed: Array, matrices: Array) -> Array:
+    """NaN for each matrix that has a failed step."""
+    return where(failed.any(-1)[..., None, None], math.nan, matrices)
+
+
+def diagonals(a: Array) -> Array:
+    return diagonal(a, 0, -2, -1)
+
+
+# Cholesky
+
+
+def cholesky(a: Array) -> Array:
+    if _is_whole(a.shape[-1]):
+        return composite("cholesky", _cholesky_by_columns, a)
+    lower = _cholesky_by_blocks(a)
+    return _unless(~(diagonals(lower) > 0), tril(lower))
+
+
+def _cholesky_by_columns(a: Array) -> Array:
+    def step(rest: Array, k: Array) -> tuple[Array, Array]:
+        column = where(count_to(a.shape[-1]) >= k, _pick(rest, k, -1), 0)
+        column = column / elementwise.sqrt(_pick(column, k, -1))[..., None]
+        return rest - column[..., :, None] * column[..., None, :], column
+
+    lower = moveaxis(_loop(step, a, a.shape[-1])[1], 0, -1)
+    return _unless(~(diagonals(lower) > 0), lower)
+
+
+def _cholesky_by_blocks(a: Array) -> Array:
+    """Leaves junk above the diagonal. A stage builds its columns transposed, as blocks of rows."""
+    if _is_whole(n := a.shape[-1]):
+        return cholesky(a)
+    done = _stage(n, _BLOCK) * _BLOCK
+
+    def step(upper: Array, k: Array) -> tuple[Array, None]:
+        rows = _block(a, k, _BLOCK, -1).mT - _block(upper, k, _BLOCK, -1).mT @ upper
+        rows = substitute(cholesky(_block(rows, k, _BLOCK, -1).mT), rows, lower=True)
+        return _with_rows(
+            upper, k, where(count_to(n) >= k * _BLOCK + count_to(_BLOCK)[:, None], rows, 0)
+        ), None
+
+    upper, _ = _loop(step, zeros_like(a[..., :done, :]), done // _BLOCK)
+    beside = upper[..., done:]
+    rest = _cholesky_by_blocks(a[..., done:, done:] - beside.mT @ beside)
+    return concat([upper.mT, concat([zeros_like(beside), rest], -2)], -1)
+
+
+# Triangular systems
+
+
+def substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:
+    options = {"lower": lower, "unit_diagonal": unit_diagonal}
+
+    def solved(method: Callable[..., Array], a: Array, b: Array) -> Array:
+        x = method(a, b, **options)
+        return x if unit_diagonal else _unless(diagonals(a) == 0, x)
+
+    if _is_whole(a.shape[-1]):
+        return composite("solve_triangular", lambda *ab: solved(_substitute_by_columns, *ab), a, b, **options)
+    return solved(_substitute_by_blocks, a, b)
+
+
+def _substitute_by_columns(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
+    n = a.shape[-1]
+
+    def step(rest: Array, k: Array) -> tuple[Array, Array]:
+        column = _pick(a, k, -1)
+        row = _pick(rest, k, -2) if unit_diagonal else _pick(rest, k, -2) / _pick(column, k, -1)[..., None]
+        column = where(count_to(n) > k if lower else count_to(n) < k, column, 0)
+        return rest - column[..., :, None] * row[..., None, :], row
+
+    return moveaxis(_loop(step, b, n, reverse=not lower)[1], 0, -2)
+
+
+def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
+    n = a.shape[-1]
+    if _is_whole(n):
+        return substitute(a, b, lower, unit_diagonal)
+    if n % _BLOCK:
+        first, second = [slice(n - n % _BLOCK), slice(n - n % _BLOCK, n)][:: 1 if lower else -1]
+        x = _substitute_by_blocks(a[..., first, first], b[..., first, :], lower, unit_diagonal)
+        rest = b[..., second, :] - a[..., second, first] @ x
+        y = _substitute_by_blocks(a[..., second, second], rest, lower, unit_diagonal)
+        return concat([x, y] if lower else [y, x], -2)
+
+    def step(x: Array, k: Array) -> tuple[Array, None]:
+        rows, block = _block(a, k, _BLOCK, -2), count_to(n) // _BLOCK
+        rest = _block(b, k, _BLOCK, -2) - where(block < k if lower else block > k, rows, 0) @ x
+        return _with_rows(x, k, substitute(_block(rows, k, _BLOCK, -1), rest, lower, unit_diagonal)), None
+
+    return _loop(step, zeros_like(b), n // _BLOCK, reverse=not lower)[0]
+
+
+# LU
+
+
+def lu(a: Array) -> LU:
+    """Gaussian elimination with partial pivoting. Within a stage, rows stay where they are."""
+    batch, n = a.shape[:-2], a.shape[-1]
+    order, sign = broadcast_to(count_to(n), (*batch, n)), full(batch, 1, a.dtype)
+    if isinstance(n, int) and n == 0:
+        return LU(a, order, sign)
+    if _is_whole(n):
+        order, sign, packed = composite("eliminate", _eliminate, a, order, full(batch, 0))
+        return LU(_rows(packed, order), order, sign)
+    done = _stage(n, _PANEL) * _PANEL
+
+    def step(state: tuple[Array, Array], k: Array) -> tuple[Any, Any]:
+        rest, order = state
+        start = broadcast_to(k * _PANEL, batch)
+        order, sign, panel = composite("eliminate", _eliminate, _block(rest, k, _PANEL, -1), order, start)
+        pivots = _block(order, k, _PANEL, -1)
+        rows = substitute(_rows(panel, pivots), _rows(rest, pivots), lower=True, unit_diagonal=True)
+        return (rest - panel @ rows, order), (panel, rows, sign)
+
+    (rest, order), (panels, rows, signs) = _loop(step, (a, order), done // _PANEL)
+    inner = lu(_rows(rest[..., done:], order[..., done:]))
+    order = concat([order[..., :done], rows_at(order[..., done:], inner.order, len(batch))], -1)
+    left, top = _rows(_joined(panels.mT).mT, order), _joined(rows)
+    block = count_to(done) // _PANEL
+    corner = where(block <= block[:, None], left[..., :done, :], top[..., :done])
+    packed = concat(
+        [concat([corner, top[..., done:]], -1), concat([left[..., done:, :], inner.packed], -1)], -2
+    )
+    return LU(packed, order, signs.prod(0) * inner.sign)
+
+
+def _eliminate(panel: Array, order: Array, start: Array) -> tuple[Array, Array, Array]:
+    """The meaning of `accy.library.factor.Elimination`."""
+    i, j = (count_to(length) for length in panel.shape[-2:])
+
+    def step(state: tuple[Array, Array], k: Array) -> tuple[Any, Array]:
+        (rest, order), top = state, (start + k)[..., None]
+        chosen = where(i >= top, abs(_pick(rest, k, -1)), -1).argmax(-1, keepdims=True)
+        swap = where(i == top, chosen, where(i == chosen, top, i))
+        row, rest = _rows(rest, chosen), _rows(rest, swap)
+        pivot, below = _pick(row, k, -1), (i > top)[..., None]
+        factors = (_pick(rest, k, -1) / where(pivot == 0, 1, pivot))[..., None]
+        rest = where(below & (j >= k), where(j == k, factors, rest - factors * row), rest)
+        return (rest, rows_at(order, swap, order.ndim - 1)), (chosen != top)[..., 0]
+
+    (rest, order), swapped = _loop(step, (_rows(panel, order), order), panel.shape[-1])
+    rest = where((i >= start[..., None])[..., None], rest, 0)
+    return order, (1 - 2 * (swapped.sum(0) & 1)).astype(panel.dtype), _rows(rest, argsort(order))
+
+
+def solve(a: Array, b: Array) -> Array:
+    packed, order, _ = lu(a)
+    return substitute(
+        packed, substitute(packed, _rows(b, order), lower=True, unit_diagonal=True), lower=False
+    )
