@@ -22,8 +22,14 @@ def test_other_arguments_are_copied_first(planned):
 
 
 def test_a_carry_is_updated_in_place(planned):
-    plan, _ = planned(lambda x, xs: accy.scan(lambda c, x: (c * x, c + x), x, xs), (512,), (100, 512))
-    assert (plan.arena_bytes, len(plan.steps[-1].body)) == (0, 1)
+    def function(x, w):
+        return accy.fori_loop(0, 100, lambda i, x: x.at[i].set(x.sum(0) * w), x)
+
+    plan, kernels = planned(function, (100, 512), (512,), donated={0})
+    assert plan.results == (Slot("argument", 0),) and "scatter" in [kernel.name for kernel in kernels]
+    assert not any(
+        x.writable and x.size == 100 * 512 for k in kernels if k.name != "scatter" for x in k.buffers
+    )
 
 
 def test_intermediates_share_the_arena(planned):

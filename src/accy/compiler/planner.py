@@ -9,20 +9,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Step, While
-from accy.base import dtypes, extents
+from accy.base import extents
 from accy.base.errors import AccyError, BoundsError, CheckError
 from accy.base.location import Location
 from accy.compiler.fuse import Group, fuse, plain_buffers, producer
 from accy.compiler.launches import Kernels, nodes_of
 from accy.compiler.memory import Allocation, Place, share_arena
-from accy.compiler.stages import underlying
+from accy.compiler.stages import contractible, underlying
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Kernel
 from accy.tensor import build
@@ -179,12 +178,9 @@ class _Region:
         for x, place in zip(program.parameters, arguments, strict=True):
             self.put(x, place)
 
-        uses = Counter(x for node in program.nodes for x in node.operands)
-        stages = {stage.node for group in self.groups for stage in group.stages}
-        products = (
-            x for x in program.nodes if x.op == "multiply" and x.dtype in (dtypes.float32, dtypes.float64)
-        )
-        self.contracted = {x for x in products if uses[x] == 1 and x not in stages}
+        self.contracted = contractible(program) - {
+            stage.node for group in self.groups for stage in group.stages
+        }
 
     def put(self, value: Node, place: Place) -> None:
         self.places[value] = place

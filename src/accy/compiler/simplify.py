@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.base.elementwise import ELEMENTWISE, identity
-from accy.base.extents import Shape
+from accy.base.extents import Shape, estimate
 from accy.kernel.hardware import Target
 from accy.library.claims import claim
 from accy.tensor import build
@@ -27,8 +27,13 @@ from accy.transforms.rules import Rule
 POINTWISE = frozenset({*ELEMENTWISE, "select", "convert", "bitcast", "check"})
 """The primitives whose every element comes from the same element of each operand."""
 
+_KEEP_ORDER = POINTWISE | {"slice", "pad"}
+
 MOST_PARTS = 32
 """A longer concatenation is done in two levels, which bounds the buffers of one kernel."""
+
+# Narrower matrices than this fill a product's tiles only when they are laid side by side.
+_LEAST_COLUMNS = 32
 
 # Repeated multiplication stays within the accuracy promised for `pow` up to this exponent.
 _GREATEST_FLOAT_POWER = 4
@@ -55,6 +60,8 @@ class _Simplifier(Rewriter):
         self.known: dict[Hashable, Any] = {}
         self.uses: Counter[Node] = Counter()
         self.counted: set[Program] = set()
+        self.laid_out: set[Node] = set()
+        """The materialized nodes, and those made from them with the axes in the same order."""
 
     def rewrite(self, program: Program) -> Program:
         outer, self.known = self.known, {}
@@ -77,8 +84,12 @@ class _Simplifier(Rewriter):
         if key not in self.known or is_ordered(node):
             empty = isinstance(node.types, Type) and 0 in node.shape and node.op != "broadcast"
             self.known[key] = (
-                self.full(node.shape, 0, node.dtype) if empty else super().evaluate(node, *operands)
+                self.full(node.shape, 0, node.dtype)
+                if empty
+                else self.in_stored_order(node, operands) or super().evaluate(node, *operands)
             )
+            if node.op == "materialize" or (node.op in _KEEP_ORDER and self.laid_out & {*operands}):
+                self.laid_out.add(self.known[key])
         return self.known[key]
 
     def composite(self, node: Node, *operands: Node, definition: Program, **attributes: Any) -> Any:
@@ -131,6 +142,21 @@ class _Simplifier(Rewriter):
             return None
         result = self.make(node.op, *(x.operands[0] for x in operands), **node.params)
         return self.make("transpose", result, **operands[0].params)
+
+    def in_stored_order(self, node: Node, operands: Sequence[Node]) -> Node | None:
+        """Transposes a materialized array as late as it can: by then the next transpose may undo it."""
+        if node.op not in _KEEP_ORDER:
+            return None
+        moved = (x for x in operands if x.op == "transpose" and x.operands[0] in self.laid_out)
+        if (first := next(moved, None)) is None:
+            return None
+        back = tuple(map(first.params["axes"].index, range(node.ndim)))
+        params = {
+            name: tuple(value[axis] for axis in back) if name in ("start", "shape", "step") else value
+            for name, value in node.params.items()
+        }
+        inner = (self.make("transpose", x, axes=back) if x.ndim else x for x in operands)
+        return self.make("transpose", self.make(node.op, *inner, **params), **first.params)
 
     # Sources and views
 
@@ -262,16 +288,80 @@ class _Simplifier(Rewriter):
             return self.make("reshape", x, shape=node.shape)
         return rebuild(node, x)
 
-    def dot_general(self, node: Node, a: Node, b: Node, **_: Any) -> Node:
-        return self.full(node.shape, 0, node.dtype) if 0 in a.shape else rebuild(node, a, b)
+    def dot_general(self, node: Node, a: Node, b: Node, **params: Any) -> Node:
+        """One matrix times each of a stack is a batch: the stack's columns are not evenly spaced."""
+        if 0 in a.shape:
+            return self.full(node.shape, 0, node.dtype)
+        stack, (left, right) = tuple(range(b.ndim - 2)), params["contract"]
+        wide = b.ndim > 2 and estimate(b.shape[-1]) >= _LEAST_COLUMNS
+        if not wide or a.ndim != 2 or params["batch"][0] or right != (len(stack),):
+            return rebuild(node, a, b)
+        a = self.make("broadcast", a, shape=(*b.shape[:-2], *a.shape), axes=(b.ndim - 2, b.ndim - 1))
+        stacked = rebuild(node, a, b, batch=(stack, stack), contract=((left[0] + len(stack),), right))
+        return self.make("transpose", stacked, axes=(len(stack), *stack, len(stack) + 1))
 
     def scatter(self, node: Node, x: Node, updates: Node, *indices: Node, **_: Any) -> Node:
-        return x if 0 in updates.shape else rebuild(node, x, updates, *indices)
+        return (
+            x
+            if 0 in updates.shape
+            else self.as_selection(node, x, updates, indices) or rebuild(node, x, updates, *indices)
+        )
+
+    def as_selection(self, node: Node, x: Node, updates: Node, indices: Sequence[Node]) -> Node | None:
+        """An update to a fixed box that is most of its array is elementwise work, which fuses."""
+        axes, combine = node.params["axes"], node.params["combine"]
+        starts = [_start_of_run(index, axis) for axis, index in enumerate(indices)]
+        if (
+            None in starts
+            or updates.ndim != x.ndim
+            or 2 * estimate(updates.type.size) < estimate(x.type.size)
+        ):
+            return None
+        order = (*axes, *p.other_axes(x.ndim, axes))
+        updates = self.make("transpose", updates, axes=tuple(map(order.index, range(x.ndim))))
+        start: Any = tuple(starts[axes.index(axis)] if axis in axes else 0 for axis in range(x.ndim))
+        if not all(
+            extents.at_most(0, a) and extents.at_most(a + n, m)
+            for a, n, m in zip(start, updates.shape, x.shape, strict=True)
+        ):
+            return None
+        box = {"start": start, "step": (1,) * x.ndim}
+        if combine:
+            updates = self.make(combine, self.make("slice", x, shape=updates.shape, **box), updates)
+        inside, placed = (
+            self.make("pad", y, self.full((), 0, y.dtype), shape=x.shape, **box)
+            for y in (self.full(updates.shape, True, dtypes.bool_), updates)
+        )
+        return self.make("select", inside, placed, x)
+
+    def scan(self, node: Node, *operands: Node, body: Program, length: Any, carries: int, **_: Any) -> Any:
+        if length != 1:
+            return self.default(node, *operands)
+        results = self.run(
+            body,
+            [self.make("reshape", x, shape=y.shape) for x, y in zip(operands, body.parameters, strict=True)],
+        )
+        return [
+            *results[:carries],
+            *(self.make("reshape", y, shape=(1, *y.shape)) for y in results[carries:]),
+        ]
 
     def cond(self, node: Node, predicate: Node, *operands: Node, if_true: Program, if_false: Program) -> Any:
         if (known := build.scalar_value(predicate)) is not None:
             return self.run(if_true if known else if_false, operands)
         return self.default(node, predicate, *operands)
+
+
+def _start_of_run(index: Node, axis: int) -> int | None:
+    """The first of the indices, if they count up by one along `axis`."""
+    if index.op == "broadcast" and index.params["axes"] == (axis,):
+        index = index.operands[0]
+    elif index.ndim != 1 or axis:
+        return None
+    for run, start in (index.operands, index.operands[::-1]) if index.op == "add" else ():
+        if run.op == "iota" and (value := build.scalar_value(start)) is not None:
+            return int(value)
+    return 0 if index.op == "iota" else None
 
 
 def _repeated_scalar(x: Node) -> Node | None:

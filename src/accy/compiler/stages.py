@@ -8,12 +8,12 @@ Otherwise it becomes a stage, and makes one demand of its own.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from accy.base import extents
+from accy.base import dtypes, extents
 from accy.base.elementwise import ELEMENTWISE
 from accy.base.extents import Extent, Shape, estimate
 from accy.compiler import indexing
@@ -91,6 +91,16 @@ def underlying(node: Node) -> Node:
 def is_given(node: Node) -> bool:
     """Whether a node is in a buffer already, with no stage to compute it."""
     return node.op in ("parameter", "projection") or (node.op == "constant" and node.ndim > 0)
+
+
+def contractible(program: Program) -> set[Node]:
+    """The products that have one use, so that fusing them with it changes no other value."""
+    uses = Counter([*program.results, *(x for node in program.nodes for x in node.operands)])
+    return {
+        x
+        for x in program.nodes
+        if x.op == "multiply" and x.dtype in (dtypes.float32, dtypes.float64) and uses[x] == 1
+    }
 
 
 def own_cost(node: Node) -> int:

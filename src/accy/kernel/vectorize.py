@@ -62,7 +62,7 @@ def _outside(block: Block) -> Block:
     for statement in block:
         match statement:
             case For(counter, count, body, lanes) if lanes:
-                statements += _Lanes(counter, lanes).loop(count, body)
+                statements += _as_vectors(counter, count, body, lanes)
             case For(counter, count, body):
                 statements.append(For(counter, count, _outside(body)))
             case If(condition, then, otherwise):
@@ -74,11 +74,26 @@ def _outside(block: Block) -> Block:
     return tuple(statements)
 
 
+def _as_vectors(counter: Expr, count: Extent, body: Block, width: int) -> Sequence[Statement]:
+    """Where the body has loops, its variables are taken to be the same in all lanes until shown otherwise."""
+    everything = list(ir.walk(body))
+    declared = (op.operands[0] for op in everything if isinstance(op, Op) and op.name == "declare")
+    has_loops = any(isinstance(statement, For) for statement in everything)
+    uniform = {x.memory for x in declared if has_loops and isinstance(x, Address)}
+    while True:
+        lanes = _Lanes(counter, width, set(uniform))
+        statements = lanes.loop(count, body)
+        if lanes.uniform == uniform:
+            return statements
+        uniform = lanes.uniform
+
+
 class _Lanes:
     """Rewrites the body of one `lanes` loop."""
 
-    def __init__(self, lane: Expr, width: int) -> None:
-        self.lane, self.width = lane, width
+    def __init__(self, lane: Expr, width: int, uniform: set[Memory]) -> None:
+        self.lane, self.width, self.uniform = lane, width, uniform
+        self.declared_under: dict[Memory, Operand | None] = {}
         self.statements: list[Statement] = []
         self.mask: Operand | None = None
         self.vectors: dict[Register, Register] = {}
@@ -267,10 +282,15 @@ class _Lanes:
         if op.name == "declare":
             assert isinstance(op.operands[0], Address)
             memory = op.operands[0].memory
+            if memory in self.uniform:
+                self.declared_under[memory] = self.mask
+                return self.statements.append(op)
             self.widened[memory] = dataclasses.replace(memory, size=memory.size * self.width)
             return self.statements.append(
                 dataclasses.replace(op, operands=(Address(self.widened[memory], 0),))
             )
+        if op.name == "store" and isinstance(op.operands[0], Address):
+            self.note_store(op.operands[0].memory, op)
         signature, uniform = ir.OPS[op.name], self.same_in_all_lanes(op)
         if signature.lanewise and not uniform and self.narrowly(op):
             return None
@@ -296,6 +316,15 @@ class _Lanes:
         else:
             self.lane_by_lane(op)
         return None
+
+    def note_store(self, memory: Memory, op: Op) -> None:
+        """A variable stops being uniform if lanes store different things to it, or only some do."""
+        if memory in self.uniform and (
+            self.mask is not self.declared_under[memory]
+            or any(self.varies(self.rewritten(x)) for x in op.operands)
+        ):
+            self.uniform.remove(memory)
+            self.widened[memory] = dataclasses.replace(memory, size=memory.size * self.width)
 
     def widen(self, op: Op, lanes: int = 0, **changes: Any) -> Op:
         results = tuple(self.result(x, lanes) for x in op.results if isinstance(x, Register))

@@ -8,7 +8,7 @@ from accy.base.elementwise import ELEMENTWISE
 from accy.base.extents import Extent, Shape
 from accy.tensor import build
 from accy.tensor import primitives as p
-from accy.tensor.interpreter import rebuild
+from accy.tensor.interpreter import inline, rebuild
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
 from accy.tensor.program import Program, is_ordered, record, subprograms
@@ -44,7 +44,7 @@ def _choose(active: Node, if_true: Node, if_false: Node) -> Node:
 
 
 def _any(active: Node) -> Node:
-    return build.reduce(active, "maximum", (0,))
+    return build.reduce(active, "maximum", range(active.ndim))
 
 
 class Batcher(Lifting):
@@ -95,7 +95,7 @@ class Batcher(Lifting):
 
         return [Lanes(y, True) for y in control.scan(step, [], pick(nodes, flags), self.size)[1]]
 
-    select = convert = bitcast = check = _alike
+    select = convert = bitcast = check = materialize = _alike
 
     def custom_call(
         self, node: Node, *operands: Lanes, shapes: Sequence[Shape] = (), batches: Any = (), **_: Any
@@ -231,6 +231,13 @@ class Batcher(Lifting):
         if is_ordered(node):
             return self._lane_by_lane(node, *operands)
         whole = operands[len(carried) :]
+        if control.is_lanewise(node):  # Its lanes and these make one batch.
+            lifted = batch(body, self.size, [*carried, *self.lifted(whole)])
+            fixed, init = [x.node for x in whole], self.pack(operands[: len(carried)], carried)
+            final = control.while_loop(
+                lambda state: _any(state[0]), lambda state: inline(lifted, [*state, *fixed]), init
+            )
+            return self.unpack(final, carried)
 
         def tested(carry: Nodes) -> Nodes:
             return [self.full(self.run(test, [*self.unpack(carry, carried), *whole])[0]), *carry]
@@ -241,9 +248,10 @@ class Batcher(Lifting):
             results = self.run(
                 body, self._standing_in(active, arguments) if _contains(body, _CAN_FAIL) else arguments
             )
-            return tested(
+            holds, *carry = tested(
                 [_choose(active, self.full(new), old) for new, old in zip(results, carry, strict=True)]
             )
+            return [active & holds, *carry]
 
         init = tested(self.pack(operands[: len(carried)], carried))
         return self.unpack(control.while_loop(lambda state: _any(state[0]), step, init)[1:], carried)

@@ -56,6 +56,27 @@ def while_loop(test: Callable[[Nodes], Node], body: Callable[[Nodes], Nodes], in
     return build.results(p.while_loop(*init, *whole, test=test_program, body=body_program))
 
 
+def is_lanewise(loop: Node) -> bool:
+    """Whether a while_loop runs while any of its first carry holds, and leaves alone the lanes where not."""
+    test, body = loop.params["test"], loop.params["body"]
+    (holds,), active = test.results, body.parameters[0]
+
+    def is_active(x: Node) -> bool:
+        leading = x.op == "broadcast" and x.params["axes"] == tuple(range(active.ndim))
+        return x is active or (leading and x.operands[0] is active)
+
+    def keeps(old: Node, new: Node) -> bool:
+        return new is old or (new.op == "select" and is_active(new.operands[0]) and new.operands[2] is old)
+
+    return (
+        holds.op == "reduce"
+        and (holds.params["combine"], holds.operands) == ("maximum", test.parameters[:1])
+        and body.results[0].op == "bitwise_and"
+        and active in body.results[0].operands
+        and all(map(keeps, body.parameters[1:], body.results[1:]))
+    )
+
+
 def cond(predicate: Node, if_true: Callable[[], Nodes], if_false: Callable[[], Nodes]) -> Nodes:
     (yes, no), operands = _record_alike((if_true, if_false), [])
     return build.results(p.cond(predicate, *operands, if_true=yes, if_false=no))

@@ -1,0 +1,290 @@
+"""Makes loops do less in each step, or run inside one kernel.
+
+Work that is the same in every step moves out. So do products that no step waits for: many thin ones become
+a single large one. A loop that cannot be `resident` is unrolled once if that lets its carries trade places
+without being copied.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from accy.base import dtypes, extents
+from accy.base.extents import estimate
+from accy.compiler.resident import resident
+from accy.compiler.simplify import simplify
+from accy.compiler.stages import own_cost
+from accy.kernel.hardware import Target
+from accy.library.claims import may_be_registered
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.interpreter import Rewriter, inline, rebuild
+from accy.tensor.node import Node, Type
+from accy.tensor.program import Program, is_ordered, record, subprograms
+from accy.transforms import control
+from accy.transforms.batching import batch
+from accy.transforms.control import Nodes, scan_groups
+from accy.transforms.dependence import downstream, replay, upstream
+from accy.transforms.rewrite import unrolled_scan
+
+# A carry with fewer elements is copied in less time than a second copy of the body takes to compile.
+_WORTH_SWAPPING = 4096
+_MOST_UNROLLED_NODES = 300
+
+
+def improve_loops(program: Program, target: Target) -> Program:
+    return (
+        _Loops(target).rewrite(program) if any(any(subprograms(node)) for node in program.nodes) else program
+    )
+
+
+class _Loops(Rewriter):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def composite(self, node: Node, *operands: Node, **_: Any) -> Nodes:
+        return rebuild(node, *operands)
+
+    def scan(self, node: Node, *operands: Node, **_: Any) -> Nodes:
+        if node.params["length"] == 0 or is_ordered(node):
+            return self.default(node, *operands)
+        loop = _hoisted(node, operands)
+        if results := self.in_one_kernel(loop) or _with_sums_spread(loop, self.in_one_kernel):
+            return results
+        return _with_products_outside(loop, self.stepwise)
+
+    def while_loop(self, node: Node, *operands: Node, **_: Any) -> Nodes:
+        if is_ordered(node):
+            return self.default(node, *operands)
+        loop = _hoisted(node, operands)
+        return self.in_one_kernel(loop) or self.default(loop, *loop.operands)
+
+    def in_one_kernel(self, loop: Node) -> Nodes | None:
+        if _contains(loop, may_be_registered):
+            return None
+        plain = {key: simplify(body) for key, body in loop.params.items() if isinstance(body, Program)}
+        return resident(p.apply(loop.op, *loop.operands, **{**loop.params, **plain}), self.target)
+
+    def stepwise(self, loop: Node) -> Nodes:
+        body, (init, xs, whole) = self.rewrite(loop.params["body"]), scan_groups(loop, loop.operands)
+        if len(body.results) > len(init) or not _copies_a_carry(body, len(init)):
+            return rebuild(loop, *loop.operands, body=body)
+        step = control.step_of(lambda *nodes: inline(body, [*nodes, *whole]))
+        return unrolled_scan(step, init, xs, loop.params["length"], loop.params["reverse"], 2)[0]
+
+
+def _contains(node: Node, test: Callable[[Node], bool]) -> bool:
+    return test(node) or any(
+        _contains(inner, test) for program in subprograms(node) for inner in program.nodes
+    )
+
+
+def _copies_a_carry(body: Program, carries: int) -> bool:
+    """Whether a large carry moves to another's place, or is read at other elements than the one written."""
+    large = {x for x in body.parameters[:carries] if estimate(x.type.size) >= _WORTH_SWAPPING}
+    moves = any(y in large and y is not x for x, y in zip(body.parameters, body.results, strict=False))
+    shifts = any(node.op in ("slice", "pad", "reverse") and node.operands[0] in large for node in body.nodes)
+    return (moves or shifts) and len(body.nodes) <= _MOST_UNROLLED_NODES
+
+
+def _with_inputs(
+    program: Program, kept: Sequence[Node], extra: Sequence[Node], results: Sequence[Node]
+) -> Program:
+    """A Program from some values of another to some later ones."""
+    inputs = [*kept, *extra]
+    return record(
+        lambda *nodes: replay(results, dict(zip(inputs, nodes, strict=True))), [x.type for x in inputs]
+    )
+
+
+# Invariants
+
+
+def _invariants(program: Program, changing: int) -> list[Node]:
+    """The values worth computing once, for a body whose first `changing` parameters differ between steps.
+
+    What can raise stays inside, as the loop may not run at all.
+    """
+    stay = downstream(
+        program, [*program.parameters[:changing], *(x for x in program.nodes if _contains(x, _can_fail))]
+    )
+    from_data = downstream(
+        program,
+        [*program.parameters[changing:], *(x for x in program.nodes if x.op == "constant" and x.ndim)],
+    )
+    pending = [x for node in program.nodes if node in stay for x in node.operands] + list(program.results)
+    found: dict[Node, None] = {}
+    for x in pending:
+        if x in stay or x not in from_data or x.op == "parameter" or x in found:
+            continue
+        if x.op != "constant" and x.op != "projection" and own_cost(x) == 0:
+            pending += x.operands  # A view costs nothing where it is.
+        else:
+            found[x] = None
+    return list(found)
+
+
+def _can_fail(node: Node) -> bool:
+    return node.op in ("check", "while_loop", "custom_call")
+
+
+def _hoisted(node: Node, operands: Sequence[Node]) -> Node:
+    """The loop on `operands`, with its invariants as more of them."""
+    body = node.params["body"]
+    changing = node.params["carries"] + node.params["mapped"] if node.op == "scan" else len(body.results)
+    invariants = _invariants(body, changing)
+    if not invariants:
+        return p.apply(node.op, *operands, **node.params)
+    values = replay(invariants, dict(zip(body.parameters[changing:], operands[changing:], strict=True)))
+    programs = {"body": _with_inputs(body, body.parameters, invariants, body.results)}
+    if test := node.params.get("test"):
+        programs["test"] = _with_inputs(test, test.parameters, invariants, test.results)
+    return p.apply(node.op, *operands, *values, **{**node.params, **programs})
+
+
+# Products
+
+
+def _with_products_outside(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes:
+    """Products of mapped arrays are done before the loop, and those that are only added up after it."""
+    body, params = loop.params["body"], loop.params
+    (init, xs, whole), (carry, rows, fixed) = (
+        scan_groups(loop, loop.operands),
+        scan_groups(loop, body.parameters),
+    )
+    uses = Counter([*body.results, *(x for node in body.nodes for x in node.operands)])
+    waits, varies = (
+        downstream(body, [*carry, *(x for x in body.nodes if _contains(x, _can_fail))]),
+        downstream(body, rows),
+    )
+    early = [x for x in body.nodes if x.op == "dot_general" and x not in waits and _is_thin(x, varies)]
+    late: dict[int, Node] = {}
+    for position, (x, y) in enumerate(zip(carry, body.results, strict=False)):
+        if y.op == "add" and x in y.operands and uses[x] == uses[y] == 1:
+            term = y.operands[y.operands[0] is x]
+            if (
+                term.op == "dot_general"
+                and uses[term] == 1
+                and sum(estimate(z.type.size) for z in term.operands) <= 2 * estimate(x.type.size)
+            ):
+                late[position] = term
+    if not early and not late:
+        return finish(loop)
+
+    before = batch(
+        _with_inputs(body, rows, fixed, early), params["length"], [True] * len(rows) + [False] * len(fixed)
+    )
+    kept = [position for position in range(len(carry)) if position not in late]
+    factors = [x for term in late.values() for x in term.operands]
+    inputs = [*(carry[position] for position in kept), *rows, *early]
+    step = _with_inputs(
+        body, inputs, fixed, [*(body.results[n] for n in kept), *body.results[len(carry) :], *factors]
+    )
+    mapped = [*xs, *inline(before, [*xs, *whole])]
+    changes = {"body": step, "carries": len(kept), "mapped": len(mapped)}
+    results = list(finish(p.scan(*(init[n] for n in kept), *mapped, *whole, **{**params, **changes})))
+    stacks = iter(results[len(results) - len(factors) :])
+    del results[len(results) - len(factors) :]
+    for position, term in late.items():
+        batched, contract = (
+            [tuple(axis + 1 for axis in axes) for axes in term.params[key]] for key in ("batch", "contract")
+        )
+        axes = {"batch": tuple(batched), "contract": tuple((0, *axes) for axes in contract)}
+        results.insert(position, init[position] + rebuild(term, next(stacks), next(stacks), **axes))
+    return results
+
+
+def _is_thin(product: Node, varies: set[Node]) -> bool:
+    """Whether a step mostly reads an operand that all steps share."""
+    shared = [x for x in product.operands if x not in varies]
+    return len(shared) == 1 and estimate(product.type.size) <= 2 * estimate(shared[0].type.size)
+
+
+# Sums over the batch
+
+
+def _with_sums_spread(loop: Node, finish: Callable[[Node], Nodes | None]) -> Nodes | None:
+    """Gives each place of the batch its own copy of the carries that only add up sums over it.
+
+    The gradient of a parameter that the whole batch shares is such a carry, and would couple the places.
+    """
+    body, carries = loop.params["body"], loop.params["carries"]
+    length = max((n for x in body.parameters[:carries] for n in x.shape), key=estimate, default=1)
+    sums = [
+        x
+        for x in body.nodes
+        if x.op == "reduce"
+        and x.params["combine"] == "add"
+        and p.lengths(x.operands[0], x.params["axes"]).count(length) == 1
+    ]
+    reached = downstream(body, sums)
+    positions = [n for n, y in enumerate(body.results) if y in reached]
+    if not positions or positions[-1] >= carries:
+        return None
+    totals, results = [body.parameters[n] for n in positions], [body.results[n] for n in positions]
+    linear = downstream(body, [*sums, *totals])
+    if any(y in linear for n, y in enumerate(body.results) if n not in positions) or any(
+        x in linear for s in sums for x in s.operands
+    ):
+        return None
+    if not all(_is_linear(x, linear) for x in body.nodes if x in linear and x not in sums):
+        return None
+    others = list(
+        dict.fromkeys(
+            x
+            for node in upstream(results, {*sums, *totals})
+            if node in linear
+            for x in node.operands
+            if x not in linear
+        )
+    )
+    tail = batch(
+        _with_inputs(body, [*totals, *sums], others, results),
+        length,
+        [True] * len(totals + sums) + [False] * len(others),
+    )
+    rest = [y for n, y in enumerate(body.results) if n not in positions]
+
+    def step(*parameters: Node) -> Nodes:
+        given = {x: new for x, new in zip(body.parameters, parameters, strict=True) if x not in totals}
+        found = replay([*(x.operands[0] for x in sums), *others, *rest], given)
+        terms = [_unsummed(x, y, length) for x, y in zip(sums, found, strict=False)]
+        spread = iter(
+            inline(
+                tail, [*(parameters[n] for n in positions), *terms, *found[len(sums) : len(sums + others)]]
+            )
+        )
+        unchanged = iter(found[len(sums + others) :])
+        return [next(spread if n in positions else unchanged) for n in range(len(body.results))]
+
+    types = [Type(x.dtype, (length, *x.shape)) if x in totals else x.type for x in body.parameters]
+    operands = [
+        build.pad_axis(build.reshape(x, (1, *x.shape)), 0, 0, length) if n in positions else x
+        for n, x in enumerate(loop.operands)
+    ]
+    found = finish(p.scan(*operands, **{**loop.params, "body": record(step, types)}))
+    return found and [build.reduce(x, "add", [0]) if n in positions else x for n, x in enumerate(found)]
+
+
+def _unsummed(total: Node, x: Node, length: extents.Extent) -> Node:
+    """The terms of a sum along the batch, with that axis first."""
+    axes = total.params["axes"]
+    axis = next(axis for axis in axes if x.shape[axis] == length)
+    return build.reduce(
+        build.move_axis(x, axis, 0), "add", [other + (other < axis) for other in axes if other != axis]
+    )
+
+
+def _is_linear(node: Node, linear: set[Node]) -> bool:
+    if (
+        isinstance(node.types, tuple)
+        or node.op == "projection"
+        or node.dtype not in (dtypes.float32, dtypes.float64)
+    ):
+        return False
+    flags = [x in linear for x in node.operands]
+    if node.op in ("multiply", "divide"):
+        return flags == [True, False] or (flags == [False, True] and node.op == "multiply")
+    additive = node.op in ("add", "subtract", "negative", "convert", "pad", "concatenate", *p.VIEWS)
+    zeros = all(flag or build.scalar_value(x) == 0 for x, flag in zip(node.operands, flags, strict=True))
+    return zeros and (additive or (node.op == "reduce" and node.params["combine"] == "add"))

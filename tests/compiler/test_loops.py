@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+
+import accy
+from accy.backends.plan import Launch, Repeat, While, walk
+
+RNG = np.random.default_rng(0)
+
+
+def oscillators(state, forces):
+    def step(s, force):
+        x, v = s[:, 0], s[:, 1]
+        return accy.stack([x + 0.1 * v, v - 0.1 * accy.sin(x) + force], -1), x
+
+    return accy.scan(step, state, forces, reverse=True)
+
+
+def sensitivity(rates, start):
+    def final(rates):
+        return accy.fori_loop(0, 20, lambda i, x: x + 0.05 * (rates[0] * x - rates[1] * x * x), start).sum()
+
+    return accy.grad(final)(rates)
+
+
+def halvings(x):
+    def one(x):
+        return accy.while_loop(lambda c: abs(c[0]) > 0.01, lambda c: (c[0] / 2, c[1] + 1), (x, 0))
+
+    return accy.vmap(accy.vmap(one))(x)
+
+
+def filters(matrices, readings):
+    def one(a, zs):
+        def step(x, z):
+            x = accy.linalg.solve(a @ a.T + accy.eye(3), x + z)
+            return accy.cond(x[0] > 0, lambda: -x, lambda: accy.cumsum(x)).at[1].add(1), accy.argsort(x)
+
+        return accy.scan(step, zs[0], zs)
+
+    return accy.vmap(one)(matrices, readings)
+
+
+def nested(x):
+    def outer(x, _):
+        x = accy.fori_loop(0, 3, lambda i, x: accy.tanh(x + i * x[:, ::-1]), x)
+        return x, x.sum(-1)
+
+    return accy.scan(outer, x, length=4)
+
+
+def scalar(table):
+    return accy.fori_loop(0, 30, lambda i, total: total / 2 + table[i], 0.0)
+
+
+RESIDENT = {
+    oscillators: [(70, 2), (9, 70)],
+    sensitivity: [(2,), (100,)],
+    halvings: [(20, 30)],
+    filters: [(90, 3, 3), (90, 12, 3)],
+    nested: [(75, 12)],
+    scalar: [(30,)],
+}
+
+
+def wave(u):
+    def step(c, _):
+        u, before = c
+        inner = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+        return (u.at[1:-1, 1:-1].set(inner / 2 - before[1:-1, 1:-1]), u), None
+
+    return accy.scan(step, (u, u), length=7)[0]
+
+
+def recurrent(w, u, xs):
+    def loss(w, u):
+        return accy.scan(lambda h, x: (accy.tanh((x @ w + h @ u) / 8),) * 2, xs[0], xs)[1].sum()
+
+    return accy.grad(loss, (0, 1))(w, u)
+
+
+def centred(x):
+    return accy.fori_loop(0, 4, lambda _, x: x - x.mean() + accy.roll(x, 1), x)
+
+
+def until_all_are_small(x):
+    return accy.while_loop(lambda x: (abs(x) > 0.01).any(), lambda x: x / 2, x)
+
+
+COUPLED = {
+    wave: [(70, 80)],
+    recurrent: [(80, 80), (80, 80), (6, 5, 80)],
+    centred: [(100,)],
+    until_all_are_small: [(100,)],
+}
+
+
+def loops(plan):
+    return [step for step in walk(plan.steps) if isinstance(step, Repeat | While)]
+
+
+@pytest.mark.parametrize("function", RESIDENT | COUPLED, ids=lambda function: function.__name__)
+def test_results(compiled, function):
+    arrays = [0.5 * RNG.normal(size=shape) for shape in (RESIDENT | COUPLED)[function]]
+    expected = accy.jit(function)(*(accy.asarray(x, device="reference") for x in arrays))
+    for got, wanted in zip(*map(accy.tree.leaves, (compiled(function, *arrays), expected)), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("function", RESIDENT, ids=lambda function: function.__name__)
+def test_independent_places_need_no_loop_of_launches(planned, function):
+    assert not loops(planned(function, *RESIDENT[function])[0])
+
+
+def test_a_stencil_step_is_one_kernel_and_no_copies(planned):
+    (two_steps,) = loops(planned(wave, (512, 512))[0])
+    assert (two_steps.count, len(two_steps.body)) == (3, 2)
+
+
+def test_only_the_product_that_each_step_waits_for_stays_inside(planned):
+    for loop in loops(planned(recurrent, (256, 256), (256, 256), (50, 64, 256))[0]):
+        assert (
+            sum(isinstance(step, Launch) and step.kernel.name not in ("map", "reduce") for step in loop.body)
+            == 1
+        )
+
+
+def test_invariants_are_computed_once(planned):
+    def function(x, y):
+        return accy.fori_loop(0, 9, lambda _, x: x - (x * accy.exp(y.sum(0))).mean(), x)
+
+    (loop,) = loops(planned(function, (100,), (500, 100))[0])
+    assert all(memory.size <= 100 for step in loop.body for memory in step.kernel.buffers)
+
+
+def test_a_check_inside_a_resident_loop_raises_only_if_it_fails(compiled):
+    def function(table, steps):
+        return accy.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, c[1] + table[c[0]]), (0, 0.0))[1]
+
+    assert compiled(function, np.arange(20.0), np.int64(20)) == 190
+    with pytest.raises(IndexError, match=r"test_loops\.py"):
+        compiled(function, np.arange(20.0), np.int64(2**60))
