@@ -175,7 +175,7 @@ def define(
             inspect.Parameter.KEYWORD_ONLY,
         }:
             raise KernelError(f"k.define takes a function with plain, named parameters, but got {function!r}")
-        syntax.source(function.__code__)  # Now, before its file can change.
+        syntax.file_of(function.__code__)  # Now, before its file can change.
         found = Definition(
             function, Schedule(), tuple(candidates), target or function.__name__, version, checked
         )

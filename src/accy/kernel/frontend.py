@@ -112,6 +112,7 @@ def inline(function: F) -> F:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         return {**_BUILTINS, **function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
 
+    syntax.file_of(function.__code__)
     return _staged(function, lambda: syntax.parse(function.__code__), outer_names)
 
 

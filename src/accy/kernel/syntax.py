@@ -52,18 +52,26 @@ def _per_definition(function: Callable[[CodeType], T]) -> Callable[[CodeType], T
 
 
 @_per_definition
-def source(code: CodeType) -> list[str] | None:
-    """The lines of a definition: from its file, its notebook cell, or the command given to `python -c`."""
-    if code.co_filename == "<string>":
-        texts = [text for flag, text in itertools.pairwise(sys.orig_argv) if re.fullmatch(r"-\w*c", flag)]
-        lines = (
-            texts[0].splitlines(True)
-            if texts and _holds(compile(texts[0], "", "exec", dont_inherit=True), code)
-            else []
-        )
-    else:
+def file_of(code: CodeType) -> list[str]:
+    """The lines of the file, notebook cell or `python -c` command that a definition is in.
+
+    Decorators ask for them at once, so a file that is edited later does not change what runs.
+    """
+    if code.co_filename != "<string>":
         linecache.checkcache(code.co_filename)
-        lines = linecache.getlines(code.co_filename)
+        return linecache.getlines(code.co_filename)
+    texts = [text for flag, text in itertools.pairwise(sys.orig_argv) if re.fullmatch(r"-\w*c", flag)]
+    return (
+        texts[0].splitlines(True)
+        if texts and _holds(compile(texts[0], "", "exec", dont_inherit=True), code)
+        else []
+    )
+
+
+@_per_definition
+def source(code: CodeType) -> list[str] | None:
+    """The lines of a definition."""
+    lines = file_of(code)
     return inspect.getblock(lines[code.co_firstlineno - 1 :]) if len(lines) >= code.co_firstlineno else None
 
 
