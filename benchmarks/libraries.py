@@ -11,6 +11,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import optree
 
 from benchmarks.case import Work
 
@@ -49,7 +50,7 @@ class Library:
     ) -> Work | None:
         """A call on `arrays` of the function named after this family, or else of the `generic` one."""
         function = own.get(self.family, None if self.family == "numba" else generic)
-        reads = sum(x.nbytes for x in arrays)
+        reads = sum(x.nbytes for x in optree.tree_leaves(arrays))
         return function and Work(functools.partial(self.jit(function), *arrays), reads, flops)
 
     def carrying(self, step: Callable[..., Any], state: Any, *arguments: Any) -> Callable[[], Any]:

@@ -280,9 +280,17 @@ def test_a_registered_kernel_runs_under_vmap_and_grad(case, compiling):
     close(value, before[1] + kept)
     if not isinstance(case.query, c.MatrixVector):  # Many of those are one matrix product.
         close(mapped, before[0] + kept)
-    if not {"solve", "dot_general", "conv", "cumulative", "transpose", "reduce", "scatter", "tanh"} & {
-        *ops_of(case.query)
-    }:
+    if not {
+        "solve",
+        "dot_general",
+        "conv",
+        "cumulative",
+        "transpose",
+        "reduce",
+        "scatter",
+        "tanh",
+        "stencil",
+    } & {*ops_of(case.query)}:
         close(gradient, before[2:])  # Elsewhere the backward pass has the same op, or reads its result.
 
 

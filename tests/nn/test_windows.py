@@ -28,12 +28,72 @@ CONVOLUTIONS = [
     ((2, 3, 11), (4, 3, 3), {"stride": 2, "dilation": 2}),
     ((2, 4, 7, 9), (6, 2, 3, 2), {"stride": (2, 1), "padding": (1, 2), "groups": 2}),
     ((1, 2, 4, 5, 3), (2, 1, 2, 3, 1), {"padding": 1, "groups": 2}),
+    ((3, 19, 9, 11), (13, 19, 3, 3), {"padding": 1}),
+    ((2, 3, 23, 37), (9, 3, 7, 7), {"stride": 2, "padding": 3}),
+    ((2, 24, 5, 6), (40, 24, 1, 1), {}),
+    ((2, 9, 7, 6), (5, 9, 1, 1), {"stride": 2, "padding": 1}),
+    ((2, 8, 12, 35), (8, 1, 3, 5), {"padding": (2, 1), "dilation": (2, 1), "groups": 8}),
+    ((1, 2, 20, 31), (3, 2, 5, 5), {"stride": 5}),
+    ((1, 2, 3001), (2, 2, 9), {"stride": 3, "padding": 10, "dilation": 6}),
 ]
 
 
 @pytest.mark.parametrize(("image", "weights", "options"), CONVOLUTIONS)
 def test_conv(matches, image, weights, options):
     matches(lambda x, w: nn.conv(x, w, **options), lambda x, w: convolve(x, w, **options), image, weights)
+
+
+@pytest.mark.parametrize("dtype", [accy.float16, accy.bfloat16, accy.float64], ids=str)
+def test_conv_sums_many_channels_before_it_rounds(device, dtype):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-2, 3, (2, 1400, 6, 7)), rng.integers(-2, 3, (21, 1400, 3, 3))
+    found = accy.jit(lambda x, w: nn.conv(x, w, padding=1))(*(accy.asarray(y, dtype, device) for y in (x, w)))
+    np.testing.assert_array_equal(np.asarray(found), convolve(x, w, padding=1).astype(dtype))
+
+
+def test_an_infinity_reaches_only_the_windows_that_hold_it(device):
+    x = np.zeros((2, 3, 6, 6), "f")
+    x[0, 1, 2, 5] = np.inf
+    found = nn.conv(accy.asarray(x, device=device), np.ones((4, 3, 3, 3), "f"), padding=1)
+    np.testing.assert_array_equal(found, convolve(x, np.ones((4, 3, 3, 3)), padding=1))
+
+
+def test_one_compilation_serves_pictures_of_every_size(device):
+    rng = np.random.default_rng(0)
+    w = rng.normal(size=(5, 4, 3, 3))
+    layers = accy.jit(lambda x: nn.max_pool(nn.conv(x, w, padding=1), 3, 2), dynamic=True)
+    for batch, height, width in [(2, 9, 10), (3, 20, 13), (5, 6, 301), (7, 70, 5)]:
+        x = rng.normal(size=(batch, 4, height, width))
+        expected = windows(convolve(x, w, padding=1), 3, 2).max(-1)
+        np.testing.assert_allclose(layers(accy.asarray(x, device=device)), expected, atol=1e-12)
+    assert layers.cache_info().misses == 2
+
+
+def test_conv_under_other_transforms(device):
+    rng = np.random.default_rng(0)
+    xs, w = rng.normal(size=(2, 1, 3, 9)), rng.normal(size=(4, 3, 3))
+
+    def transformed(xs, w):
+        def curved(w):
+            return accy.sum(nn.conv(xs[0], w) ** 2) / 2
+
+        tangent = accy.jvp(lambda x: nn.conv(x, w), (xs[0],), (xs[1],))[1]
+        twice = accy.grad(lambda v: accy.sum(accy.grad(curved)(v) * w))(w)
+        return accy.vmap(nn.conv, in_axes=(0, None))(xs, w), tangent, accy.sum(twice * w)
+
+    mapped, tangent, curvature = accy.jit(transformed)(accy.asarray(xs, device=device), w)
+    np.testing.assert_allclose(mapped[:, 0], convolve(xs[:, 0], w))
+    np.testing.assert_allclose(tangent, convolve(xs[1], w))
+    np.testing.assert_allclose(curvature, np.sum(convolve(xs[0], w) ** 2))
+
+
+@pytest.mark.parametrize("dtype", [accy.float32, accy.int16], ids=str)
+@pytest.mark.parametrize("size", [2, 9])
+def test_max_pool_pads_with_the_least_value_and_passes_on_nan(device, dtype, size):
+    x = np.random.default_rng(0).integers(-99, 0, (2, 3, 19, 40)).astype(dtype)
+    x[1, 2, 7, 7] = np.nan if dtype == accy.float32 else -1
+    found = nn.max_pool(accy.asarray(x, device=device), size, padding=1)
+    np.testing.assert_array_equal(found, windows(x, size, size, 1, fill=-100).max(-1))
 
 
 def test_max_pool(matches):

@@ -128,7 +128,7 @@ def normalized(fields: dict[str, Any]) -> dict[str, Any]:
     """A query's fields as the compiler would give them, from any of the usual spellings."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, tuple | list):
+        if type(value) in (tuple, list):
             return tuple(map(plain, value))
         return value.item() if isinstance(value, np.generic) else value
 

@@ -79,11 +79,19 @@ class _Epilogue:
         self.elements.at_hand[self.result] = lambda: value
         _store({self.result: value} | _evaluate(self.stages, position, self.elements), position, self.outputs)
 
-    def prefetch(self, at: Any) -> None:
-        position = indexing.flatten(tuple(map(k.index, at)), self.result.shape)
+    @property
+    def cost(self) -> int:
+        return sum(stage.cost for stage in self.stages)
+
+    @property
+    def streams(self) -> list[k.Buffer]:
         streamed = (read.node for stage in self.stages for read in stage.reads if stage.is_aligned(read))
-        inputs = (self.elements.buffers[x] for x in dict.fromkeys(streamed) if x in self.elements.buffers)
-        for buffer in (*inputs, *self.outputs.values()):
+        return [self.elements.buffers[x] for x in dict.fromkeys(streamed) if x in self.elements.buffers]
+
+    def prefetch(self, at: Any) -> None:
+        """Only a CPU fetches the cache lines that it is about to overwrite."""
+        position = indexing.flatten(tuple(map(k.index, at)), self.result.shape)
+        for buffer in (*self.streams, *(() if k.target().gpu else self.outputs.values())):
             buffer.reshape(self.result.type.size).prefetch(position)
 
 

@@ -118,6 +118,7 @@ OPS: dict[str, Signature] = {
         if row.native
     },
     "fma": Signature("VVV", "a*b + c; rounded once if the target has the feature", lanewise=True),
+    "exp2": Signature("V", "optional: 2**x in float32, within 2 ulp, or 0 if subnormal", lanewise=True),
     "scale": Signature("VV", "optional: a * 2**floor(b), rounded once", lanewise=True),
     "dot_pairs": Signature(
         "VVV", "optional: c + the dot product of two words of bfloat16, with subnormals as 0", lanewise=True
@@ -150,6 +151,7 @@ OPS: dict[str, Signature] = {
     "ballot": Signature(
         "V", "optional: a uint32 with the bool of each of the subgroup's threads", pure=False
     ),
+    "peers": Signature("V", "optional: the ballot of the threads with the same low `bits` bits", pure=False),
     "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
@@ -163,13 +165,16 @@ OPS: dict[str, Signature] = {
     "await_copies": Signature("", "waits for all but the latest `pending` groups", pure=False),
     "load_fragments": Signature("A", "a warp's four 8 by 8 matrices, maybe `transposed`", pure=False),
     "warp_product": Signature("VVV", "a*b + c on a warp's fragments", pure=False),
-    "map_tiles": Signature("AVVVVV", "describes an array's tiles of `rows` rows", pure=False),
+    "map_tiles": Signature("AV*", "describes an array's tiles of `rows` rows", pure=False),
     "open_gate": Signature("A", "readies a gate whose phases take `arrivals`", pure=False),
     "arrive": Signature("A", "counts one arrival at a gate", pure=False),
     "await_phase": Signature("AV", "waits for a gate's phase of this parity to end", pure=False),
-    "copy_tile": Signature("AAVVVV", "starts to copy a tile of `rows` rows, then arrives", pure=False),
+    "copy_tile": Signature("AAV*", "starts to copy a tile of `rows` rows, then arrives", pure=False),
     "warpgroup_product": Signature("AAAV", "starts a product of swizzled tiles", pure=False),
+    "warpgroup_accumulate": Signature("AVA", "the same with fragments on the left", pure=False),
+    "publish_tiles": Signature("", "lets products see what the thread wrote to shared memory", pure=False),
     "await_products": Signature("A", "waits for all but the latest `pending` products", pure=False),
+    "turn": Signature("V", "a warpgroup `waits` for its turn, or passes it to this one", pure=False),
     "keep_registers": Signature("", "a hint: each thread of the warpgroup needs `count`", pure=False),
 }
 
@@ -280,7 +285,7 @@ def has_lanes(statement: Statement) -> bool:
 
 def is_collective(statement: Statement) -> bool:
     """Whether it is an op that several threads must come to together."""
-    names = ("barrier", "shuffle", "ballot", "subgroup_barrier", "load_fragments", "warp_product")
+    names = ("barrier", "shuffle", "ballot", "peers", "subgroup_barrier", "load_fragments", "warp_product")
     return isinstance(statement, Op) and statement.name in names
 
 

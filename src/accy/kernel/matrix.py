@@ -96,8 +96,8 @@ class TileMap:
 def map_tiles(start: Address, shape: Sequence[Extent], strides: Sequence[Extent], rows: int) -> TileMap:
     """Describes a stack of matrices of halves, to be copied in swizzled tiles of `rows` rows.
 
-    `strides` are those of the matrices and of their rows; they and `start` are multiples of 16 bytes. The
-    three lengths in `shape` are positive and below 2**31. One warp runs this, and only it may use the map.
+    `strides` are those of all axes but the last; they and `start` are multiples of 16 bytes. The three or
+    four lengths in `shape` are positive and below 2**31. One warp runs this, and only it may use the map.
     """
     _require("copy_tile")
     numbers = (operand(x, dtypes.int64) for x in (*shape, *strides))
@@ -127,20 +127,44 @@ def copy_tile(to: Address, gate: Address, tiles: TileMap, at: Sequence[Scalar]) 
 # Feature "warpgroup_product": a warpgroup multiplies tiles straight from shared memory.
 
 
-def warpgroup_product(sums: Buffer, a: Address, b: Address, keep: Scalar, k_major: tuple[bool, bool]) -> None:
-    """Starts `sums = a @ b.T`, or `+=` if `keep` holds, for 64 rows of `a` and TILE_WIDTH steps of k.
+def warpgroup_product(
+    sums: Buffer, a: Address, b: Address, keep: Scalar, k_major: tuple[bool, bool], depth: int = TILE_WIDTH
+) -> None:
+    """Starts `sums = a @ b.T`, or `+=` if `keep` holds, for 64 rows of `a` and the first `depth` steps of k.
 
     A k-major operand is one swizzled tile. Any other is transposed: square swizzled tiles, one after
     another. `sums` is a local float32 array. In it each warp has 16 rows, as `warp_product` has them, for
     each 8 columns in turn, so that its size says how many rows `b` has.
     """
     operands = Address(sums.memory, 0), a, b, operand(keep, dtypes.bool_)
-    _effect("warpgroup_product", "warpgroup_product", *operands, k_major=k_major)
+    _effect("warpgroup_product", "warpgroup_product", *operands, k_major=k_major, depth=depth)
+
+
+def warpgroup_accumulate(sums: Buffer, a: Value, b: Address) -> None:
+    """Starts `sums += a @ b`, where each warp has its 16 rows of `a` in registers, laid out like sums.
+
+    `b` is swizzled tiles one after another, each with all its rows and the next TILE_WIDTH of its columns.
+    """
+    _effect("warpgroup_product", "warpgroup_accumulate", Address(sums.memory, 0), a.operand, b)
+
+
+def publish_tiles() -> None:
+    """Comes between a thread's own writes or copies to a tile, and the barrier before a product of it."""
+    _effect("warpgroup_product", "publish_tiles")
 
 
 def await_products(sums: Buffer, pending: int) -> None:
     """Waits for all but the latest `pending` products. Only when none is pending may `sums` be read."""
     _effect("warpgroup_product", "await_products", Address(sums.memory, 0), pending=pending)
+
+
+def await_turn(group: Scalar) -> None:
+    """Holds a warpgroup, of that number, until another has passed it the turn. This orders no memory."""
+    _effect("warpgroup_product", "turn", operand(group, dtypes.int32), waits=True)
+
+
+def pass_turn(group: Scalar) -> None:
+    _effect("warpgroup_product", "turn", operand(group, dtypes.int32), waits=False)
 
 
 def keep_registers(count: int, more: bool) -> None:

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import accy
 from accy import Array
+from accy.array.context import current
+from accy.array.core import node_of, wrap
 from accy.array.defining import float_op
+from accy.array.lengths import extent_of
 from accy.array.named import listed
 from accy.array.operation import operation
-from accy.array.promotion import converted, inexact, result_type
+from accy.array.promotion import converted, inexact, result_type, widened
 from accy.array.tracing import composite
 from accy.base import dtypes
 from accy.base.errors import ShapeError
+from accy.tensor import primitives as p
+from accy.tensor.windows import Window, padded, unfolded
 
 PerAxis: TypeAlias = int | Sequence[int]
 """One value for all the spatial axes, or one for each."""
 
-
-class Window(NamedTuple):
-    """How a window slides along one axis."""
-
-    size: int
-    stride: int
-    before: int
-    after: int
-    dilation: int
+# A picture's three channels are padded to four, so that a pixel is one aligned access.
+_CHANNEL_UNIT = 4
 
 
 def _windows(name: str, x: Array, size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Window, ...]:
@@ -62,17 +61,59 @@ def _windows(name: str, x: Array, size: Any, stride: Any, padding: Any, dilation
 
 
 def _patches(x: Array, windows: tuple[Window, ...], fill: Any) -> Array:
-    """What the window holds at each of its places: (batch, channels, *window, *places)."""
-    x = accy.pad(x, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)], constant_values=fill)
-    for done, window in enumerate(windows):
-        axis = 2 + 2 * done
-        span = x.shape[axis] - (window.size - 1) * window.dilation
-        starts = range(0, window.size * window.dilation, window.dilation)
-        shifted = [
-            x[(slice(None),) * axis + (slice(start, start + span, window.stride),)] for start in starts
-        ]
-        x = accy.stack(shifted, axis=2 + done)
-    return x
+    """(batch, channels, *places, *window)."""
+    return wrap(unfolded(padded(node_of(x), 2, windows, fill), 2, windows))
+
+
+def as_product(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> Array:
+    """With the channels last, a window's elements are long runs in memory, whatever the stride."""
+    x, w = accy.moveaxis(x, 1, -1), accy.moveaxis(w, 1, -1)
+    pointwise = all(window.size == 1 for window in windows)
+    if groups == 1 and not pointwise and isinstance(channels := w.shape[-1], int):
+        x, w = (accy.pad(y, [(0, 0)] * (y.ndim - 1) + [(0, -channels % _CHANNEL_UNIT)]) for y in (x, w))
+    images = padded(node_of(x), 1, windows, 0)
+    patches = wrap(
+        p.materialize(unfolded(images, 1, windows))
+        if pointwise
+        else unfolded(p.materialize(images), 1, windows)
+    )
+    places, taps = patches.shape[: x.ndim - 1], math.prod(w.shape[1:-1])
+    patches = patches.reshape(math.prod(places), taps, groups, w.shape[-1])
+    if w.shape[-1] == 1 and groups != 1:
+        w = _materialized(accy.moveaxis(w.reshape(groups, w.shape[0] // groups, taps), -1, 0))
+        y = accy.sum(widened(patches) * widened(w), axis=1).astype(x.dtype)
+    else:
+        w = w.reshape(groups, w.shape[0] // groups, taps, w.shape[-1])
+        w = w if pointwise else accy.moveaxis(_materialized(accy.moveaxis(w, 1, -1)), -1, 1)
+        y = accy.einsum("ptgc,gotc->pgo", patches, w)
+    return accy.moveaxis(_materialized(y.reshape(*places, groups * y.shape[-1])), -1, 1)
+
+
+def _materialized(x: Array) -> Array:
+    return wrap(p.materialize(node_of(x)))
+
+
+def _convolved(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> Array:
+    definition = functools.partial(as_product, windows=windows, groups=groups)
+    attributes = {"windows": windows, "groups": extent_of(groups), "tf32": current().tf32}
+    convolve = accy.custom_vjp(lambda x, w: composite("conv", definition, x, w, **attributes))
+
+    def backward(operands: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
+        """Without strides, the input's gradient is a convolution too, with the filters turned round."""
+        (x, w), shares = operands, accy.vjp(definition, *operands)[1](change)
+        if any(v.stride > 1 or max(v.before, v.after) > v.reach for v in windows):
+            return shares
+        turned = accy.flip(w, axis=tuple(range(2, w.ndim))).reshape(
+            groups, w.shape[0] // groups, *w.shape[1:]
+        )
+        turned = _materialized(accy.moveaxis(turned, 1, 2)).reshape(
+            x.shape[1], w.shape[0] // groups, *w.shape[2:]
+        )
+        mirrored = tuple(v._replace(before=v.reach - v.before, after=v.reach - v.after) for v in windows)
+        return _convolved(change, turned, mirrored, groups), shares[1]
+
+    convolve.defvjp(lambda x, w: (convolve(x, w), (x, w)), backward)
+    return convolve(x, w)
 
 
 @operation
@@ -104,19 +145,7 @@ def conv(
     if bias is not None and bias.shape != w.shape[:1]:
         raise ShapeError(f"conv needs a bias for each out channel, but got {listed([w, bias])}")
     windows, dtype = _windows("conv", x, w.shape[2:], stride, padding, dilation), inexact(result_type(x, w))
-
-    def definition(x: Array, w: Array) -> Array:
-        patches, depth = _patches(x, windows, 0), math.prod(w.shape[1:])
-        batch, places = x.shape[0], patches.shape[x.ndim :]
-        columns = patches.reshape(batch, groups, depth, math.prod(places))
-        rows = (groups, w.shape[0] // groups, depth)
-        # With a product for each image, both the columns and the result are plain row-major matrices.
-        y = accy.broadcast_to(w.reshape(rows), (batch, *rows)) @ columns
-        return y.reshape(batch, w.shape[0], *places)
-
-    y = composite(
-        "conv", definition, converted(x, dtype), converted(w, dtype), windows=windows, groups=groups
-    )
+    y = _convolved(converted(x, dtype), converted(w, dtype), windows, groups)
     return y if bias is None else y + bias.reshape(bias.shape + (1,) * len(windows))
 
 
@@ -130,7 +159,7 @@ def max_pool(
     )
 
     def definition(x: Array) -> Array:
-        return accy.max(_patches(x, windows, dtypes.limits(x.dtype)[0]), axis=tuple(range(2, x.ndim)))
+        return accy.max(_patches(x, windows, dtypes.limits(x.dtype)[0]), axis=tuple(range(-len(windows), 0)))
 
     return composite("max_pool", definition, x, windows=windows)
 
@@ -141,6 +170,6 @@ def avg_pool(x: Array, kernel_size: PerAxis, stride: PerAxis | None = None, padd
     windows = _windows("avg_pool", x, kernel_size, kernel_size if stride is None else stride, padding, 1)
 
     def definition(x: Array) -> Array:
-        return accy.mean(_patches(x, windows, 0), axis=tuple(range(2, x.ndim)))
+        return accy.mean(_patches(x, windows, 0), axis=tuple(range(-len(windows), 0)))
 
     return float_op("avg_pool", definition, x, windows=windows)

@@ -86,6 +86,8 @@ class Reference(Interpreter):
     def after(self, node: Node, x: ndarray, *others: ndarray) -> ndarray:
         return x
 
+    materialize = after
+
     # Rearranging
 
     def broadcast(self, node: Node, x: ndarray, *, shape: Shape, axes: Axes) -> ndarray:

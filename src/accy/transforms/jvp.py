@@ -93,7 +93,7 @@ class Forward(Lifting):
         return rebuild(y, *(x.dense if x.primal.dtype in dtypes.FLOATS else x.primal for x in operands))
 
     select = convert = check = broadcast = reshape = transpose = slice = pad = _linear
-    reverse = concatenate = gather = _linear
+    reverse = concatenate = gather = materialize = _linear
 
     def bitcast(self, y: Node, x: Dual, **_: Any) -> Node | None:
         return x.tangent if y.dtype == x.primal.dtype else None

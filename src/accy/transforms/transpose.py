@@ -126,6 +126,9 @@ class _Backward:
     def after(self, node: Node, ct: Node, x: Node, *others: Node) -> None:
         self.give(x, ct)
 
+    def materialize(self, node: Node, ct: Node, x: Node) -> None:
+        self.give(x, p.materialize(ct))
+
     # Rearranging
 
     def broadcast(self, node: Node, ct: Node, x: Node, *, shape: Shape, axes: Axes) -> None:

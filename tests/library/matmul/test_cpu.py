@@ -72,3 +72,10 @@ def test_bfloat16_keeps_subnormal_operands_and_sums(left, right, transposed):
     product = accy.jit(lambda a, b: (a.T if transposed else a) @ b)
     found = product((a.T if transposed else a).astype(accy.bfloat16), b.astype(accy.bfloat16))
     np.testing.assert_array_equal(np.asarray(found).astype(float), a @ b)
+
+
+@pytest.mark.parametrize("subscripts", ["ij,abjk->abik", "ji,abjk->iabk"])
+def test_one_matrix_times_a_stack(subscripts):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(20, 20)), rng.normal(size=(2, 3, 20, 35))
+    np.testing.assert_allclose(accy.einsum(subscripts, a, b), np.einsum(subscripts, a, b), atol=1e-12)

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+import accy
 from accy import kernel as k
 from accy.backends.cuda.architecture import A100, H100
 from accy.backends.plan import Launch, Plan, Slot
@@ -65,7 +66,10 @@ def check(request):
         target, values = dataclasses.replace(target, cores=2), values or {}
         if card and not target.features <= card.target.features:
             target = dataclasses.replace(card.target, cores=2)
-            if tiling and (isinstance(tiling, gpu.WarpgroupTiling) or not tiling.fits(query.dtype, target)):
+            if tiling and (
+                isinstance(tiling, gpu.WarpgroupTiling | gpu.SwizzledTiling)
+                or not tiling.fits(query.dtype, target)
+            ):
                 pytest.skip("needs a Hopper card")
         batch, m, n, depth = (extents.substitute(e, values) for e in (query.batch, query.m, query.n, query.k))
         rng = np.random.default_rng(0)
@@ -87,7 +91,12 @@ def check(request):
 
 
 def tilings():
-    groups = (gpu.SCALAR, float32), (gpu.WARP[2], bfloat16), (gpu.WARP[8], float64), (gpu.WARPGROUP, bfloat16)
+    groups = (
+        (gpu.SCALAR, float32),
+        (gpu.WARP[2], bfloat16),
+        (gpu.WARP[8], float64),
+        (gpu.WARPGROUP + gpu.SWIZZLED, bfloat16),
+    )
     return [
         pytest.param(c.tiling, dtype, id=f"{c.tiling}-{dtype}")
         for candidates, dtype in groups
@@ -171,3 +180,51 @@ def test_every_candidate_fits_a_small_shared_memory(features):
 def test_only_long_products_with_few_tiles_are_split():
     assert gpu.splits(BatchedProduct(float32, float32, 1, 128, 128, 16384), H100.target) >= 8
     assert gpu.splits(BatchedProduct(float32, float32, 1, 4096, 4096, 4096), H100.target) == 1
+
+
+@pytest.fixture(params=["simulator", "cuda"])
+def gpu_device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("card")
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "transposed"),
+    [
+        (bfloat16, (523, 67, 25), False),
+        (float16, (27, 67, 517), True),
+        (bfloat16, (136, 72, 256), False),
+        (float32, (3001, 24, 40), True),
+    ],
+)
+def test_rearranged_operands_and_an_epilogue_with_a_residual(gpu_device, dtype, shape, transposed):
+    (m, depth, n), rng = shape, np.random.default_rng(0)
+    a, b, residual = (rng.integers(-1, 2, size) for size in ((m, depth), (depth, n), (m, n)))
+    layer = accy.jit(lambda a, b, residual: a @ (b.T if transposed else b) + residual)
+    found = layer(*(accy.asarray(x, dtype, gpu_device) for x in (a, b.T if transposed else b, residual)))
+    np.testing.assert_array_equal(np.asarray(found).astype(int), a @ b + residual)
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+def test_convolutions_as_products(gpu_device, dtype):
+    def network(x, first, second, third):
+        x = accy.nn.max_pool(accy.nn.conv(x, first, stride=2, padding=1), 3, 1, 1)
+        return accy.nn.relu(accy.nn.conv(accy.nn.conv(x, third, padding=1, groups=16), second, padding=1) + x)
+
+    rng = np.random.default_rng(0)
+    shapes = (2, 3, 17, 20), (16, 3, 3, 3), (16, 16, 3, 3), (16, 1, 3, 3)
+    arrays = [rng.integers(-1, 2, shape) for shape in shapes]
+    found, expected = (
+        accy.jit(network)(*(accy.asarray(x, dtype, device) for x in arrays)) for device in (gpu_device, "cpu")
+    )
+    np.testing.assert_array_equal(np.asarray(found), np.asarray(expected))
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3), (4, 7, 2), (16, 16, 16)])
+def test_tiny_matrices(gpu_device, shape):
+    (m, depth, n), rng = shape, np.random.default_rng(0)
+    a, b = rng.normal(size=(70, m, depth)), rng.normal(size=(70, depth, n))
+    np.testing.assert_allclose(
+        accy.jit(accy.matmul)(accy.asarray(a, device=gpu_device), b), a @ b, atol=1e-13
+    )

@@ -10,7 +10,7 @@ from accy.backends.llvm.emitter import Emitter
 from accy.base import dtypes
 from accy.kernel import ir
 from accy.kernel.ir import Address, Op
-from accy.kernel.matrix import TILE_WIDTH, WARP, product_depth
+from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP, product_depth
 
 _NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32", dtypes.float64: "f64"}
 _ROW_BYTES = 2 * TILE_WIDTH
@@ -91,7 +91,8 @@ class MatrixOps(Emitter):
 
     def op_map_tiles(self, op: Op) -> Value:
         """The map is made on the card, so its addresses and lengths reach it as any kernel's do."""
-        code, (start, *shape, matrix_stride, row_stride) = self.code, op.operands
+        code, rank = self.code, len(op.operands) // 2
+        start, shape, strides = op.operands[0], op.operands[1 : rank + 1], op.operands[rank + 1 :]
         number = self.maps.index(op)
         draft = code.offset(self.memories[self.drafts], "i8", number * _MAP_BYTES)
         first = code.binary("mul", code.resize(self.block_number, "i64"), self.scratch_bytes)
@@ -107,17 +108,14 @@ class MatrixOps(Emitter):
             for piece in range(0, _MAP_BYTES, 16):
                 self.run(f"st.shared.v2.b64 [$0+{piece}], {{0, 0}};", draft)
             replace("global_address", self.value(start))
-            for field, code_number in {
-                "rank": 2,
-                "elemtype": 1,
-                "swizzle_mode": 3,
-            }.items():  # 3-D, u16, 128 B
+            fields = {"rank": rank - 1, "elemtype": 1, "swizzle_mode": 3}  # u16, 128 B
+            for field, code_number in fields.items():
                 replace(field, code_number)
-            for axis, box in enumerate((TILE_WIDTH, op.attributes["rows"], 1)):
+            for axis, box in enumerate((TILE_WIDTH, op.attributes["rows"], *[1] * (rank - 2))):
                 replace("box_dim", box, axis)
                 replace("global_dim", self.word(shape[-1 - axis]), axis)
                 replace("element_stride", 1, axis)
-            for axis, stride in enumerate((row_stride, matrix_stride)):
+            for axis, stride in enumerate(strides[::-1]):
                 replace("global_stride", code.binary("mul", self.value(stride), 2), axis)
 
         code.branch(code.binary("icmp eq", code.binary("and", self.thread_number, WARP - 1), 0), fill)
@@ -147,9 +145,10 @@ class MatrixOps(Emitter):
         self.run(text, *map(self.value, op.operands))
 
     def op_copy_tile(self, op: Op) -> None:
+        corner = [f"${n}" for n in reversed(range(3, len(op.operands)))]
         text = f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {op.attributes["rows"] * _ROW_BYTES};
-            cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes
-                [$0], [$2, {{$5, $4, $3}}], [$1];"""
+            cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes
+                [$0], [$2, {{{", ".join(corner)}}}], [$1];"""
         self.run(text, *map(self.value, op.operands))
 
     # Products by warpgroups
@@ -163,9 +162,9 @@ class MatrixOps(Emitter):
             f"store {assembly(code, type_, text, *operands, before, updates=True)}, {pointer}, align 16"
         )
 
-    def descriptor(self, tile: ir.Operand, k_major: bool, step: int) -> Value:
+    def descriptor(self, tile: ir.Operand, k_major: bool, step: int, rows: int = TILE_WIDTH) -> Value:
         """How the tensor cores are told of 16 steps of k in a swizzled tile. It counts in 16 bytes."""
-        code, square = self.code, TILE_WIDTH * _ROW_BYTES
+        code, square = self.code, rows * _ROW_BYTES
         start = code.binary("lshr", code.cast("ptrtoint", self.value(tile), "i32"), 4)
         onward = 2 * step if k_major else _ROW_BYTES * step
         low = code.binary(
@@ -184,7 +183,7 @@ class MatrixOps(Emitter):
             [f"{{ .reg .pred keep; setp.ne.b32 keep, ${count}, 0; wgmma.fence.sync.aligned;"],
             [self.word(keep)],
         )
-        for step in range(0, TILE_WIDTH, 16):
+        for step in range(0, op.attributes["depth"], 16):
             first = count + len(operands)
             operands += [
                 self.descriptor(tile, flag, step) for tile, flag in zip((a, b), k_major, strict=True)
@@ -195,8 +194,30 @@ class MatrixOps(Emitter):
             )
         self.updating(sums, " ".join([*lines, "wgmma.commit_group.sync.aligned; }"]), *operands)
 
+    def op_publish_tiles(self, op: Op) -> None:
+        self.run("fence.proxy.async.shared::cta;")
+
+    def op_warpgroup_accumulate(self, op: Op) -> None:
+        sums, a, b = op.operands
+        assert isinstance(sums, Address)
+        count, name, depth = sums.memory.size, _NAMES[ir.dtype_of(a)], 2 * ir.lanes_of(a)
+        assert isinstance(count, int)
+        words = self.reinterpreted(self.value(a), Type("i32", depth // 4))
+        tiles = [self.descriptor(b, False, step, depth) for step in range(0, depth, 16)]
+        products = " ".join(
+            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} {registers(0, count)}, "
+            f"{registers(count + 4 * n, 4)}, ${count + depth // 4 + n}, 1, 1, 1, 1;"
+            for n in range(len(tiles))
+        )
+        text = f"wgmma.fence.sync.aligned; {products} wgmma.commit_group.sync.aligned;"
+        self.updating(sums, text, words, *tiles)
+
     def op_await_products(self, op: Op) -> None:
         self.updating(op.operands[0], f"wgmma.wait_group.sync.aligned {op.attributes['pending']};")
+
+    def op_turn(self, op: Op) -> None:
+        barrier = self.code.binary("add", self.value(op.operands[0]), 1)
+        self.run(f"bar.{'sync' if op.attributes['waits'] else 'arrive'} $0, {2 * WARPGROUP};", barrier)
 
     def op_keep_registers(self, op: Op) -> None:
         direction = "inc" if op.attributes["more"] else "dec"

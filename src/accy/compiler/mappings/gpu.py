@@ -99,14 +99,15 @@ class Across(_Team):
     def __init__(self, domain: Domain, target: Target) -> None:
         self.axis, terms = domain.rows, domain.terms.size
         width = min(target.lanes(domain.itemsize), 8)
-        if terms != 1:
+        narrow = domain.transposed and extents.at_most(self.axis.inner, 8)  # Such as a pixel's channels.
+        if terms != 1 or narrow:
             width = _aligned_width(self.axis.inner, domain, target)
         elif estimate(self.axis.size) <= 2 * target.cores * _THREADS:  # Too little to fill the card anyway.
             width = 1
         elif _aligned_width(self.axis.inner, domain, target) < width and not domain.transposed:
             self.axis = self.axis.whole()  # The large arrays stay aligned, and the small ones are gathered.
         self.vectors = ceil_div(self.axis.inner, width)
-        self.square = domain.transposed and terms == 1
+        self.square = domain.transposed and terms == 1 and not narrow
         members, self.columns = self._team(domain, target, terms, width)
         super().__init__(target, members * self.columns, members, self.columns, terms, width)
         self.own_rows = self.slots = width

@@ -142,12 +142,14 @@ class MatrixLockstep(Lockstep):
         start, numbers = self.maps[handle.item()]
         source, cells, rows = self.memories[start.memory], self.memories[to.memory], op.attributes["rows"]
 
-        def begin(row: int, state: _Gate, position: int, matrix: int, top: int, left: int) -> bool:
-            first, matrices, height, width, matrix_stride, row_stride = (x[row, 0] for x in numbers)
-            i, j = top + np.arange(rows)[:, None], left + np.arange(TILE_WIDTH)
-            inside, tile = (i < height) & (j < width) & (matrix < matrices), position + _swizzled(rows)
+        def begin(row: int, state: _Gate, position: int, *at: int) -> bool:
+            first, *rest = (x[row, 0] for x in numbers)
+            index = *at[:-2], at[-2] + np.arange(rows)[:, None], at[-1] + np.arange(TILE_WIDTH)
+            inside, offsets, tile = np.ones((rows, TILE_WIDTH), bool), first, position + _swizzled(rows)
+            for i, length, stride in zip(index, rest, [*rest[len(at) :], 1], strict=False):
+                inside, offsets = inside & (i >= 0) & (i < length), offsets + i * stride
             values = np.zeros(inside.shape, source.data.dtype)
-            values[inside] = source.data[(first + matrix * matrix_stride + i * row_stride + j)[inside]]
+            values[inside] = source.data[offsets[inside]]
             cells.data[tile] = np.nan
             state.deliveries.append(lambda: cells.data.put(tile, values))
             state.arrivals += 1
@@ -160,29 +162,50 @@ class MatrixLockstep(Lockstep):
 
     # Products by warpgroups
 
-    def warpgroup_product(self, op: Op, sums: Address, a: Address, b: Address, keep: np.ndarray) -> None:
-        self.converged(op, WARPGROUP)
-        count, rows, kept = self.size(sums.memory), self.each(self.rows), self.each(keep)[:, None]
-        starts = [self.each(self.positions(tile), WARPGROUP)[:, None, None] for tile in (a, b)]
-        totals, at = self.memories[sums.memory], rows[:, None] * count + np.arange(count)
+    def tiles(self, first: Address, count: int, rows: int) -> Callable[[], np.ndarray]:
+        """Reads, when called, so many swizzled tiles side by side for each warpgroup."""
+        at = self.each(self.positions(first), WARPGROUP)[:, None, None] + np.hstack(
+            np.split(_swizzled(count * rows), count)
+        )
+        return lambda: self.memories[first.memory].data[at].astype(dtypes.float32)
 
-        def whole(tile: Address, start: np.ndarray, length: int, k_major: bool) -> np.ndarray:
-            stored = self.memories[tile.memory].data[start + _swizzled(length)].astype(dtypes.float32)
-            squares = stored.reshape(len(start), -1, TILE_WIDTH, TILE_WIDTH)
-            return stored if k_major else squares.swapaxes(2, 3).reshape(stored.shape)
+    def start_product(self, op: Op, sums: Address, product: Callable[[], np.ndarray], kept: Any) -> None:
+        self.converged(op, WARPGROUP)
+        count, totals = self.size(sums.memory), self.memories[sums.memory]
+        at = self.each(self.rows)[:, None] * count + np.arange(count)
 
         def finish() -> None:
-            left, right = map(whole, (a, b), starts, (64, 2 * count), op.attributes["k_major"])
-            product = _as_fragments((left @ right.swapaxes(1, 2)).reshape(-1, 16, 2 * count))
-            totals.data[at] = product + np.where(kept, totals.data[at], 0)
+            found = _as_fragments(product().reshape(-1, 16, 2 * count))
+            totals.data[at] = found + np.where(kept, totals.data[at], 0)
             assert totals.written is not None
             totals.written[at] = totals.whole
 
         self.products.append(finish)
 
+    def warpgroup_product(self, op: Op, sums: Address, a: Address, b: Address, keep: np.ndarray) -> None:
+        def by_step(tile: Address, length: int, k_major: bool) -> Callable[[], np.ndarray]:
+            read = self.tiles(tile, *((1, length) if k_major else (length // TILE_WIDTH, TILE_WIDTH)))
+            return lambda: (read().mT if k_major else read())[:, : op.attributes["depth"]]
+
+        left, right = map(by_step, (a, b), (64, 2 * self.size(sums.memory)), op.attributes["k_major"])
+        self.start_product(op, sums, lambda: left().mT @ right(), self.each(keep)[:, None])
+
+    def warpgroup_accumulate(self, op: Op, sums: Address, a: np.ndarray, b: Address) -> None:
+        columns, depth = 2 * self.size(sums.memory), 2 * a.shape[1]
+        fragments = self.spread(a, depth // 2)[self.active[:, 0]].reshape(-1, 8, 4, depth // 8, 2, 2)
+        left = fragments.transpose(0, 4, 1, 3, 2, 5).reshape(-1, 64, depth).astype(dtypes.float32)
+        right = self.tiles(b, -(-columns // TILE_WIDTH), depth)
+        self.start_product(op, sums, lambda: left @ right()[..., :columns], True)
+
+    def publish_tiles(self, op: Op) -> None:
+        """Simulated products read the same memory as the threads do."""
+
     def await_products(self, op: Op, sums: Address) -> None:
         while len(self.products) > op.attributes["pending"]:
             self.products.pop(0)()
+
+    def turn(self, op: Op, group: np.ndarray) -> None:
+        self.converged(op, WARPGROUP)
 
     def keep_registers(self, op: Op) -> None:
         self.converged(op, WARPGROUP)

@@ -19,6 +19,9 @@ from accy.tensor.primitives import Axes
 # With sums no longer than this, a product is elementwise work.
 _SHORT_SUM = 4
 
+# On a GPU, so is one of matrices with no side longer than this, which would leave most of any tile empty.
+_TINY = 16
+
 # Tuning tries a split only if its parts are a multiple of this long, and so need no padding.
 _PART_UNIT = 64
 
@@ -57,14 +60,15 @@ def _ends_with(free: Axes, others: Axes) -> bool:
 
 
 def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
-    return ["fused"] if 1 in (query.m, query.n) or extents.at_most(query.k, _SHORT_SUM) else []
+    tiny = target.gpu and all(extents.at_most(length, _TINY) for length in (query.m, query.n, query.k))
+    return ["fused"] if tiny or 1 in (query.m, query.n) or extents.at_most(query.k, _SHORT_SUM) else []
 
 
 def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node, b: Node) -> list[Node]:
     """A thin product reuses nothing, so it goes to the fuser, with its axes in their stored order."""
     (count, m, k), n = a.shape, b.shape[2]
     a, b = build.widen(a), build.widen(b)
-    across = not query.transposed[1] if m == 1 else query.transposed[0]
+    across = not query.transposed[1] if m == 1 else query.transposed[0] or n != 1
     if across:
         shape = (count, k, m, n)
         terms = build.broadcast(build.transpose(a, (0, 2, 1)), shape, (0, 1, 2)) * build.broadcast(
@@ -101,6 +105,8 @@ def _tiled(
 ) -> list[Node]:
     splits, part = schedule.splits, _part(query, schedule.splits)
     instance = algorithm.instance(part, target, schedule.tiling)
+    if target.gpu:
+        a, b = gpu.rearranged(query, target, schedule.tiling, a, b)
     if splits == 1:
         return build.results(p.custom_call(a, b, instance=instance))
     count, m, n, depth = query.batch, query.m, query.n, part.k

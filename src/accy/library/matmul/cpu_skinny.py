@@ -48,6 +48,7 @@ class Streaming:
 
 @dataclass(frozen=True)
 class Strips:
+    flipped: bool
     streams: int
     width: Extent
     depth: Extent
@@ -95,8 +96,8 @@ def instance(query: BatchedProduct, target: Target, streaming: Streaming) -> Ins
     deepest = longest if extents.at_most(few, _ONE_TILE) else min(longest, _REREAD_BYTES // itemsize)
     depth = even(query.k, -(-max(1, estimate(query.k)) // deepest), lanes, deepest)
     reads, flipped = (estimate(ceil_div(many, width)), 2), _is_flipped(query)
-    body, strips = functools.partial(_product, flipped), Strips(streaming.streams, width, depth)
-    return Instance("skinny_product", body, strips, (query.result,), reads[::-1] if flipped else reads)
+    strips = Strips(flipped, streaming.streams, width, depth)
+    return Instance("skinny_product", _product, strips, (query.result,), reads[::-1] if flipped else reads)
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,8 @@ def _swapped(at: Any) -> tuple[Any, ...]:
 
 
 @k.inline
-def _product(flipped: bool, strips: Strips, out: Sink, a: Source, b: Source) -> None:
-    a, b = (_Transposed(b), _Transposed(a)) if flipped else (a, b)
+def _product(strips: Strips, out: Sink, a: Source, b: Source) -> None:
+    a, b = (_Transposed(b), _Transposed(a)) if strips.flipped else (a, b)
     (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
     lanes, by_rows = k.target().lanes(dtype.itemsize), cpu_tiles.is_row_major(b)
     tallest, widest, deepest = (extents.bounds(x)[1] for x in (m, strips.width, strips.depth))
@@ -153,7 +154,7 @@ def _product(flipped: bool, strips: Strips, out: Sink, a: Source, b: Source) -> 
         multiply = functools.partial(_add_rows, strips.streams) if by_rows else _add_dots
         multiply((rows, vectors, lanes), sums, few, passes, part, number > 0)
 
-    if flipped:
+    if strips.flipped:
         for j in range(columns):
             for i in k.vectorized(m, lanes):
                 out[item, left + j, i] = sums[i, j]

@@ -15,10 +15,12 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import matrix
 from accy.kernel.matrix import WARP
-from accy.library.family import Sink, Source
+from accy.library.family import Epilogue, Sink, Source
 
 # Blocks that run together cover about a square of this many rows, and so share operands in the L2 cache.
 _BAND_ROWS = 2048
+
+_LINE_BYTES, _LOADS_IN_FLIGHT = 128, 4
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,9 @@ class Panel:
     def at(self, stage: k.Scalar, free: k.Scalar, along_k: k.Scalar) -> tuple[k.Scalar, ...]:
         return (stage, free, along_k) if self.k_major else (stage, along_k, free)
 
+    def publish(self) -> None:
+        """What a thread must do once its copies have arrived, besides meeting the others at a barrier."""
+
     def fill(self, step: k.Scalar, stage: k.Scalar, thread: k.Scalar, threads: int) -> None:
         """Copies one step's elements, and zeros for those beyond the edges."""
         factor, source, itemsize = self.factor, self.factor.source, self.dtype.itemsize
@@ -187,12 +192,19 @@ def _clamped(start: k.Scalar, length: Extent, width: int) -> k.Scalar:
 
 
 def panels(
-    tiling: Tiling, a: Factor, b: Factor, corner: Corner, dtype: DType, least: int = 0, by_step: bool = False
+    tiling: Tiling,
+    a: Factor,
+    b: Factor,
+    corner: Corner,
+    dtype: DType,
+    least: int = 0,
+    by_step: bool = False,
+    kind: type[Panel] = Panel,
 ) -> tuple[Panel, Panel, k.Buffer]:
     """A block's two panels, and the shared memory that holds them, of at `least` so many elements."""
     left, right = (
-        Panel(a, tiling.rows, tiling, dtype, by_step),
-        Panel(b, tiling.columns, tiling, dtype, by_step),
+        kind(a, tiling.rows, tiling, dtype, by_step),
+        kind(b, tiling.columns, tiling, dtype, by_step),
     )
     room = k.shared(max(left.size + right.size, least), dtype)
     left.place(room, 0, corner.batch, corner.row)
@@ -218,6 +230,7 @@ def pipeline(tiling: Tiling, left: Panel, right: Panel, thread: k.Scalar, thread
     for step in k.serial(steps):
         if asynchronous:
             matrix.await_copies(pending=ahead - 1)
+        left.publish()
         k.barrier()  # This step's stage is full, and everyone has finished with the one before.
         fetch(step + ahead)
         yield step % tiling.stages
@@ -233,15 +246,49 @@ def write_out(
     thread: k.Scalar,
     threads: int,
 ) -> None:
-    """Gives `out` the sum of the layers of `staged`, in wide runs along n. The epilogue is built once."""
+    """Gives `out` the sum of the layers of `staged`, in wide runs along n."""
     layers, rows, _ = staged.shape
     width = math.gcd(extents.multiple(n), k.target().lanes(staged.dtype.itemsize))
-    for row, column in shared_out(thread, threads, rows, columns, width, rolled=True):
-        for i in k.below(corner.row + row, m):
-            for run in k.below((corner.column + column) // width, n // width):
-                for lane in k.lanes(width):
-                    first, *rest = (staged[layer, row, column + lane] for layer in range(layers))
-                    out[corner.batch, i, run * width + lane] = sum(rest, first)
+    together = (
+        math.gcd(_LOADS_IN_FLIGHT, rows, max(1, rows * columns // (threads * width))) if streams(out) else 1
+    )
+
+    def write(row: k.Scalar, column: k.Scalar) -> None:
+        for lane in k.lanes(width):
+            first, *rest = (staged[layer, row, column + lane] for layer in range(layers))
+            out[corner.batch, corner.row + row, (corner.column + column) // width * width + lane] = sum(
+                rest, first
+            )
+
+    def whole() -> None:
+        """With no test between them, the loads of several runs can all start before the first store."""
+        part = rows // together
+        for row, column in shared_out(thread, threads, part, columns, width, rolled=True):
+            for turn in range(together):
+                write(row + turn * part, column)
+
+    def ragged() -> None:
+        for row, column in shared_out(thread, threads, rows, columns, width, rolled=True):
+            for _ in k.when((corner.row + row < k.lift(m)) & (corner.column + column < k.lift(n))):
+                write(row, column)
+
+    inside = together > 1 and (corner.row + rows <= k.lift(m)) & (corner.column + columns <= k.lift(n))
+    k.branch(inside, whole, ragged)
+
+
+def streams(out: Sink) -> bool:
+    return isinstance(out, Epilogue) and bool(out.streams)
+
+
+def prefetch_epilogue(
+    out: Sink, tiling: Tiling, corner: Corner, dtype: DType, thread: k.Scalar, threads: int
+) -> None:
+    """Has what a tile's epilogue will read brought to the L2 cache while the tile is summed."""
+    width = min(_LINE_BYTES // dtype.itemsize, tiling.columns)
+    for row, column in (
+        shared_out(thread, threads, tiling.rows, tiling.columns, width) if streams(out) else ()
+    ):
+        out.prefetch((corner.batch, corner.row + row, corner.column + column))
 
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8

@@ -45,6 +45,7 @@ def product(tiling: WarpTiling, result: DType, out: Sink, a: Factor, b: Factor) 
     for i, j in places:
         sums[i, j, 0] = k.pack([k.convert(0, sums.dtype)] * 4)
 
+    gpu_tiles.prefetch_epilogue(out, tiling, corner, result, thread, warps * WARP)
     for stage in gpu_tiles.pipeline(tiling, left, right, thread, warps * WARP):
         for along_k in range(0, tiling.depth, matrix.product_depth(a.source.dtype)):
             from_a = [_fragments(left, stage, top + i, along_k, lane, False) for i in range(0, tall, 16)]

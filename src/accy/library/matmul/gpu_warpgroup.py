@@ -18,14 +18,15 @@ from accy.kernel import matrix
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
 from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP
-from accy.library.family import Sink, strides
+from accy.library.family import Sink
 from accy.library.matmul import gpu_tiles
+from accy.library.matmul.gpu_maps import Mapped, is_mappable
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, Tiling
 
 _CONSUMER_ROWS = 64
 _GATE_AND_MAP_BYTES = 512
-# Three warpgroups start with 168 registers a thread, which is too few for the consumers' sums and epilogue.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+# The producer keeps only this many of the block's registers, and leaves the rest for sums and epilogues.
+_PRODUCER_REGISTERS, _BLOCK_REGISTERS = 40, 2**16
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,9 @@ class WarpgroupTiling(Tiling):
 
 
 def can_map(factor: Factor) -> bool:
-    """Whether the copy engine can read the factor: its rows are dense, aligned and steadily spaced."""
-    if factor.run(factor.inner_axis) != k.target().lanes(2):
-        return False
-    lengths = factor.source.extents
-    # The engine counts in 32 bits. A longer axis, beside 64 elements on the others, fits on no Hopper card.
-    least = math.prod(max(1, extents.bounds(length)[0]) for length in lengths)
-    if any(high >= 2**31 and least < 64 * max(1, low) for low, high in map(extents.bounds, lengths)):
-        return False
-    if not extents.at_most(1, factor.depth):
-        return False
-    steps = strides(factor.source)
-    if steps[factor.inner_axis] != 1 or any(step is None or not extents.at_most(0, step) for step in steps):
-        return False
-    return steps[3 - factor.inner_axis] != 0
+    return extents.at_most(1, factor.depth) and is_mappable(
+        factor.source, 3 - factor.inner_axis, factor.inner_axis
+    )
 
 
 class _Ring:
@@ -70,18 +60,12 @@ class _Ring:
     def address(self, stage: k.Scalar, free: k.Scalar = 0) -> Address:
         return self.stages.address((stage, free, 0))
 
-    def map(self) -> matrix.TileMap:
-        factor, source = self.factor, self.factor.source
-        start, steps = source.address((0, 0, 0)), strides(source)
-        matrix_stride, row_stride = steps[0], steps[3 - factor.inner_axis]
-        assert start is not None and matrix_stride is not None and row_stride is not None
-        self.repeats = matrix_stride == 0
-        shape = 1 if self.repeats else factor.batch, *factor.stored(factor.length, factor.depth)
-        return matrix.map_tiles(start, shape, (matrix_stride, row_stride), self.rows)
+    def map(self) -> Mapped:
+        return Mapped(self.factor.source, 3 - self.factor.inner_axis, self.factor.inner_axis, self.rows)
 
     def fill(
         self,
-        tiles: matrix.TileMap,
+        tiles: Mapped,
         stage: k.Scalar,
         gate: Address,
         batch: k.Scalar,
@@ -89,8 +73,7 @@ class _Ring:
         along_k: k.Scalar,
     ) -> None:
         for free in range(0, self.tiles * self.rows, self.rows):
-            corner = 0 if self.repeats else batch, *self.factor.stored(first + free, along_k)
-            matrix.copy_tile(self.address(stage, free), gate, tiles, corner)
+            tiles.copy(self.address(stage, free), gate, self.factor.at(batch, first + free, along_k))
 
 
 @k.loop
@@ -148,6 +131,7 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
         for turn, corner in _own_tiles(tiling, a, b):
             if turn % teams == team:
                 sums = k.local((1, tiling.columns // FRAGMENT_COLUMNS, 4), dtypes.float32)
+                gpu_tiles.prefetch_epilogue(out, tiling, corner, result, member, team_threads)
                 multiply(sums, turn, member // WARPGROUP * _CONSUMER_ROWS)
                 own = corner.moved(member // WARP * FRAGMENT_ROWS, 0)
                 gpu_tiles.write_fragments(out, a.length, b.length, own, sums, staging, thread)
@@ -166,5 +150,7 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
             produce()
     else:
         if consumers > WARPGROUP:
-            matrix.keep_registers(_CONSUMER_REGISTERS, more=True)
+            each = _BLOCK_REGISTERS // (consumers + WARPGROUP) // 8 * 8
+            spare = (each - _PRODUCER_REGISTERS) * WARPGROUP // consumers
+            matrix.keep_registers(each + spare // 8 * 8, more=True)
         consume(k.assume(thread, 0, consumers - 1))

@@ -1,0 +1,74 @@
+"""Convolution and pooling.
+
+On a GPU a convolution is left to its definition, which is a matrix product that reads its windows as a view
+of the input, with the channels last. Windows over single channels are sums or maxima of shifted slices.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from accy.base import dtypes
+from accy.base.extents import Extent
+from accy.kernel.hardware import Target
+from accy.library.convolution import cpu
+from accy.library.convolution.query import Convolution, Pool
+from accy.library.family import Descriptor, Family, Problem
+from accy.tensor import build
+from accy.tensor.node import Node
+from accy.tensor.windows import Window, padded, shifted
+
+_MOST_SLICES = 49
+
+
+def _pose(node: Node, x: Node, w: Node, *, windows: tuple[Window, ...], groups: Extent, **_: Any) -> Problem:
+    filters = w.shape[0] // groups
+    return Problem(
+        Convolution(x.dtype, x.shape[0], w.shape[1], filters, x.shape[2:], windows, groups), [x, w]
+    )
+
+
+def _pose_pool(node: Node, x: Node, *, name: str, windows: tuple[Window, ...], **_: Any) -> Problem | None:
+    query = Pool(x.dtype, name, x.shape[0], x.shape[1], x.shape[2:], windows)
+    return Problem(query, [x]) if query.results == node.types else None
+
+
+def _if_few_slices(query: Convolution | Pool, target: Target) -> Iterator[str]:
+    if query.taps <= _MOST_SLICES and (isinstance(query, Pool) or query.channels == query.filters == 1):
+        yield "fused"
+
+
+def _depthwise(query: Convolution, schedule: str, target: Target, x: Node, w: Node) -> list[Node]:
+    w, terms = build.reshape(build.widen(w), (query.groups, query.taps)), []
+    for tap, part in enumerate(shifted(padded(x, 2, query.windows, 0), 2, query.windows)):
+        weight = build.reshape(build.slice_axis(w, 1, tap, 1), (query.groups,))
+        terms.append(build.widen(part) * build.broadcast(weight, part.shape, (1,)))
+    return [build.convert(sum(terms[1:], terms[0]), query.dtype)]
+
+
+def _pooled(query: Pool, schedule: str, target: Target, x: Node) -> list[Node]:
+    largest = query.function == "max_pool"
+    x = padded(x, 2, query.windows, dtypes.limits(x.dtype)[0] if largest else 0)
+    parts = map(build.widen, shifted(x, 2, query.windows))
+    total = functools.reduce(functools.partial(build.elementwise, "maximum" if largest else "add"), parts)
+    return [build.convert(total if largest else total / query.taps, query.dtype)]
+
+
+FAMILY = Family(
+    "convolution",
+    Convolution,
+    {"conv": _pose},
+    [
+        Descriptor("slab_convolution", 1, dtypes.FLOATS, cpu.schedules, cpu.expand, ["cpu"]),
+        Descriptor("sliced_convolution", 1, dtypes.FLOATS, _if_few_slices, _depthwise),
+    ],
+)
+POOL = Family(
+    "pooling",
+    Pool,
+    {"max_pool": _pose_pool, "avg_pool": _pose_pool},
+    [
+        Descriptor("slab_pool", 1, dtypes.FLOATS, cpu.schedules, cpu.expand, ["cpu"]),
+        Descriptor("sliced_pool", 1, dtypes.NUMBERS, _if_few_slices, _pooled),
+    ],
+)

@@ -1,0 +1,213 @@
+"""How a CPU core lays out the input of a box of results, so that a sliding window reads whole vectors.
+
+The *slab* holds a copy of that input, padding included, in *planes*. A plane takes every `stride`-th element
+of each axis, from some phase on. Seen as flat, it then has the inputs of neighbouring results side by side,
+whichever element of the window they are for, and across the ends of rows too. Elements of the window may
+share a plane at different shifts. Its rows then have a *halo*, whose results are computed and dropped.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from accy import kernel as k
+from accy.base import extents
+from accy.base.extents import Extent, ceil_div, estimate
+from accy.kernel import Scalar
+from accy.library.matmul.cpu_tiles import even, piece, vector_of
+from accy.tensor.windows import Window
+
+# Up to this stride, it is quicker to load every element and drop some than to gather.
+_LONGEST_SHUFFLE = 4
+
+
+@dataclass(frozen=True)
+class Side:
+    """One axis of a box: `size` results, of all that the window makes of `length` inputs."""
+
+    window: Window
+    length: Extent
+    size: Extent
+    shares: bool
+
+    @property
+    def places(self) -> Extent:
+        return self.window.places(self.length)
+
+    @property
+    def phases(self) -> int:
+        size, stride, _, _, dilation = self.window
+        return min(size, stride // math.gcd(stride, dilation)) if self.shares else size
+
+    def shift(self, tap: Any) -> Any:
+        return tap // self.phases * (self.phases * self.window.dilation // self.window.stride)
+
+    @property
+    def span(self) -> Extent:
+        return self.size + self.shift(self.window.size - 1)
+
+    def source(self, place: Scalar, phase: Scalar) -> Scalar:
+        return place * self.window.stride + phase * self.window.dilation - self.window.before
+
+
+@dataclass(frozen=True)
+class Box:
+    """The results of one block. Its first side is the batch."""
+
+    sides: tuple[Side, ...]
+    lanes: int
+
+    def __repr__(self) -> str:
+        return f"box={'x'.join(str(side.size) for side in self.sides)}"
+
+    @cached_property
+    def counts(self) -> list[Extent]:
+        return [ceil_div(side.places, side.size) for side in self.sides]
+
+    @cached_property
+    def spans(self) -> list[Extent]:
+        return [side.span for side in self.sides]
+
+    @property
+    def planes(self) -> int:
+        return math.prod(side.phases for side in self.sides)
+
+    @cached_property
+    def plane(self) -> int:
+        """The room for one, in an odd number of vectors, which spreads planes over the cache's sets."""
+        return (-(-extents.bounds(extents.size(self.spans))[1] // self.lanes) | 1) * self.lanes
+
+    def vectors(self, sizes: Sequence[Any] = ()) -> Extent:
+        """How many cover the results, or those of a box that an edge cuts down to `sizes`."""
+        last = [k.index(size) - 1 for size in sizes or [side.size for side in self.sides]]
+        return extents.flatten(last, self.spans) // self.lanes + 1
+
+    @property
+    def joined(self) -> int:
+        """The first side from which on the results are neighbours, both in a plane and in the output."""
+        broken = (
+            axis for axis, side in enumerate(self.sides) if side.span != side.places or side.size != side.span
+        )
+        return max(1, *broken, 1)
+
+    def offset(self, tap: Scalar) -> Scalar:
+        """Where among the planes an element of the window finds the input of the first result."""
+        taps = extents.unflatten(k.index(tap), [side.window.size for side in self.sides])
+        phases = [tap % side.phases for tap, side in zip(taps, self.sides, strict=True)]
+        plane = extents.flatten(phases, [side.phases for side in self.sides])
+        return k.lift(
+            plane * self.plane + extents.flatten(list(map(Side.shift, self.sides, taps)), self.spans)
+        )
+
+    def placed(self, numbers: Sequence[Scalar]) -> tuple[Sequence[Scalar], ...]:
+        """The corner of the box with these numbers, and its sizes within the edges."""
+        return tuple(
+            zip(*(piece(n, s.size, s.places) for n, s in zip(numbers, self.sides, strict=True)), strict=True)
+        )
+
+    def position(self, place: Sequence[Scalar]) -> Scalar:
+        """That of a result in its channel of the output."""
+        return k.lift(
+            extents.flatten([k.index(i) for i in place[1:]], [side.places for side in self.sides[1:]])
+        )
+
+    @cached_property
+    def times(self) -> tuple[float, float]:
+        """To fill the planes of one channel and to write one channel's results, in multiply-adds."""
+        *outer, last = map(estimate, self.spans)
+        row = 6 + -(-last // self.lanes) * (4 + 3 * min(self.sides[-1].window.stride, self.lanes))
+        sizes = [estimate(side.size) for side in self.sides]
+        run = 6 + 4 * -(-math.prod(sizes[self.joined :]) // self.lanes)
+        return self.planes * math.prod(outer) * row, math.prod(sizes[: self.joined]) * run
+
+
+def boxes(batch: Extent, lengths: Sequence[Extent], windows: Sequence[Window], lanes: int) -> Iterator[Box]:
+    """Boxes of various volumes, with whole rows or short ones, and with halos on the first so many sides."""
+    axes = [(Window(1), batch), *zip(windows, lengths, strict=True)]
+    seen = set()
+    for vectors, longest in itertools.product((4, 8, 12, 16, 24, 32, 48, 64, 128, 256), (2**16, 16 * lanes)):
+        sizes: list[Extent] = []
+        room = vectors * lanes
+        for window, length in reversed(axes):
+            total, most = window.places(length), room if sizes else min(room, longest)
+            usual = max(1, estimate(total))
+            count, unit = -(-usual // most), 1 if sizes or usual <= most else lanes
+            sizes.insert(0, even(total, count, unit, min(most, -(-usual // unit) * unit)))
+            room = max(1, room // max(1, estimate(sizes[0])))
+        for shared in range(len(axes)):
+            sides = (
+                Side(window, length, size, axis <= shared and window.size > window.stride and size != 1)
+                for axis, ((window, length), size) in enumerate(zip(axes, sizes, strict=True))
+            )
+            if (box := Box(tuple(sides), lanes)) not in seen:
+                seen.add(box)
+                yield box
+
+
+@k.loop
+def _nested(counts: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
+    if not counts:
+        yield ()
+        return
+    for first in k.serial(counts[0]):
+        for rest in _nested(counts[1:]):
+            yield first, *rest
+
+
+def fill(
+    box: Box, slab: k.Buffer, start: Scalar, corner: Sequence[Scalar], element: Any, padding: Any
+) -> None:
+    """Copies one channel, whose `element(image, *place)` is given, to the planes from `start` on.
+
+    Whole vectors are stored, in ascending order, so what spills over the end of a row is overwritten.
+    """
+    *outer, last = box.sides
+    lanes = min(box.lanes, max(2, 1 << (extents.bounds(last.span)[1] - 1).bit_length()))
+    stride, length = last.window.stride, k.lift(last.length)
+    every = stride if stride <= _LONGEST_SHUFFLE else 1
+    wide, apart = lanes * every, stride // every
+    filler = k.convert(padding, slab.dtype)
+
+    def loaded(row: Sequence[Scalar], first: Scalar) -> k.Value:
+        def inside(lane: Scalar) -> k.Value:
+            return k.convert(element(*row, first + apart * lane), slab.dtype)
+
+        def anywhere(lane: Scalar) -> k.Value:
+            place = first + apart * lane
+            return k.branch((place >= 0) & (place < length), lambda: inside(lane), lambda: filler)
+
+        whole = (first >= 0) & (first + apart * (wide - 1) < length)
+        found = k.branch(
+            whole, lambda: vector_of(inside, slab.dtype, wide), lambda: vector_of(anywhere, slab.dtype, wide)
+        )
+        return k.permute(found, found, range(0, wide, every))
+
+    for phases in _nested([side.phases for side in box.sides]):
+        plane = k.lift(extents.flatten([k.index(phase) for phase in phases], [s.phases for s in box.sides]))
+        for place in _nested(box.spans[:-1]):
+            row = [
+                s.source(c + i, phase) for s, c, i, phase in zip(outer, corner, place, phases, strict=False)
+            ]
+            present: Any = True
+            for i, side in zip(row, outer, strict=True):
+                present = present & (i >= 0) & (i < k.lift(side.length))
+            to = start + plane * box.plane + k.lift(extents.flatten([*map(k.index, place), 0], box.spans))
+            for j in k.serial(0, last.span, lanes):
+                first = last.source(corner[-1] + j, phases[-1])
+                slab[to + j] = k.branch(present, lambda: loaded(row, first), lambda: k.pack([filler] * lanes))
+
+
+@k.loop
+def results(box: Box, corner: Sequence[Scalar], sizes: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
+    """As lanes, each result's image, its position in a channel of the output, and its position in a plane."""
+    joined = box.joined
+    run = k.lift(extents.size([k.index(size) for size in sizes[joined:]]))
+    for outer in _nested(sizes[:joined]):
+        place = [*outer, *[0] * (len(sizes) - joined)]
+        absolute = [first + i for first, i in zip(corner, place, strict=True)]
+        start = k.lift(extents.flatten([k.index(i) for i in place], box.spans))
+        for j in k.vectorized(run, box.lanes):
+            yield absolute[0], box.position(absolute) + j, start + j
