@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 import accy
 from accy import Array
@@ -17,38 +15,60 @@ from accy.array.promotion import many_axes
 from accy.array.tracing import composite
 from accy.base import dtypes
 from accy.base.errors import DTypeError, ShapeError
+from accy.library.image import filters
+from accy.library.image.filters import Filter
 
-GAUSSIAN_REACH = 4
-"""In standard deviations, as in SciPy."""
+Steps = list[tuple[int, Any]]
+"""Axes in ascending order, each with its new length or its standard deviation."""
 
 
-def _separable(
-    name: str, one_axis: Callable[[Array, Any], Array], x: Array, axes: Axes, values: Any, **attributes: Any
-) -> Array:
-    """Applies `one_axis(x, value)`, which filters the last axis, along each of `axes`."""
+def _steps(name: str, x: Array, axes: Axes, values: Any) -> Steps:
     if x.dtype not in dtypes.FLOATS | {dtypes.uint8}:
         raise DTypeError(f"{name} takes floats or uint8, but got {listed([x])}")
     axes = many_axes(x, axes)
     values = tuple(values) if isinstance(values, tuple | list) else (values,) * len(axes)
     if len(values) != len(axes):
         raise ShapeError(f"{name} needs one value, or one for each of the axes {axes}, but got {values}")
+    return sorted(zip(axes, values, strict=True))
+
+
+def _separable(name: str, x: Array, steps: Steps, antialias: bool = False, transposed: bool = False) -> Array:
+    """Kernels serve one axis or two neighbours, so the definition for more is made of those."""
+    if not steps or any(length == 0 for length in x.shape if name == "gaussian_blur"):
+        return x
+    axes, values = zip(*steps, strict=True)
 
     def definition(x: Array) -> Array:
         y = x.astype(dtypes.promote(x.dtype, dtypes.float32))
-        for axis, value in zip(axes, values, strict=True):
-            y = accy.moveaxis(one_axis(accy.moveaxis(y, axis, -1), value), -1, axis)
+        if len(steps) > 1:
+            for half in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
+                y = _separable(name, y, half, antialias, transposed)
+        else:
+            length = int(y.shape[axes[0]]) if name == "resize" or transposed else y.shape[axes[0]]
+            filter_ = filters.for_axis(name, length, values[0], antialias, transposed)  # type: ignore[arg-type]
+            y = accy.moveaxis(_filtered(accy.moveaxis(y, axes[0], -1), filter_), -1, axes[0])
         return (accy.round(y) if x.dtype == dtypes.uint8 else y).astype(x.dtype)
 
-    return composite(name, definition, x, axes=axes, values=values, **attributes)
+    def op(x: Array) -> Array:
+        attributes = {"axes": axes, "values": values, "antialias": antialias, "transposed": transposed}
+        return composite(name, definition, x, **attributes)
+
+    def backward(_: None, cotangent: Array) -> tuple[Array]:
+        back = [(axis, int(x.shape[axis])) for axis in axes] if name == "resize" else steps
+        return (_separable(name, cotangent, back, antialias, not transposed),)
+
+    if name == "gaussian_blur" and len(steps) == 1:
+        return op(x)  # It is a stencil, whose gradient needs no table as long as the axis.
+    differentiable = accy.custom_vjp(op)
+    differentiable.defvjp(lambda x: (differentiable(x), None), backward)
+    return differentiable(x)
 
 
-def _triangle_taps(old: int, new: int, antialias: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels that make each new one and their weights, both of shape (taps, new)."""
-    reach = max(old / new, 1) if antialias else 1
-    centres = (np.arange(new) + 0.5) * (old / new) - 0.5
-    pixels = np.floor(centres - reach).astype(np.int64) + 1 + np.arange(math.ceil(2 * reach))[:, None]
-    weights = np.maximum(1 - abs(pixels - centres) / reach, 0) * ((pixels >= 0) & (pixels < old))
-    return pixels.clip(0, old - 1), weights / weights.sum(axis=0)
+def _filtered(x: Array, filter_: Filter) -> Array:
+    weights = filter_.weights.astype(x.dtype)
+    if filter_.slides:
+        return x if filter_.is_identity else accy.stencil(x, weights, mode="edge")
+    return accy.sum(x.at[..., filter_.pixels].get(mode="clip") * weights, axis=-2)
 
 
 @operation
@@ -57,30 +77,16 @@ def resize(x: Array, size: int | Sequence[int], *, axes: Axes = (-2, -1), antial
 
     With `antialias`, shrinking widens the filter so that every pixel counts.
     """
-
-    def one_axis(y: Array, length: int) -> Array:
-        old, new = int(y.shape[-1]), operator.index(length)
-        if min(old, new) < 1:
-            raise ShapeError(f"resize needs positive lengths, but got {listed([x])} and the size {size}")
-        if old == new:
-            return y
-        pixels, weights = _triangle_taps(old, new, antialias)
-        return accy.sum(y.at[..., pixels].get(mode="clip") * weights.astype(y.dtype), axis=-2)
-
-    return _separable("resize", one_axis, x, axes, size, antialias=antialias)
+    steps = [(axis, operator.index(length)) for axis, length in _steps("resize", x, axes, size)]
+    if any(min(int(x.shape[axis]), length) < 1 for axis, length in steps):
+        raise ShapeError(f"resize needs positive lengths, but got {listed([x])} and the size {size}")
+    return _separable("resize", x, steps, bool(antialias))
 
 
 @operation
 def gaussian_blur(x: Array, sigma: float | Sequence[float], *, axes: Axes = (-2, -1)) -> Array:
     """A Gaussian filter of standard deviation `sigma` pixels along `axes`, with edges clamped."""
-
-    def one_axis(y: Array, deviation: float) -> Array:
-        if isinstance(deviation, Array) or not 0 <= deviation < math.inf:
-            raise ValueError(f"gaussian_blur's sigma must be a Python number of at least 0, but got {sigma}")
-        radius = int(GAUSSIAN_REACH * deviation + 0.5)
-        if radius == 0:
-            return y
-        weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / deviation) ** 2)
-        return accy.stencil(y, (weights / weights.sum()).astype(y.dtype), mode="edge")
-
-    return _separable("gaussian_blur", one_axis, x, axes, sigma)
+    steps = _steps("gaussian_blur", x, axes, sigma)
+    if any(isinstance(deviation, Array) or not 0 <= deviation < math.inf for _, deviation in steps):
+        raise ValueError(f"gaussian_blur's sigma must be a Python number of at least 0, but got {sigma}")
+    return _separable("gaussian_blur", x, [(axis, float(deviation)) for axis, deviation in steps])

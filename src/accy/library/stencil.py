@@ -1,13 +1,36 @@
-"""Cross-correlation with a small array of weights."""
+"""Cross-correlation with a small array of weights.
 
+A thread makes a run of results down a column, so that one load serves a row of weights for each. Where
+borders are a small part of the work, it reads the array itself. Otherwise its block first copies a tile and
+its margin into its own memory: only that copy knows about the mode, so the sums need no guard and no gather.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from accy.base import extents
+from accy import kernel as k
+from accy.base import dtypes, extents
 from accy.base.dtypes import DType
-from accy.base.extents import Extent, Shape
-from accy.library.family import Family, Problem, Query
+from accy.base.extents import Extent, Shape, ceil_div, estimate
+from accy.kernel import Scalar
+from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
+from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
+from accy.library.windows import GPU_THREADS, WRITTEN_OUT, accumulate, clamped, nothing, pitch, spread
+from accy.tensor import build
+from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
+
+MODES = ("zero", "edge", "wrap", "valid")
+
+# Up to so many weights, a GPU writes them all out and reads their elements through its cache.
+_FEW_WEIGHTS = 27
+# On a CPU, a column at the border costs about as much as copying this many.
+_BORDER_COST = 48
 
 
 @dataclass(frozen=True)
@@ -33,19 +56,177 @@ class Stencil(Query):
 
     @property
     def is_valid(self) -> bool:
-        return 1 <= len(self.taps) == len(self.lengths) <= 3 and self.mode in (
-            "zero",
-            "edge",
-            "wrap",
-            "valid",
-        )
+        return 1 <= len(self.taps) == len(self.lengths) <= 3 and self.mode in MODES
 
 
-def _pose(node: Node, x: Node, weights: Node, *, mode: str, **_: Any) -> Problem:
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    run: int
+    """The results, one below another, that a thread makes together."""
+    lanes: int
+    staged: bool
+
+
+def _pose(node: Node, x: Node, weights: Node, *, mode: str, batched: Any = (), **_: Any) -> Problem | None:
+    if any(flags[1] for flags in batched):
+        return None
     first = x.ndim - weights.ndim
-    return Problem(
-        Stencil(x.dtype, extents.size(x.shape[:first]), x.shape[first:], weights.shape, mode), [x, weights]
+    query = Stencil(x.dtype, extents.size(x.shape[:first]), x.shape[first:], weights.shape, mode)
+    return Problem(query, [x, weights])
+
+
+def _in_three_dimensions(query: Stencil) -> Stencil:
+    """The same with three lengths. A batch of lines becomes a plane, with one weight from line to line."""
+    if len(query.taps) == 1:
+        return Stencil(query.dtype, 1, (1, query.batch, *query.lengths), (1, 1, *query.taps), query.mode)
+    lengths, taps = (1, *query.lengths)[-3:], (1, *query.taps)[-3:]
+    return Stencil(query.dtype, query.batch, lengths, taps, query.mode)
+
+
+def _tiles(query: Stencil, target: Target) -> Iterator[Tile]:
+    if not all(isinstance(n, int) for n in query.taps):
+        return
+    query, itemsize = _in_three_dimensions(query), dtypes.widened(query.dtype).itemsize
+    (planes, down, across), (*_, height, width) = map(estimate, query.taps), query.results[0].shape
+    tallest, widest = power_of_two(extents.bounds(height)[1]), extents.bounds(width)[1]
+    if target.gpu:
+        lanes, direct = 1, planes * down * across <= _FEW_WEIGHTS
+        shapes = [(16, 128, 8), (32, 128, 16), (32, 64, 8), (8, 32, 1)][not direct :]
+    else:
+        lanes = min(target.lanes(itemsize), 16) * (1 + (target.vector_registers > 16)) * (1 + (tallest < 8))
+        direct = estimate(width) >= _BORDER_COST * (across - 1) and down <= WRITTEN_OUT
+        shapes = [(16, 2048, 8), (8, 1024, 4), (32, 256, 8)]
+    for staged, (rows, columns, run) in itertools.product((not direct, direct), shapes):
+        # What a short array lacks in rows, or a narrow one in columns, a tile makes up for the other way.
+        area = rows * columns
+        columns = min(area // min(rows, tallest), power_of_two(widest))
+        rows = min(area // columns if target.gpu else max(rows, area // columns // 4), tallest)
+        nbytes = planes * (rows + down - 1) * pitch(columns + across - 1) * itemsize
+        if not staged or nbytes <= target.shared_bytes // 2:
+            yield Tile(rows, columns, min(run, rows), lanes, staged)
+
+
+def _expand(query: Stencil, tile: Tile, target: Target, x: Node, weights: Node) -> list[Node]:
+    query = _in_three_dimensions(query)
+    planes, down, across = map(estimate, query.taps)
+    reads = planes * (1 + (down - 1) / tile.rows if tile.staged else across * (1 + (down - 1) / tile.run))
+    body = functools.partial(_correlate, query)
+    instance = Instance("stencil", body, tile, query.results, (reads, math.inf))
+    operands = map(build.reshape, (x, build.widen(weights)), (type_.shape for type_ in query.operands))
+    return build.results(p.custom_call(*operands, instance=instance))
+
+
+_EXAMPLE = Stencil(dtypes.float32, 1, (2048, 2048), (3, 3))
+_TILED = Descriptor("tiled_stencil", 1, dtypes.NUMBERS, _tiles, _expand, example=_EXAMPLE)
+FAMILY = Family("stencil", Stencil, {"stencil": _pose}, [_TILED])
+
+Element = Callable[[Scalar, Scalar, Scalar], Scalar]
+"""From a plane, a row and a column, counted from the first that a tile needs, to the element there."""
+
+
+def _correlate(query: Stencil, tile: Tile, out: Sink, x: Source, weights: Source) -> None:
+    batch, depth, height, width = query.results[0].shape
+    image, plane, band, strip = k.blocks(
+        batch, depth, ceil_div(height, tile.rows), ceil_div(width, tile.columns)
     )
+    k.threads(GPU_THREADS if k.target().gpu else 1)
+    top, left = band * tile.rows, strip * tile.columns
+    rows, columns = k.minimum(k.lift(height) - top, tile.rows), k.minimum(k.lift(width) - left, tile.columns)
+    padded = _Padded(query, x, image, plane, top, left)
+
+    def fill(first: Scalar, count: Scalar, lanes: int, element: Element) -> None:
+        for group, column in spread(ceil_div(k.index(rows), tile.run), count, lanes):
+            for offset, total in enumerate(
+                _sums(weights, element, group * tile.run, first + column, tile.run)
+            ):
+                for row in k.below(top + group * tile.run + offset, k.lift(height)):
+                    out[image, plane, row, left + first + column] = total
+
+    if tile.staged:
+        fill(0, columns, tile.lanes, _staged(padded, tile, rows, columns))
+    else:
+        for part in padded.parts(columns, padded.taps[2], tile.lanes):
+            fill(*part)
 
 
-FAMILY = Family("stencil", Stencil, {"stencil": _pose})
+@k.inline
+def _sums(weights: Source, element: Element, row: Scalar, column: Scalar, run: int) -> list[Scalar]:
+    """The results from `row` down. `accumulate` slides down the weights, unless they are a single row."""
+    planes, down, across = map(estimate, weights.extents)
+    sums = [nothing(weights.dtype)] * run
+
+    def along_a_row(offset: int) -> Scalar:
+        def tap(_: int, j: Scalar) -> tuple[Scalar, Scalar]:
+            return weights[0, 0, j], column + j
+
+        return accumulate(sums[:1], across, tap, lambda j: element(0, row + offset, j))[0]
+
+    def down_a_column(sums: list[Scalar], plane: Scalar, j: Scalar) -> list[Scalar]:
+        def tap(offset: int, i: Scalar) -> tuple[Scalar, Scalar]:
+            return weights[plane, i, j], row + offset + i
+
+        return accumulate(sums, down, tap, lambda i: element(plane, i, column + j))
+
+    if planes == down == 1:
+        return [along_a_row(offset) for offset in k.unrolled(run)]
+    written_out = k.target().gpu and planes * down * across <= _FEW_WEIGHTS
+    for line in k.unrolled(planes * across) if written_out else range(planes * across):
+        sums = down_a_column(sums, line // across, line % across)
+    return sums
+
+
+class _Padded:
+    """One of the arrays, as the mode extends it, seen from the first element that a tile needs."""
+
+    def __init__(self, query: Stencil, x: Source, image: Scalar, *corner: Scalar) -> None:
+        self.query, self.x, self.image, self.dtype = query, x, image, dtypes.widened(query.dtype)
+        self.taps = [estimate(n) for n in query.taps]
+        self.corner = [i - n // 2 * (query.mode != "valid") for i, n in zip(corner, self.taps, strict=True)]
+
+    def parts(self, count: Scalar, width: int, lanes: int) -> Iterator[tuple[Scalar, Scalar, int, Element]]:
+        """Ranges of `count` windows that are `width` columns wide: the first, how many, lanes, and elements.
+
+        A CPU's vectors take those that lie within the array, which leaves the few at its borders to one lane.
+        """
+        if k.target().gpu or self.taps[2] == 1 or self.query.mode == "valid":
+            yield 0, count, lanes, self.element
+            return
+        first = k.minimum(k.maximum(-self.corner[2], 0), count)
+        stop = k.maximum(k.minimum(k.lift(self.query.lengths[2]) - self.corner[2] - width + 1, count), first)
+        yield first, stop - first, lanes, functools.partial(self.element, inside=True)
+        for side in k.serial(2):
+            start, length = side * stop, first + side * (count - stop - first)
+            for _ in k.when(length > 0):
+                yield start, length, 1, self.element
+
+    def element(self, *at: Scalar, inside: bool = False) -> Scalar:
+        """`inside` promises that the column is one of the array's own."""
+        index, exists = [], True
+        for axis, (i, length) in enumerate(zip(at, self.query.lengths, strict=True)):
+            i += self.corner[axis]
+            if axis == 2 and (inside or self.taps[axis] == 1 or self.query.mode == "valid"):
+                index.append(i)
+                continue
+            index.append(i % k.lift(length) if self.query.mode == "wrap" else clamped(i, length))
+            if self.query.mode == "zero" and self.taps[axis] > 1:
+                exists &= (i >= 0) & (i < k.lift(length))
+        return k.where(exists, k.convert(self.x[self.image, *index], self.dtype), 0)
+
+
+def _staged(padded: _Padded, tile: Tile, rows: Scalar, columns: Scalar) -> Element:
+    (planes, down, across), gpu = padded.taps, k.target().gpu
+    run = min(tile.run, 8) if gpu else 1  # A GPU thread needs several loads in flight.
+    groups = ceil_div(k.index(-(-rows // tile.run) * tile.run + down - 1), run)
+    tallest, span = extents.bounds(groups)[1] * run, columns + across - 1
+    copy = k.shared((planes, tallest, pitch(tile.columns + across - 1)), padded.dtype)
+
+    for first, count, lanes, element in padded.parts(span, 1, tile.lanes):
+        for plane in k.serial(planes):
+            for group, column in spread(groups, count, lanes, repeatable=True):
+                own = [group * run + offset for offset in range(run)]
+                for row, value in zip(own, [element(plane, row, first + column) for row in own], strict=True):
+                    copy[plane, row, first + column] = value
+    k.barrier()
+    return lambda *at: copy[at]

@@ -10,17 +10,20 @@ import operator
 from accy.array import lengths, named
 from accy.array.core import Array, node_of, wrap
 from accy.array.functions import manipulation
-from accy.array.functions.creation import positions
+from accy.array.functions.creation import positions, zeros_like
 from accy.array.lengths import Size
 from accy.array.operation import operation
 from accy.array.promotion import converted, result_type
 from accy.array.tracing import composite
+from accy.array.transforms.autodiff import vjp
+from accy.array.transforms.custom import custom_vjp
 from accy.base import dtypes
 from accy.base.errors import ShapeError
 from accy.tensor import primitives as p
 
-_PADDING = {"zero": "constant", "edge": "edge", "wrap": "wrap", "valid": None}
-_MOST_UNROLLED = 128
+_PADDING = {"zero": "constant", "edge": "edge", "wrap": "wrap"}
+_MODES = (*_PADDING, "valid")
+_MOST_UNROLLED = 27
 """More weights than this are summed in a loop, as the code for each costs compile time."""
 
 
@@ -37,26 +40,57 @@ def stencil(x: Array, weights: Array, *, mode: str = "zero") -> Array:
         return manipulation.permute_dims(named.with_names(result, order), x.names)
     if x.names or weights.names:
         named.lengths_by_name([x, weights])
-    if not 1 <= weights.ndim <= min(3, x.ndim) or not weights.size or mode not in _PADDING:
+    if not 1 <= weights.ndim <= min(3, x.ndim) or not weights.size or mode not in _MODES:
         raise ShapeError(
-            f"stencil needs weights for the last 1 to 3 axes and a mode among {tuple(_PADDING)}, "
+            f"stencil needs weights for the last 1 to 3 axes and a mode among {_MODES}, "
             f"but got {named.listed([x, weights])} and {mode!r}"
         )
-    taps = [int(n) for n in weights.shape]
-    first, dtype = x.ndim - len(taps), result_type(x, weights)
+    dtype, taps = result_type(x, weights), [int(n) for n in weights.shape]
 
-    def definition(x: Array, weights: Array) -> Array:
-        x, weights = (converted(array, dtypes.widened(dtype)) for array in (x, weights))
-        if mode != "valid":
-            if any(isinstance(n, int) and n == 0 for n in x.shape):
-                return converted(x, dtype)
-            widths = {axis: (n // 2, (n - 1) // 2) for axis, n in enumerate(taps, first)}
-            x = manipulation.pad(x, widths, _PADDING[mode])
-        shape = [lengths.greater(length - n + 1, 0) for length, n in zip(x.shape[first:], taps, strict=True)]
-        correlate = _unrolled if math.prod(taps) <= _MOST_UNROLLED else _looped
-        return converted(correlate(x, weights, shape), dtype)
+    def op(x: Array, weights: Array) -> Array:
+        return composite("stencil", functools.partial(_definition, mode), x, weights, mode=mode)
 
-    return composite("stencil", definition, converted(x, dtype), converted(weights, dtype), mode=mode)
+    def backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+        x, weights = operands
+        (by_weights,) = vjp(functools.partial(_definition, mode, x), weights)[1](cotangent)
+        return _transposed(x, manipulation.flip(weights), cotangent, mode), by_weights
+
+    differentiable = custom_vjp(op)
+    differentiable.defvjp(lambda *operands: (differentiable(*operands), operands), backward)
+    return differentiable(converted(x, dtype), converted(weights, dtype).reshape(taps))
+
+
+def _transposed(x: Array, flipped: Array, cotangent: Array, mode: str) -> Array:
+    """The gradient for `x`, which is a stencil too: with the weights flipped, and the padding folded back."""
+    taps = [int(n) for n in flipped.shape]
+    if mode in ("zero", "wrap") and all(n % 2 for n in taps):
+        return stencil(cotangent, flipped, mode=mode)
+    if _is_empty(cotangent):
+        return zeros_like(x)
+    whole = manipulation.pad(cotangent, {axis: n - 1 for axis, n in enumerate(taps, -len(taps))})
+    return vjp(lambda x: _padded(x, taps, mode), x)[1](stencil(whole, flipped, mode="valid"))[0]
+
+
+def _is_empty(x: Array) -> bool:
+    return any(n == 0 for n in x.shape)
+
+
+def _padded(x: Array, taps: list[int], mode: str) -> Array:
+    widths = {axis: (n // 2, (n - 1) // 2) for axis, n in enumerate(taps, -len(taps))}
+    return x if mode == "valid" else manipulation.pad(x, widths, _PADDING[mode])
+
+
+def _definition(mode: str, x: Array, weights: Array) -> Array:
+    if mode != "valid" and _is_empty(x):
+        return x
+    dtype, taps = x.dtype, [int(n) for n in weights.shape]
+    x, weights = (converted(array, dtypes.widened(dtype)) for array in (x, weights))
+    x = _padded(x, taps, mode)
+    shape = [
+        lengths.greater(length - n + 1, 0) for length, n in zip(x.shape[-len(taps) :], taps, strict=True)
+    ]
+    correlate = _unrolled if math.prod(taps) <= _MOST_UNROLLED else _looped
+    return converted(correlate(x, weights, shape), dtype)
 
 
 def _unrolled(x: Array, weights: Array, shape: list[Size]) -> Array:

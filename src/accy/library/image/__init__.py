@@ -1,0 +1,187 @@
+"""Filters on the two neighbouring axes of an image."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.extents import Extent, ceil_div, estimate
+from accy.kernel.hardware import Target
+from accy.library.family import Descriptor, Family, Instance, Problem, Query
+from accy.library.image import filters, separable
+from accy.library.image.separable import MOST_CHANNELS, Task, Tiling
+from accy.library.windows import GPU_THREADS
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node, Type
+from accy.tensor.primitives import Axes
+
+FUNCTIONS = ("resize", "gaussian_blur")
+
+# Rows enough for most of a band's lanes.
+_FEWEST_ROWS = 4
+# Up to so many taps, a shifted load for each costs less than two transposes.
+_LONGEST_SLIDING = 11
+
+
+@dataclass(frozen=True)
+class Image(Query):
+    """One of FUNCTIONS, on an array of shape `(batch, height, width, channels)`.
+
+    `values` are the new height and width, or the standard deviations along them.
+    """
+
+    function: str
+    dtype: DType
+    batch: Extent
+    height: Extent
+    width: Extent
+    channels: Extent
+    values: tuple[Any, Any]
+    antialias: bool = False
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        return (Type(self.dtype, (self.batch, self.height, self.width, self.channels)),)
+
+    @property
+    def results(self) -> tuple[Type, ...]:
+        size = self.values if self.function == "resize" else (self.height, self.width)
+        return (Type(self.dtype, (self.batch, *size, self.channels)),)
+
+    @property
+    def is_valid(self) -> bool:
+        return self.function in FUNCTIONS and len(self.values) == 2
+
+
+@dataclass(frozen=True)
+class TransposedImage(Image):
+    """The gradient of a filter. For "resize", `values` are the height and width that it was resized from."""
+
+
+@dataclass(frozen=True)
+class Bands:
+    kernel: str
+    """The name of a function in `separable`."""
+    rows: int
+    elements: int
+    """About how many of each row a block holds."""
+    run: int
+    lanes: int = 1
+
+
+def _pose(
+    node: Node,
+    x: Node,
+    *_tables: Node,
+    name: str,
+    axes: Axes,
+    values: tuple[Any, ...],
+    antialias: bool = False,
+    transposed: bool = False,
+    batched: tuple[Any, ...] = (),
+    **_: Any,
+) -> Problem | None:
+    if len(axes) not in (1, 2) or axes[-1] != axes[0] + len(axes) - 1:
+        return None
+    first, stop = axes[0] + len(batched), axes[-1] + len(batched) + 1
+    outer, inner = extents.size(x.shape[:first]), extents.size(x.shape[stop:])
+    if len(axes) == 2:
+        shape = outer, *x.shape[first:stop], inner
+    elif extents.at_most(inner, MOST_CHANNELS):
+        shape, values = (1, outer, x.shape[first], inner), (outer if name == "resize" else 0, *values)
+    else:
+        shape, values = (outer, x.shape[first], inner, 1), (*values, inner if name == "resize" else 0)
+    kind = TransposedImage if transposed else Image
+    return Problem(kind(name, x.dtype, *shape, values, antialias), [x])  # type: ignore[call-arg, arg-type]
+
+
+def _task(query: Image) -> Task:
+    assert isinstance(query.channels, int)
+    down, across = (
+        filters.for_axis(query.function, length, value, query.antialias, isinstance(query, TransposedImage))
+        for length, value in zip((query.height, query.width), query.values, strict=True)
+    )
+    return Task(query.dtype, query.batch, down, across, query.channels)
+
+
+def _schedules(query: Image, target: Target) -> Iterator[Bands]:
+    has_tables = query.function == "resize" or isinstance(query, TransposedImage)
+    axes = zip((query.height, query.width), query.values, strict=True) if has_tables else ()
+    fixed = [
+        query.channels,
+        *(length for length, value in axes if value != length or query.function != "resize"),
+    ]
+    if not all(isinstance(length, int) for length in fixed):
+        return
+    task = _task(query)
+    lanes, down, across = target.lanes(task.working.itemsize), task.down, task.across
+    if target.gpu:
+        run = 16 if down.slides else 8
+        gathering = [Bands("gathering", rows, GPU_THREADS, min(rows, run)) for rows in (16, 8, 4)]
+        sliding = [Bands("sliding", 16, n * GPU_THREADS, run) for n in (1, 2)]
+        turning = [Bands("turning", rows, n * GPU_THREADS, run) for n in (1, 2, 4) for rows in (16, 32)]
+    else:
+        many = 2 if target.vector_registers > 16 else 1
+        shape = (8, many * lanes) if down.slides else (1, 2 * many * lanes)
+        # Turning is fastest in the first-level cache, but a wider strip has less margin and streams better.
+        widths = (200, 1600) if across.new != across.old and task.dtype.itemsize == 1 else (1600, 200)
+        gathering = [Bands("gathering", 16, 1024, *shape), Bands("gathering", 16, 1024, 4, lanes)]
+        sliding = [Bands("sliding", 8, n, *shape) for n in (2048, 1024, 8192)]
+        turning = [Bands("turning", max(lanes, 8), n, *shape) for n in (*widths, 400, 6400)]
+    if across.is_identity:
+        yield from gathering
+        return
+    if estimate(down.new) >= _FEWEST_ROWS:
+        banded = turning if not across.slides else sliding + turning
+        if across.slides and across.taps > _LONGEST_SLIDING:
+            banded = turning + sliding
+        yield from (bands for bands in banded if _fits(task, bands, target))
+    if down.taps * across.taps <= 4:
+        yield from gathering
+
+
+def _tiling(task: Task, bands: Bands) -> Tiling:
+    """Strips of equal width, whose old pixels and whose new ones are both within `bands.elements`."""
+    across, room, unit = task.across, bands.elements // task.channels, max(bands.run, 8)
+    ratio = estimate(across.old) / estimate(across.new)
+    most = min(room, int((room - across.taps + 1) / ratio)) if bands.kernel != "gathering" else room
+    most = max(unit, most // unit * unit)
+    longest = extents.bounds(across.new)[1]
+    pixels = unit * -(-longest // (unit * -(-longest // most)))
+    return Tiling(bands.rows, pixels, bands.run, bands.lanes)
+
+
+def _fits(task: Task, bands: Bands, target: Target) -> bool:
+    """Whether a strip is within the block's memory, and not mostly the margin that it shares with others."""
+    pixels = _tiling(task, bands).pixels
+    reach = min(task.across.reach(pixels), extents.bounds(task.across.old)[1])
+    nbytes = (bands.rows + 1) * (reach + pixels) * task.channels * task.working.itemsize
+    whole = extents.at_most(task.across.new, pixels)
+    return nbytes <= target.shared_bytes // 2 and (whole or 3 * task.across.taps <= reach)
+
+
+def _expand(query: Image, bands: Bands, target: Target, x: Node) -> list[Node]:
+    task, tables = _task(query), []
+    for axis in (task.down, task.across):
+        pixels = np.zeros(1) if axis.pixels is None else axis.pixels
+        kind = dtypes.int32 if pixels.max() < 2**31 else dtypes.int64
+        tables += [p.constant(value=axis.weights.astype(task.working)), p.constant(value=pixels.astype(kind))]
+    x = build.reshape(x, (query.batch, query.height, query.width * query.channels))
+    result = Type(query.dtype, (query.batch, task.down.new, task.across.new * query.channels))
+    reads = task.down.reach(bands.run) / bands.run if task.down.slides else task.down.taps
+    reads *= estimate(task.down.new) / estimate(task.down.old)
+    if bands.kernel == "gathering":
+        reads *= task.across.taps * estimate(task.across.new) / estimate(task.across.old)
+    body = functools.partial(getattr(separable, bands.kernel), task)
+    instance = Instance(query.function, body, _tiling(task, bands), (result,), (reads, 1, 1, 1, 1))
+    return build.results(p.custom_call(x, *tables, instance=instance))
+
+
+_EXAMPLE = Image("gaussian_blur", dtypes.uint8, 1, 1080, 1920, 3, (2.0, 2.0))
+_BANDS = Descriptor("banded_filter", 1, dtypes.FLOATS | {dtypes.uint8}, _schedules, _expand, example=_EXAMPLE)
+FAMILY = Family("image", Image, dict.fromkeys(FUNCTIONS, _pose), [_BANDS])
