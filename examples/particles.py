@@ -1,4 +1,4 @@
-"""Cools a Lennard-Jones gas in a periodic square until it condenses into drops, and saves a picture of them."""
+"""Cools a Lennard-Jones gas in a periodic square until it forms drops, and saves a picture of them."""
 
 import argparse
 import time

@@ -189,7 +189,7 @@ class COO(Matrix):
 
 @_format
 class ELL(Matrix):
-    """Row `i` has the values `data[i]` in the columns `indices[i]`. The column -1 pads a short row."""
+    """Row `i` has the values `data[:, i]` in the columns `indices[:, i]`. The column -1 pads a short row."""
 
     data: Array
     indices: Array
@@ -199,7 +199,7 @@ class ELL(Matrix):
     _ranks = {"data": 2, "indices": 2}  # noqa: RUF012
 
     def _check(self) -> None:
-        if self.data.shape[0] != self.shape[0]:
+        if self.data.shape[1] != self.shape[0]:
             raise ShapeError(f"an ELL matrix of {self.shape[0]} rows cannot hold {self.data._form}")
         self._set(indices=_positions(self.indices, self.data.shape, -1, self.shape[1], "column index"))
 
@@ -207,7 +207,7 @@ class ELL(Matrix):
         return _ell_product(self.data, self.indices, x, self.shape[1])
 
     def to_coo(self) -> COO:
-        row = accy.repeat(accy.arange(self.shape[0], device=self.device), self.data.shape[1])
+        row = accy.tile(accy.arange(self.shape[0], device=self.device), self.data.shape[:1])
         return COO(self.data.ravel(), row, self.indices.ravel(), self.shape, _checked=True)
 
 
@@ -274,7 +274,7 @@ def _padded(a: CSR, shape: tuple[int, int], place: Any) -> list[Array]:
 
 def _to_ell(a: CSR) -> ELL:
     longest = np.diff(np.asarray(a.indptr)).max(initial=0)
-    data, indices = _padded(a, (a.shape[0], longest), lambda *at: at)
+    data, indices = _padded(a, (longest, a.shape[0]), lambda row, n: (n, row))
     return ELL(data, indices, a.shape)
 
 
@@ -357,7 +357,9 @@ def _operands(data: Array, x: Array, columns: Size) -> tuple[Array, Array]:
 def _terms(data: Array, indices: Array, x: Array, padded: bool = True) -> Array:
     """Each value times its row of `x`, in at least float32. Padding gives 0, even beside an infinity."""
     each, dtype = (..., *(None,) * (x.ndim - 1)), dtypes.widened(x.dtype)
-    factors = [data[each], wrap(p.gather(node_of(x), node_of(indices), axes=(0,)))]
+    unsigned = indices.dtype == dtypes.int32 and not padded  # Then the gather has only one end to clamp.
+    places = accy.bitcast(indices, dtypes.uint32) if unsigned else indices
+    factors = [data[each], wrap(p.gather(node_of(x), node_of(places), axes=(0,)))]
     a, b = (converted(accy.where(indices[each] >= 0, y, 0) if padded else y, dtype) for y in factors)
     return a * b
 
@@ -386,7 +388,7 @@ def _coo_product(data: Array, row: Array, col: Array, x: Array, rows: Size, colu
 @operation
 def _ell_product(data: Array, indices: Array, x: Array, columns: Size) -> Array:
     data, x = _operands(data, x, columns)
-    return converted(_terms(data, indices, x).sum(1), x.dtype)
+    return converted(_terms(data, indices, x).sum(0), x.dtype)
 
 
 @operation

@@ -98,6 +98,8 @@ class _Lanes:
         self.mask: Operand | None = None
         self.vectors: dict[Register, Register] = {}
         self.widened: dict[Memory, Memory] = {}
+        self.declared_under: dict[Memory, Operand | None] = {}
+        """The mask of the only lanes that ever read each widened memory. Under it, accesses need none."""
         self.varying_symbols = set(extents.atoms(lane))
         self.definitions: dict[Expr, Extent] = {}
         self.lanes_of_groups: dict[Expr, int] = {}
@@ -286,6 +288,7 @@ class _Lanes:
                 self.declared_under[memory] = self.mask
                 return self.statements.append(op)
             self.widened[memory] = dataclasses.replace(memory, size=memory.size * self.width)
+            self.declared_under[self.widened[memory]] = self.mask
             return self.statements.append(
                 dataclasses.replace(op, operands=(Address(self.widened[memory], 0),))
             )
@@ -349,6 +352,8 @@ class _Lanes:
         first = extents.substitute(offset, {self.lane: 0})
         stride = None if self.varies(first) else extents.stride(offset, self.lane)
         mask = [] if self.mask is None else [self.mask]
+        if stride == 1 and self.declared_under.get(memory) is self.mask:
+            mask = []
         attributes = {**op.attributes, "lanes": self.width} if value else op.attributes
         if stride == 0 and memory.space == "private":
             message = "iterations that run in parallel must be independent, but these share a variable"

@@ -29,11 +29,13 @@ from accy.tensor.node import Node, Type
 # A GPU thread sums an odd number of neighbours in shared memory, which keeps threads on different banks.
 _THREADS, _ITEMS = 256, 7
 # A chunk of single terms stays in a core's first cache.
-_CPU_CHUNK = 4096
+_CPU_CHUNK = 8192
 # The rows of a matrix that one GPU thread runs through.
 _GPU_WIDE_CHUNK = 64
 # The registers across which a core sums the rows of a matrix.
 _CPU_VECTORS = 4
+# Segments of one length, up to this, are written out. So many are tested for that at once.
+_LONGEST_UNROLLED, _GROUP = 32, 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Path:
     @property
     def chunks(self) -> Extent:
         return extents.ceil_div(self.rows + self.segments, self.chunk)
+
+    @property
+    def typical(self) -> int:
+        return round(extents.estimate(self.rows) / max(extents.estimate(self.segments), 1))
 
     def nothing(self) -> Value:
         return k.convert(identity(self.combine, self.dtype), self.dtype)
@@ -71,7 +77,9 @@ def schedules(query: Any, target: Target) -> Iterator[int]:
     if target.gpu:
         yield from [_THREADS * _ITEMS] if query.width == 1 else [_GPU_WIDE_CHUNK, 16, 256]
         return
-    usual = max(_CPU_CHUNK // power_of_two(extents.estimate(query.width) // 8), 64)
+    rows, width = map(extents.estimate, (query.rows, query.width))
+    elements = min(max(power_of_two(rows * width // (4 * target.cores)), _CPU_CHUNK // 4), _CPU_CHUNK)
+    usual = elements if query.width == 1 else max(4 * elements // power_of_two(max(width, 8)), 64)
     yield from (usual, usual // 2, usual * 2)
 
 
@@ -143,6 +151,14 @@ def _total(path: Path, terms: Source, start: Scalar, stop: Scalar, column: Scala
     return total
 
 
+def _segment(
+    path: Path, terms: Source, offsets: Source, spills: Source, chunk: Scalar, segment: Scalar, column: Scalar
+) -> Value:
+    start, stop = path.row(offsets[segment]), path.row(offsets[segment + 1])
+    total = _total(path, terms, start, k.minimum(stop, path.edge(chunk + 1, segment)), column)
+    return _with_spills(path, total, spills, chunk, stop + segment, column)
+
+
 @k.inline
 def _wide_spills(path: Path, spills: Sink, terms: Source, offsets: Source, firsts: Source) -> None:
     for chunk, columns in _workers(path, terms.extents[1]):
@@ -157,10 +173,8 @@ def _wide_segments(
 ) -> None:
     for chunk, columns in _workers(path, terms.extents[1]):
         for segment in range(*_segments_of(path, firsts, chunk)):
-            start, stop = path.row(offsets[segment]), path.row(offsets[segment + 1])
             for column in columns:
-                total = _total(path, terms, start, min(stop, path.edge(chunk + 1, segment)), column)
-                out[segment, column] = _with_spills(path, total, spills, chunk, stop + segment, column)
+                out[segment, column] = _segment(path, terms, offsets, spills, chunk, segment, column)
 
 
 # Single terms. A chunk first computes them all into a tile, with no branch to hold up its loads.
@@ -195,13 +209,69 @@ def _cpu_spills(path: Path, spills: Sink, terms: Source, offsets: Source, firsts
 def _cpu_segments(
     path: Path, out: Sink, terms: Source, offsets: Source, firsts: Source, spills: Source
 ) -> None:
-    """Each segment is summed into a vector, and then as many vectors as there are lanes into one."""
-    lanes, chunk = k.target().lanes(max(4, path.dtype.itemsize)), k.blocks(path.chunks)
+    chunk = k.blocks(path.chunks)
     first, end = _segments_of(path, firsts, chunk)
+    arguments = path, out, terms, offsets, spills, chunk, first, end
+    regular = isinstance(path.rows + path.segments, int) and 0 < path.typical <= _LONGEST_UNROLLED
+    if regular and (_are_typical(path, offsets, first) or _are_typical(path, offsets, (first + end) // 2)):
+        _one_by_one(*arguments)
+    else:
+        _through_tile(*arguments)
+
+
+@k.inline
+def _are_typical(path: Path, offsets: Source, first: Scalar) -> Scalar:
+    """Whether a group of segments all have the typical length, as most do in a mesh or a stencil."""
+    if first + _GROUP > path.segments:
+        return False
+    base, nothing = offsets[first], _int32(0)
+    ends = pieces.vector_of(lambda i: _int32(offsets[first + i + 1]) - _int32(base), _GROUP, _GROUP, nothing)
+    wanted = k.pack([_int32(path.typical * (i + 1)) for i in k.unrolled(_GROUP)])
+    return (k.lane_bits(ends != wanted) == 0) & (base >= 0) & (base <= path.rows - _GROUP * path.typical)
+
+
+@k.inline
+def _one_by_one(
+    path: Path,
+    out: Sink,
+    terms: Source,
+    offsets: Source,
+    spills: Source,
+    chunk: Scalar,
+    first: Scalar,
+    end: Scalar,
+) -> None:
+    """With no branch to guess, scalar code is the fastest."""
+    for group in range(first, end, _GROUP):
+        members = min(end - group, _GROUP)
+        if _are_typical(path, offsets, group):
+            base = k.lift(k.index(offsets[group]))
+            for i in range(members):
+                own = [
+                    terms[base + i * path.typical + j, 0].astype(path.dtype) for j in k.unrolled(path.typical)
+                ]
+                out[group + i, 0] = functools.reduce(path.join, own)
+        else:
+            for segment in range(group, group + members):
+                out[segment, 0] = _segment(path, terms, offsets, spills, chunk, segment, 0)
+
+
+@k.inline
+def _through_tile(
+    path: Path,
+    out: Sink,
+    terms: Source,
+    offsets: Source,
+    spills: Source,
+    chunk: Scalar,
+    first: Scalar,
+    end: Scalar,
+) -> None:
+    """Each segment is summed into a vector, and then as many vectors as there are lanes into one."""
+    lanes = k.target().lanes(max(4, path.dtype.itemsize))
     base, count = _own_rows(path, offsets, chunk, first, end)
     # As many vectors as hold most segments are read whatever its length: a branch on that would be a guess.
-    typical = extents.estimate(path.rows) // max(extents.estimate(path.segments), 1)
-    reach = lanes * min(3 * typical // (2 * lanes) + 1, _CPU_VECTORS)
+    reach = lanes * min(3 * path.typical // (2 * lanes) + 1, _CPU_VECTORS)
     tile, lane_ids = k.shared(path.chunk + reach, path.dtype), k.pack([*map(_int32, k.unrolled(lanes))])
     for i in k.vectorized(count, lanes):
         tile[i] = terms[base + i, 0]
