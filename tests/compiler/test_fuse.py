@@ -53,6 +53,11 @@ def test_softmax_takes_each_exponential_once(planned):
     assert multiply_adds(softmax) == multiply_adds(lambda x: accy.exp(x).sum(-1)) > 0
 
 
+def test_a_gpu_reads_even_the_shortest_rows_once(planned):
+    _, kernels = planned(softmax, (2**20, 4))
+    assert len(kernels) == 1 or kernels[0].threads == 1
+
+
 def test_costly_work_is_not_repeated_across_a_broadcast(planned):
     plan, kernels = planned(lambda x, y: x * accy.lgamma(y), (4096, 512), (512,))
     assert (len(kernels), plan.arena_bytes) == (2, 512 * 4)

@@ -71,14 +71,7 @@ class Stage:
 
     @property
     def reduces(self) -> bool:
-        return self.node.op == "reduce" and not is_short(self.node)
-
-
-def is_short(reduction: Node) -> bool:
-    """Whether a reduction is written out term by term, like elementwise work."""
-    x, axes = reduction.operands[0], reduction.params["axes"]
-    terms = extents.size(p.lengths(x, axes))
-    return isinstance(terms, int) and terms <= (4 if extents.size(x.shape[axes[-1] + 1 :]) == 1 else 8)
+        return self.node.op == "reduce" and len(self.domain) > self.node.ndim
 
 
 def underlying(node: Node) -> Node:
@@ -143,14 +136,39 @@ class _Finder:
         self.demands: dict[Node, dict[tuple[Stage, Index], _Demand]] = defaultdict(dict)
         self.stored = set(map(underlying, program.results))
         self.cones: dict[Node, _Cone] = {}
+        self.stretched = {
+            (x.operands[0].type.size, x.shape) for x in program.nodes if x.op == "broadcast" and target.gpu
+        }
         for node in (*program.parameters, *program.nodes):
             if not isinstance(node.types, tuple):
                 self.cones[node] = self.cone(node)
         for node in reversed((*program.parameters, *program.nodes)):
             self.visit(node)
 
+    def is_always_stage(self, node: Node) -> bool:
+        if node.op == "reduce":
+            return self.is_swept(node)
+        long_concatenation = node.op == "concatenate" and 2 * len(node.operands) > MOST_PARTS
+        return isinstance(node.types, tuple) or node.op == "scatter" or long_concatenation
+
+    def is_swept(self, reduction: Node) -> bool:
+        """Whether it is a loop. A short one is written out term by term instead, like elementwise work.
+
+        On a GPU even a short row is swept if it is read from memory and then normalised, which saves a pass.
+        """
+        x, axes = reduction.operands[0], reduction.params["axes"]
+        terms, in_rows = extents.size(p.lengths(x, axes)), extents.size(x.shape[axes[-1] + 1 :]) == 1
+        if not isinstance(terms, int) or terms > (4 if in_rows else 8):
+            return True
+        normalised = in_rows and (reduction.type.size, x.shape) in self.stretched
+        return (
+            normalised
+            and estimate(x.type.size) >= 2**20
+            and any(y.type.size == x.type.size for y in self.cones[x].inputs)
+        )
+
     def cone(self, node: Node) -> _Cone:
-        if is_given(node) or _is_always_stage(node):
+        if is_given(node) or self.is_always_stage(node):
             rides = node.op == "reduce" or (node.op == "projection" and node.operands[0].op == "custom_call")
             return _Cone(0, frozenset({node}), rides)
         if node.op == "broadcast" and node.operands[0].type.size != node.type.size:
@@ -170,7 +188,7 @@ class _Finder:
         if node.op == "materialize":
             self.stored.add(underlying(node))
         if not is_given(node) and not (
-            _is_always_stage(node) or node in self.stored or self.pays_to_store(node, demands)
+            self.is_always_stage(node) or node in self.stored or self.pays_to_store(node, demands)
         ):
             for (stage, index), demand in demands.items():
                 self.expand(node, stage, index, demand)
@@ -213,7 +231,7 @@ class _Finder:
         whole = node.operands if node.op in CONTROL else node.operands[:1] if node.op == "scatter" else ()
         if node.op == "custom_call":
             whole = node.operands[: node.params["instance"].updated]
-        reduces = node.op == "reduce" and not is_short(node)
+        reduces = node.op == "reduce" and self.is_swept(node)
         domain = (
             ()
             if isinstance(node.types, tuple)
@@ -266,13 +284,6 @@ def _stays_in_a_row(node: Node, demands: Iterable[tuple[Stage, Index]]) -> bool:
     reads = [(stage, Read(node, indexing.flatten(index, node.shape))) for stage, index in demands]
     sweeps_rows = (stage.reduces and len(stage.domain) - 1 in stage.node.params["axes"] for stage, _ in reads)
     return any(sweeps_rows) and all(stage.is_aligned(read) for stage, read in reads)
-
-
-def _is_always_stage(node: Node) -> bool:
-    if node.op == "reduce":
-        return not is_short(node)
-    long_concatenation = node.op == "concatenate" and 2 * len(node.operands) > MOST_PARTS
-    return isinstance(node.types, tuple) or node.op == "scatter" or long_concatenation
 
 
 def _operand_indices(node: Node, index: Index) -> Iterator[tuple[Node, Index]]:
