@@ -13,6 +13,7 @@ from accy.base.elementwise import ELEMENTWISE
 from accy.base.extents import Shape
 from accy.compiler import indexing
 from accy.compiler.indexing import Index, Range
+from accy.compiler.simplify import POINTWISE
 from accy.compiler.stages import UNCHANGED
 from accy.kernel import Scalar, builder, values
 from accy.kernel.ir import Address
@@ -55,6 +56,20 @@ class Elements:
                 index if node.op in UNCHANGED else indexing.through_view(node, index),
             )
         return self.buffers[node].address(index)
+
+    def streamed(self, node: Node, index: Index) -> list[Address]:
+        """Where the elements are that this one comes from, through views and pointwise ops."""
+        found, pending = {}, [(node, index)]
+        while pending:
+            if (item := pending.pop()) in found:
+                continue
+            node, index = item
+            found[item] = self.buffers[node].address(index) if node in self.buffers and index else None
+            if node not in self.buffers and node.op in p.VIEWS:
+                pending.append((node.operands[0], indexing.through_view(node, index)))
+            elif node not in self.buffers and node.op in POINTWISE | {*UNCHANGED}:
+                pending += [(x, index) for x in node.operands if x.shape == node.shape]
+        return list(dict.fromkeys(filter(None, found.values())))
 
     def compute(self, node: Node, index: Index) -> Scalar:
         if node.op in p.VIEWS:
@@ -207,7 +222,8 @@ class Prologue:
         return self.elements.address(self.node, tuple(map(k.index, at if isinstance(at, tuple) else (at,))))
 
     def prefetch(self, at: Any) -> None:
-        if address := self.address(at):
+        index = tuple(map(k.index, at if isinstance(at, tuple) else (at,)))
+        for address in self.elements.streamed(self.node, index):
             k.prefetch(address)
 
     def _index(self, at: Any) -> Index:

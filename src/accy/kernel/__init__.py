@@ -22,6 +22,7 @@ from accy.kernel.collectives import (
     block_reduce,
     block_scan,
     lane,
+    peers,
     reduce,
     subgroup_reduce,
     subgroup_scan,

@@ -73,6 +73,18 @@ def ballot(condition: Scalar) -> Value:
     return subgroup_reduce(convert(holds, dtypes.uint32) << convert(lane(), dtypes.uint32))
 
 
+def peers(x: Scalar, bits: int) -> Value:
+    """The ballot of the subgroup's threads whose integer `x` has the same low `bits` bits as this one's."""
+    x = convert(x, dtypes.uint32)
+    if "peers" in target().features:
+        return Value(current().value("peers", dtypes.uint32, 1, x.operand, bits=bits))
+    found = convert(2**SUBGROUP - 1, dtypes.uint32)
+    for is_set in (x & 1 << bit != 0 for bit in range(bits)):
+        votes = ballot(is_set)
+        found &= where(is_set, votes, ~votes)
+    return found
+
+
 # Blocks. All their threads must take part.
 
 

@@ -21,6 +21,7 @@ _ARITHMETIC = dtypes.ALL - dtypes.HALVES
 # The lanewise ops whose operands share one dtype, and which dtypes those may be.
 _UNIFORM = {
     **{name: row.dtypes & _ARITHMETIC for name, row in ELEMENTWISE.items() if row.native},
+    "exp2": {dtypes.float32},
     **dict.fromkeys(("fma", "scale"), dtypes.FLOATS & _ARITHMETIC),
     **dict.fromkeys(("quotient", "multiply_high", "leading_zeros", "count_ones"), dtypes.INTEGERS),
 }
@@ -233,6 +234,8 @@ class _Verifier:
     def ballot(self, op: Op) -> bool:
         self.whole_subgroups(op)
         return _spans(1, op.operands)
+
+    peers = ballot
 
     def shuffle(self, op: Op) -> bool:
         return self.ballot(op) and _gives(op, 1) and dtype_of(op.operands[1]) == dtypes.int32

@@ -31,6 +31,8 @@ _CPU_BLOCK = 1 << 15
 _CPU_COLUMNS = 1024
 # A GPU thread scans an odd number of neighbours in shared memory, which keeps threads on different banks.
 _GPU_THREADS, _GPU_ITEMS = 256, 7
+# The loads that a thread with a line of its own has in flight.
+_GPU_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
@@ -127,15 +129,10 @@ def _expand(query: Scan, lines: Lines, target: Target, x: Node) -> list[Node]:
 def _single_pass_schedules(query: Scan, target: Target) -> Iterator[Tiles]:
     few_and_long = extents.estimate(query.outer) < 4 * target.cores and extents.estimate(query.length) > 2**13
     if "peek" in target.features and query.inner == 1 and few_and_long:
-        shapes = (
-            Tiles(256, 15),
-            Tiles(256, 7),
-            Tiles(512, 15),
-            Tiles(128, 15),
-            Tiles(256, 31),
-            Tiles(128, 31),
-        )
-        yield from shapes
+        large = extents.estimate(query.outer * query.length) >= 2**14 * target.cores
+        if large:  # The more that a block has in flight, the less its wait for the others matters.
+            yield Tiles(128, 31 if query.working.itemsize <= 4 else 15)
+        yield from (Tiles(256, 7), Tiles(128, 15), Tiles(256, 15))
 
 
 def _expand_single_pass(query: Scan, shape: Tiles, target: Target, x: Node) -> list[Node]:
@@ -167,9 +164,12 @@ def _start(query: Scan, totals: Source | None, row: Scalar, chunk: Scalar, colum
 def _gpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     for row, chunk, column in k.parallel(query.outer, schedule.chunks, query.inner):
         (first, count), total = _span(query, schedule, chunk), _start(query, totals, row, chunk, column)
-        for i in range(first, first + count):
-            total = query.join(total, x[row, i, column])
-            out[row, i, column] = total
+        turns, left = divmod(count, _GPU_IN_FLIGHT)
+        for start in range(first, first + turns * _GPU_IN_FLIGHT, _GPU_IN_FLIGHT):
+            for i, value in [(start + n, x[row, start + n, column]) for n in k.unrolled(_GPU_IN_FLIGHT)]:
+                out[row, i, column] = total = query.join(total, value)
+        for i in range(first + count - left, first + count):
+            out[row, i, column] = total = query.join(total, x[row, i, column])
 
 
 @k.inline

@@ -1,7 +1,8 @@
 """The stable filter behind `compact` and boolean indexing.
 
-The mask is counted by chunks first, which tells each block where its elements go. A CPU then compresses whole
-vectors, and a GPU's subgroups rank their elements by votes, so neither branches on the mask.
+A CPU counts the mask by chunks first, which tells each block where its elements go, and then compresses
+whole vectors. A GPU's subgroups rank their elements by votes, and its blocks tell each other their counts,
+all in one pass. Neither branches on the mask.
 """
 
 from collections.abc import Iterator
@@ -15,15 +16,27 @@ from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
 from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
+from accy.library import lookback
 from accy.library.family import Descriptor, Family, Problem, Query, Sink, Source, result_types
-from accy.library.pieces import CPU_BLOCK, append, call, position_dtype, span, vector_of, vectors
+from accy.library.pieces import (
+    CPU_BLOCK,
+    append,
+    call,
+    part,
+    position_dtype,
+    share,
+    span,
+    vector_of,
+    vectors,
+    votes_before,
+)
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 
 # A CPU compresses this many elements into its first cache, from where they are written as whole vectors.
 _BATCH = 2048
-_GPU_THREADS = 256
+_GPU_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -64,8 +77,8 @@ def _schedules(query: Filter, target: Target) -> Iterator[Chunks]:
         if target.cores == 1 or extents.estimate(query.rows) <= 4 * CPU_BLOCK:
             yield Chunks(None)
         yield from (Chunks(CPU_BLOCK), Chunks(4 * CPU_BLOCK))
-    elif target.subgroup == SUBGROUP:
-        yield from (Chunks(_GPU_THREADS * items) for items in (16, 8, 4))
+    elif target.subgroup == SUBGROUP and "peek" in target.features:
+        yield from (Chunks(_GPU_THREADS * items) for items in (16, 24, 8))
 
 
 def _expand(query: Filter, schedule: Chunks, target: Target, x: Node, mask: Node, fill: Node) -> list[Node]:
@@ -82,32 +95,18 @@ def _expand(query: Filter, schedule: Chunks, target: Target, x: Node, mask: Node
 
 def _filtered(x: Node, mask: Node, fill: Node, size: Extent, schedule: Chunks, target: Target) -> list[Node]:
     (length,), chunk, operands = x.shape, schedule.chunk, [x, mask, fill]
-    if chunk and not extents.at_most(length, chunk):
-        chunks = extents.maximum(extents.ceil_div(length, chunk), 1)
+    chunks = extents.maximum(extents.ceil_div(length, chunk), 1) if chunk else 1
+    results = [Type(x.dtype, (size,)), Type(dtypes.int64, ())]
+    if target.gpu:
+        board = lookback.blank_boards(1, chunks, position_dtype(length))
+        return call(
+            _filter_by_votes, (chunk, size), [*results, board.type], board, *operands, buffers=2, updated=1
+        )[:2]
+    if chunk and chunks != 1:
         padded = build.pad_axis(build.convert(mask, position_dtype(length)), 0, 0, chunks * chunk)
         counts = build.reduce(build.reshape(padded, (chunks, chunk)), "add", [1])
         operands.append(p.cumulative(counts, combine="add", axis=0))
-    results = [Type(x.dtype, (size,)), Type(dtypes.int64, ())]
-    kernel = _filter_by_votes if target.gpu else _filter_vectors
-    return call(kernel, (chunk or length, size), results, *operands, buffers=1)
-
-
-@k.inline
-def _place(ends: Source | None) -> tuple[Scalar, Scalar]:
-    """This block's number, and how many elements the blocks before it keep."""
-    if ends is None:
-        return k.blocks(1), 0
-    block = k.blocks(*ends.extents)
-    return block, ends[block - 1] if block > 0 else k.convert(0, ends.dtype)
-
-
-def _padding(block: Scalar, ends: Source | None, kept: Scalar, size: Extent) -> tuple[Scalar, Scalar, Scalar]:
-    """How many elements are kept in all, and this block's share of the places after them."""
-    if ends is None:
-        return kept, k.lift(k.index(kept)), k.lift(size)
-    (blocks,) = ends.extents
-    total, each = k.lift(k.index(ends[blocks - 1])), k.lift(extents.ceil_div(size, blocks))
-    return total, k.maximum(total, block * each), k.minimum((block + 1) * each, k.lift(size))
+    return call(_filter_vectors, (chunk or length, size), results, *operands, buffers=1)
 
 
 @k.inline
@@ -120,25 +119,29 @@ def _filter_vectors(
     fill: Source,
     ends: Source | None = None,
 ) -> None:
-    (chunk, size), (block, place) = plan, _place(ends)
-    (first, length), lanes = span(block, chunk, x.extents[0]), k.target().lanes(max(4, x.dtype.itemsize))
+    """`ends` has how many elements are kept up to the end of each chunk, if there are several."""
+    (chunk, size), blocks = plan, ends.extents[0] if ends else 1
+    block, lanes = k.blocks(blocks), k.target().lanes(max(4, x.dtype.itemsize))
+    first, length = span(block, chunk, x.extents[0])
     kept, no = k.shared(_BATCH + lanes, x.dtype), k.convert(False, dtypes.bool_)
 
     def both(start: Scalar, present: Scalar) -> tuple[list[Value], Value]:
         elements = vector_of(lambda lane: x[start + lane], lanes, present, k.convert(0, x.dtype))
         return [elements], vector_of(lambda lane: mask[start + lane], lanes, present, no)
 
+    place = k.convert(ends[block - 1] if ends is not None and block > 0 else 0, dtypes.int64)
     for batch in range(0, length, _BATCH):
-        end = 0
+        end = k.convert(0, dtypes.int64)
         for start, present in vectors(min(_BATCH, length - batch), lanes):
             end = append([kept], end, *both(first + batch + start, present))
         at = k.lift(k.index(place))
         for i in k.vectorized(max(0, min(k.assume(end, 0, _BATCH), k.lift(size) - at)), lanes):
             out[at + i] = kept[i]
         place += end
-    total, start, stop = _padding(block, ends, place, size)
-    for i in k.vectorized(max(0, stop - start), lanes):
-        out[start + i] = fill[()]
+
+    total, (start, stop) = k.lift(k.index(ends[blocks - 1] if ends else place)), share(block, blocks, size)
+    for i in k.vectorized(max(0, stop - max(start, total)), lanes):
+        out[max(start, total) + i] = fill[()]
     if block == 0:
         count[()] = total
 
@@ -148,35 +151,44 @@ def _filter_by_votes(
     plan: tuple[int, Extent],
     out: Sink,
     count: k.Buffer,
+    boards: k.Buffer,
     x: Source,
     mask: Source,
     fill: Source,
-    ends: Source | None = None,
 ) -> None:
-    (chunk, size), (block, place), t = plan, _place(ends), k.threads(_GPU_THREADS)
-    (first, length), items = span(block, chunk, x.extents[0]), chunk // _GPU_THREADS
-    own = [(t // SUBGROUP * items + item) * SUBGROUP + k.lane() for item in k.unrolled(items)]
-    kept = k.convert(0, dtypes.int32)
+    (chunk, size), (rows,), t = plan, x.extents, k.threads(_GPU_THREADS)
+    blocks, dtype = extents.maximum(extents.ceil_div(rows, chunk), 1), position_dtype(rows)
+    block, items = k.blocks(blocks), chunk // _GPU_THREADS
+    (first, length), group = span(block, chunk, rows), t // SUBGROUP
+
+    # Each subgroup packs what it keeps into its own part of shared memory.
+    packed, kept = k.shared((_GPU_THREADS // SUBGROUP, items * SUBGROUP), x.dtype), k.convert(0, dtypes.int32)
     if length > 0:
+        own = [(group * items + item) * SUBGROUP + k.lane() for item in k.unrolled(items)]
         within = [first + min(i, length - 1) for i in own]
-        wanted, values = (
-            [mask[at] & (i < length) for i, at in zip(own, within, strict=True)],
-            [x[at] for at in within],
-        )
-        ranks, lower = [], (1 << k.convert(k.lane(), dtypes.uint32)) - 1
-        for votes in map(k.ballot, wanted):
-            ranks.append(kept + k.count_ones(votes & lower).astype(dtypes.int32))
+        for i, (value, passes) in zip(own, [(x[at], mask[at]) for at in within], strict=True):
+            votes = k.ballot(passes & (i < length))
+            if passes & (i < length):
+                packed[group, kept + votes_before(votes)] = value
             kept += k.count_ones(votes).astype(dtypes.int32)
-        before, kept = k.block_scan(k.where(k.lane() == SUBGROUP - 1, kept, 0))
-        for is_wanted, rank, value in zip(wanted, ranks, values, strict=True):
-            at = place + before + rank
-            if is_wanted & (at < k.lift(size)):
-                out[at] = value
-    total, start, stop = _padding(block, ends, kept, size)
-    for i in range(start + t, stop, _GPU_THREADS):
-        out[i] = fill[()]
-    if (block == 0) & (t == 0):
-        count[()] = total
+    before, whole = k.block_scan(k.where(k.lane() == SUBGROUP - 1, kept, 0))
+    earlier = k.shared(1, dtype)
+    if group == 0:
+        earlier[0] = lookback.total_before(part(boards, 0), block, blocks, whole.astype(dtype), "add")
+    k.barrier()
+    start = k.assume(earlier[0] + before, 0, k.lift(rows))
+    for i in range(k.lane(), min(k.assume(kept, 0, items * SUBGROUP), k.lift(size) - start), SUBGROUP):
+        out[start + i] = packed[group, i]
+
+    # No block knows the total, but each element that fails makes one place to pad, counting down from `rows`.
+    stop = k.lift(rows) - first + k.assume(earlier[0], 0, k.lift(rows))
+    spare_start, spare_stop = share(block, blocks, extents.maximum(size - rows, 0))
+    failed = (stop - length + k.assume(whole, 0, chunk), min(stop, k.lift(size)))
+    for low, high in (failed, (k.lift(rows) + spare_start, k.lift(rows) + spare_stop)):
+        for i in range(low + t, high, _GPU_THREADS):
+            out[i] = fill[()]
+    if (block == k.lift(blocks) - 1) & (t == 0):
+        count[()] = earlier[0] + whole
 
 
 _EXAMPLE = Filter(dtypes.float32, 2**22, 1, 2**22)

@@ -10,7 +10,7 @@ from accy import kernel as k
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
-from accy.kernel import Scalar, Value
+from accy.kernel import Value
 from accy.kernel.hardware import Target
 from accy.library import accumulate
 from accy.library.accumulate import Tables, Updates
@@ -53,16 +53,24 @@ def _pose(node: Node, x: Node, edges: Node, weights: Node, *, even: bool, **_: A
 
 
 @k.inline
-def _bin(i: Scalar, x: Source, edges: Source) -> Value:
+def _bin(value: Value, edges: Source) -> Value:
     """Arithmetic finds the bin. Only a value within rounding of an edge is compared with the edges too."""
-    bins, dtype = k.lift(edges.extents[0] - 1), position_dtype(edges.extents[0])
-    value, low, high, last = x[i], edges[0], edges[bins], k.convert(bins - 1, dtype)
-    scale, inside = k.convert(bins, x.dtype) / (high - low), (value >= low) & (value <= high)
-    doubt = (4 * k.convert(bins, x.dtype) + max(abs(low), abs(high)) * scale) * np.finfo(x.dtype).eps
-    place = (value - low) * scale
-    found = k.convert(place, dtype)
-    if inside & ~(abs(place - k.round(place)) > doubt):
-        found = min(found, last)
+    bins, dtype, precision = (
+        k.lift(edges.extents[0] - 1),
+        position_dtype(edges.extents[0]),
+        np.finfo(value.dtype),
+    )
+    low, high, count = edges[0], edges[bins], k.convert(bins, value.dtype)
+    scale, inside = count / (high - low), (value >= low) & (value <= high)
+    doubt = (5 * count + max(abs(low), abs(high)) * scale) * precision.eps
+
+    # Bins are centred on whole numbers here. A sum with `shifter` rounds to one, and has it in its low bits.
+    place, shifter = k.fma(value - low, scale, -0.5), k.convert(1.5 * 2**precision.nmant, value.dtype)
+    rounded, bits = place + shifter, np.dtype(f"i{value.dtype.itemsize}")
+    found = (rounded.bitcast(bits) - shifter.bitcast(bits)).astype(dtype)
+    if inside & ~(abs(place - (rounded - shifter)) < 0.5 - doubt):
+        last = k.convert(bins - 1, dtype)
+        found = min(k.convert(place + 0.5, dtype), last)
         while value < edges[found]:
             found -= 1
         while (found < last) & (value >= edges[found + 1]):

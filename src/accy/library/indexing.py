@@ -114,7 +114,7 @@ def _pose_scatter(
 
 def _updates(query: Scatter | ScatterAdd) -> Updates:
     combine = query.combine if isinstance(query, Scatter) else "add"
-    return Updates(combine, query.rows, query.width, query.count, lambda i, rows: rows[i])
+    return Updates(combine, query.rows, query.width, query.count, lambda row: row)
 
 
 def _schedules(query: Scatter | ScatterAdd, target: Target) -> Iterator[Tables]:

@@ -8,13 +8,15 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
-from accy.library.family import Instance
+from accy.library.family import Instance, Source
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 
 CPU_BLOCK = 1 << 14
 """Elements enough to outweigh handing a block to a core."""
+
+CACHE_LINE = 64
 
 
 def call(
@@ -43,6 +45,12 @@ def span(number: Scalar, size: Scalar, length: Scalar) -> tuple[Scalar, Scalar]:
     if extents.at_most(k.index(length), k.index(size)):
         return 0, length
     return number * size, k.minimum(size, length - number * size)
+
+
+def share(number: Scalar, parts: Extent, length: Extent) -> tuple[Scalar, Scalar]:
+    """The start and stop of one of `parts` even shares."""
+    length, each = k.lift(length), k.lift(extents.ceil_div(length, parts))
+    return k.minimum(number * each, length), k.minimum((number + 1) * each, length)
 
 
 @k.inline
@@ -75,6 +83,10 @@ def vector_of(element: Callable[[Scalar], Scalar], lanes: int, count: Scalar, fi
     return staged.vector(0, lanes)
 
 
+def row_vector(x: Source, row: Scalar, start: Scalar, lanes: int, count: Scalar, filler: Value) -> Value:
+    return vector_of(lambda lane: x[row, start + lane], lanes, count, filler)
+
+
 @k.loop
 def vectors(count: Scalar, lanes: int) -> Iterator[tuple[Scalar, Scalar]]:
     """Where each vector of `count` elements begins, and how many it has: whole ones, and then the rest."""
@@ -88,6 +100,11 @@ def vectors(count: Scalar, lanes: int) -> Iterator[tuple[Scalar, Scalar]]:
 def how_many(mask: Value) -> Value:
     """The lanes of a vector of bools that hold."""
     return k.count_ones(k.lane_bits(mask)).astype(dtypes.int64)
+
+
+def votes_before(ballot: Value) -> Value:
+    """How many of a ballot's votes are from the threads before this one."""
+    return k.count_ones(ballot & (1 << k.convert(k.lane(), dtypes.uint32)) - 1).astype(dtypes.int32)
 
 
 def append(lists: Sequence[k.Buffer], end: Scalar, values: Sequence[Value], mask: Value) -> Value:

@@ -90,11 +90,12 @@ def _tally(x: Array, extremes: Array, length: Size) -> tuple[Array, Array]:
 def _tallied(x: Any) -> UniqueCounts | None:
     """Many integers from a narrow range are counted, which is quicker than sorting them."""
     form = form_of(x)
-    if is_tracing() or form.dtype not in dtypes.INTEGERS or extents.size(form.shape) < _WORTH_TALLYING:
+    size = extents.estimate(extents.size(form.shape))
+    if is_tracing() or form.dtype not in dtypes.INTEGERS or size < _WORTH_TALLYING:
         return None
     extremes = _extremes(x)
     least, greatest = extremes.tolist()
-    if 4 * (greatest - least) > extents.size(form.shape):
+    if 4 * (greatest - least) > size:
         return None
     values, counts = _tally(x, extremes, greatest - least + 1)
     present = counts > 0

@@ -8,7 +8,7 @@ from accy.kernel.hardware import Target
 # The newest PTX that each driver reads, as far as LLVM writes them.
 _PTX_OF_DRIVER = {12080: 87, 12090: 88, 13000: 90}
 
-_AMPERE = frozenset({"fma", "ballot", "peek", "copy_async", "warp_product"})
+_AMPERE = frozenset({"fma", "exp2", "ballot", "peers", "peek", "copy_async", "warp_product"})
 _HOPPER = _AMPERE | {"copy_tile", "warpgroup_product"}
 
 

@@ -53,6 +53,11 @@ def emit(kernel: Kernel, architecture: Architecture) -> Module:
 
 
 class _PtxArithmetic(Arithmetic):
+    def exp2(self, dtype: DType, x: Value) -> Value:
+        text = 'call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"({}) memory(none) nounwind willreturn'
+        each = [self.code.pure(lane.type, text.format(lane), lane) for lane in lanes(self.code, x)]
+        return self.code.pack(each, len(each)) if len(each) > 1 else each[0]
+
     def narrow_to_half(self, x: Value, dtype: DType) -> Value:
         if dtype == dtypes.bfloat16:
             return self.code.cast("bitcast", self.code.cast("fptrunc", x, "bfloat"), "i16")
@@ -157,6 +162,17 @@ class _PtxEmitter(MatrixOps):
     def op_ballot(self, op: Op) -> Value:
         holds = self.value(op.operands[0])
         return self.code.call("llvm.nvvm.vote.ballot.sync", I32, constant(I32, -1), holds, pure=False)
+
+    def op_peers(self, op: Op) -> Value:
+        """A vote on each bit is quicker than the card's own `match`. LLVM would not predicate the `not`."""
+        steps = (
+            f"and.b32 votes, $1, {1 << bit}; setp.ne.b32 set, votes, 0; vote.sync.ballot.b32 votes, set, -1;"
+            " @!set not.b32 votes, votes; and.b32 found, found, votes;"
+            for bit in range(op.attributes["bits"])
+        )
+        start = ".reg .pred set; .reg .b32 votes, found; mov.b32 found, -1;"
+        text = f"{{ {start} {' '.join(steps)} mov.b32 $0, found; }}"
+        return assembly(self.code, I32, text, self.value(op.operands[0]))
 
     def op_gather(self, op: Op) -> Value:
         """As ordinary loads, which can use the read-only cache and be moved ahead of stores."""

@@ -292,6 +292,12 @@ class Lockstep:
         bits = self.lane_bits(op, self.spread(holds).reshape(-1, group))
         return bits.astype(dtypes.uint32).repeat(group, axis=0)
 
+    def peers(self, op: Op, x: np.ndarray) -> np.ndarray:
+        group = self.target.subgroup
+        self.converged(op, group)
+        low = self.spread(x).reshape(-1, group, 1) & (1 << op.attributes["bits"]) - 1
+        return self.lane_bits(op, (low == low.mT).reshape(-1, group)).astype(dtypes.uint32)
+
     def shuffle(self, op: Op, x: np.ndarray, source: np.ndarray) -> np.ndarray:
         group = self.target.subgroup
         if not group or self.kernel.threads % group:

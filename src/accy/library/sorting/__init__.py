@@ -82,14 +82,14 @@ def _pose_sort(
     node: Node, x: Node, *, axis: int, descending: bool, batched: Sequence[Any] = (), **_: Any
 ) -> Problem:
     values = node.op != "argsort"
-    return _by_rows(x, axis + len(batched), lambda *shape: Sort(x.dtype, *shape, descending, values))
+    return _by_rows(x, axis + len(batched), lambda rows, n: Sort(x.dtype, rows, n, descending, values))
 
 
 def _pose_top_k(
     node: Node, x: Node, *, axis: int, largest: bool, batched: Sequence[Any] = (), **_: Any
 ) -> Problem:
     count = result_types(node)[0].shape[axis + len(batched)]
-    return _by_rows(x, axis + len(batched), lambda *shape: TopK(x.dtype, *shape, count, largest))
+    return _by_rows(x, axis + len(batched), lambda rows, n: TopK(x.dtype, rows, n, count, largest))
 
 
 def _taken(x: Node, positions: Node) -> Node:
@@ -127,13 +127,13 @@ def _by_merging(query: Sort, schedule: Merging, target: Target, x: Node) -> list
 
 def _radix_schedules(query: Sort, target: Target) -> Iterator[Radix]:
     if target.subgroup == SUBGROUP and extents.estimate(query.length) >= _RADIX_LENGTH:
-        yield from (Radix(256, 16), Radix(256, 8), Radix(512, 8), Radix(512, 16))
+        if extents.estimate(query.rows * query.length) >= 2**15 * target.cores:
+            yield Radix(256, 20 if query.dtype.itemsize <= 4 else 12)
+        yield from (Radix(256, 8), Radix(256, 16))
 
 
 def _by_radix(query: Sort, schedule: Radix, target: Target, x: Node) -> list[Node]:
-    positions = build.convert(p.iota(shape=x.shape, axis=1), position_dtype(query.length))
-    found = radix_sort(x, [] if query.values else [positions], query.descending, schedule)[-1]
-    return [build.convert(found, query.results[0].dtype)]
+    return [radix_sort(x, query.descending, schedule, query.values)]
 
 
 # The first few

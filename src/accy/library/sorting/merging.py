@@ -17,7 +17,7 @@ from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Sink, Source
-from accy.library.pieces import bisect, call, cpu_rows, how_many, part, span, vector_of
+from accy.library.pieces import CACHE_LINE, bisect, call, cpu_rows, how_many, part, row_vector, span
 from accy.library.sorting import network
 from accy.library.sorting.network import Entry, Registers
 from accy.tensor import build
@@ -28,9 +28,9 @@ from accy.transforms import control
 # A tile is merged back and forth, so a core's cache holds it twice.
 _CPU_TILE_BYTES, _GPU_TILE_BYTES = 1 << 18, 1 << 15
 # A smaller tile is not worth a core of its own, nor a smaller block a multiprocessor's time.
-_CPU_LEAST_TILE, _GPU_LEAST_BLOCK = 1 << 11, 1 << 9
+_CPU_LEAST_TILE, _GPU_LEAST_BLOCK = 1 << 12, 1 << 9
 # Where a merge reads depends on its last step, so it asks for memory this many steps ahead.
-_AHEAD, _CACHE_LINE = 4, 64
+_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def schedules(rows: Extent, length: Extent, word: int, words: int, target: Targe
         -(-2 * target.cores // extents.estimate(rows)),
     )
     if target.cores > 1 and tiles > 1:
-        tile = min(tile, max(_CPU_LEAST_TILE * 2, usual // power_of_two(tiles)))
+        tile = min(tile, max(_CPU_LEAST_TILE, usual // power_of_two(tiles)))
     registers = max(2, target.vector_registers // (4 * words))
     for size in (registers, max(2, registers // 2)):
         step = max(4, min(usual, size * target.lanes(word)))
@@ -143,7 +143,10 @@ def _sort_cpu_tiles(schedule: Merging, out: Sink | k.Buffer, *words: Source) -> 
                     _put(unsorted, i, [[_padded(x, row, first + i, lanes, lanes) for x in words]])
                 else:
                     _put(unsorted, i, [[_padded(x, row, first + i, lanes, max(count - i, 0)) for x in words]])
-                out.prefetch((row, i)) if whole else [word.prefetch(first + i) for word in runs]
+                if whole:
+                    out.prefetch((row, i))
+                for word in runs:
+                    word.prefetch(first + i)
             loaded = [_at(unsorted, start + n, lanes) for n in k.unrolled(0, step, lanes)]
             _put(unsorted, start, Registers(loaded, any_order=True).sorted())
         if tile > step:
@@ -163,7 +166,7 @@ def _sort_cpu_tiles(schedule: Merging, out: Sink | k.Buffer, *words: Source) -> 
 
 
 def _padded(word: Source, row: Scalar, start: Scalar, lanes: int, count: Scalar) -> Value:
-    return vector_of(lambda lane: word[row, start + lane], lanes, k.minimum(count, lanes), _greatest(word))
+    return row_vector(word, row, start, lanes, k.minimum(count, lanes), _greatest(word))
 
 
 # Merges. Each fills a range of `merged` from what is left of two runs of `source`.
@@ -220,21 +223,24 @@ def _merge_scalars(
 def _merge_vectors(
     schedule: Merging, source: list[k.Buffer], merged: list[k.Buffer], a: Range, b: Range, places: Range
 ) -> None:
-    """The next entries of one run meet those of the other in reverse. The lesser of each pair are the least of
-    them all, and bitonic. Only their count holds up the next step."""
+    """The next entries of one run meet those of the other in reverse. The lesser of each pair are the least
+    of them all, and bitonic. Only their count holds up the next step."""
     (left, middle), (right, stop), step = a, b, schedule.step
     for place in range(*places, step):
         xs, ys = _window(schedule, source, left, middle), _window(schedule, source, right, stop)
         if source[0].memory.space == "global":
-            for line in k.unrolled(
-                _AHEAD * step, (_AHEAD + 1) * step, _CACHE_LINE // source[0].dtype.itemsize
-            ):
-                for word, new in zip(source, merged, strict=True):
-                    word.prefetch(left + line), word.prefetch(right + line), new.prefetch(place + line)
+            for words, at in ((source, left), (source, right), (merged, place)):
+                _prefetch(words, at + _AHEAD * step, step)
         pairs = list(zip(xs, map(_reversed, reversed(ys)), strict=True))
         from_right = sum([how_many(network.precedes(y, x)) for x, y in pairs])
         _put(merged, place, Registers([network.in_order(*pair)[0] for pair in pairs]).sorted_from_bitonic())
         left, right = min(left + step - from_right, middle), right + from_right
+
+
+def _prefetch(words: list[k.Buffer], start: Scalar, count: int) -> None:
+    for word in words:
+        for i in range(0, count, CACHE_LINE // word.dtype.itemsize):
+            word.prefetch(start + i)
 
 
 def _reversed(entry: Entry) -> Entry:

@@ -39,12 +39,12 @@ def _numbers(bits: Sequence[int]) -> list[int]:
 class Registers:
     """A power of two of entries, in two or more vectors.
 
-    Some bits of a wire's number say which lane it is in, and the rest which vector. Wires can only meet across
-    vectors, so a bit of the lane first trades places with one of the vector, at one permutation a vector.
+    Some bits of a wire's number say which lane it is in, and the rest which vector. Wires can only meet
+    across vectors, so a bit of the lane first trades places with one of the vector, by permutations.
     """
 
     def __init__(self, vectors: Sequence[Entry], any_order: bool = False) -> None:
-        """If the entries are in `any_order`, the bits that are compared most start as those of the vector."""
+        """If entries are in `any_order`, the bits that are compared most start as those of the vector."""
         self.width = vectors[0][0].lanes.bit_length() - 1
         self.bits = self.width + len(vectors).bit_length() - 1
         order = list(range(self.bits))[:: -1 if any_order else 1]
@@ -138,7 +138,7 @@ def sort_shared(words: Sequence[k.Buffer], run: int, thread: Scalar, threads: in
 
 
 def _rounds(run: int) -> Iterator[tuple[int, list[tuple[int, bool]]]]:
-    """The lowest bit that a thread holds, and the steps that it can then take: a bit, and whether mirrored."""
+    """The lowest bit that a thread holds, and the steps that it can then take: bits, mirrored or not."""
     steps = [(bit, bit == level) for level in range(run.bit_length() - 1) for bit in range(level, -1, -1)]
     for group, together in itertools.groupby(steps, lambda step: step[0] // _THREAD_BITS):
         yield group * _THREAD_BITS, list(together)

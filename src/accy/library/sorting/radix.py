@@ -1,12 +1,13 @@
 """A GPU's sort of long rows: a stable pass for each byte of the keys, from the lowest up.
 
-A pass counts the digits of each tile, and a scan of those counts says where each tile's digits go. A block then
-puts its tile in order in shared memory, so that neighbouring threads write neighbouring places. Elements keep
-their own bits throughout, and so zeros and NaNs stay as they were.
+A pass counts the digits of each tile, and a scan of those counts says where each tile's digits go. A block
+then puts its tile in order in shared memory, so that neighbouring threads write neighbouring places. Elements
+keep their own bits throughout, and so zeros and NaNs stay as they were.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,9 @@ from accy.base.dtypes import DType
 from accy.kernel import Scalar, Value
 from accy.kernel.buffers import SUBGROUP
 from accy.library.family import Sink, Source
-from accy.library.pieces import call, position_dtype, span
+from accy.library.pieces import call, position_dtype, span, votes_before
 from accy.library.sorting import keys
+from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 
@@ -41,28 +43,30 @@ class Radix:
 class _Pass:
     schedule: Radix
     dtype: DType
+    """What the elements' bits stand for."""
     descending: bool
 
     def digit(self, bits: Value, shift: Value) -> Value:
-        least = dtypes.limits(bits.dtype)[0]
-        unsigned = keys.rank(bits, self.dtype, self.descending, k.where) ^ least
-        return (unsigned >> (shift & 8 * bits.dtype.itemsize - 1)).astype(dtypes.int32) & _DIGITS - 1
+        """The sign's bit is flipped, so that negative keys come first."""
+        width, key = 8 * bits.dtype.itemsize, keys.rank(bits, self.dtype, self.descending, k.where)
+        flip = k.where(shift == width - _DIGIT_BITS, k.convert(_DIGITS // 2, dtypes.int32), 0)
+        return ((key >> (shift & width - 1)).astype(dtypes.int32) ^ flip) & _DIGITS - 1
 
 
-def radix_sort(x: Node, carried: Sequence[Node], descending: bool, schedule: Radix) -> list[Node]:
-    """`x` with each row in order, and the `carried` arrays in that order too."""
+def radix_sort(x: Node, descending: bool, schedule: Radix, values: bool) -> Node:
+    """The sorted values of each row, or their positions."""
     (rows, length), plan = x.shape, _Pass(schedule, x.dtype, descending)
     table = Type(position_dtype(length), (rows, extents.ceil_div(length, schedule.tile), _DIGITS))
-    arrays = [keys.recast(x, keys.signed(x.dtype)), *carried]
-    for bit in range(0, 8 * x.dtype.itemsize, _DIGIT_BITS):
-        shift = p.constant(
-            value=np.arange(bit, bit + _DIGIT_BITS, dtype=arrays[0].dtype)
-        )  # As data, it leaves the passes one kernel.
+    arrays, width = [keys.recast(x, keys.signed(x.dtype))], 8 * x.dtype.itemsize
+    if not values:
+        arrays.append(build.convert(p.iota(shape=x.shape, axis=1), table.dtype))
+    for bit in range(0, width, _DIGIT_BITS):
+        # As data, the digit's place leaves the passes one kernel.
+        shift = p.constant(value=np.arange(bit, bit + _DIGIT_BITS, dtype=arrays[0].dtype))
         ends = p.cumulative(call(_count_digits, plan, [table], shift, arrays[0])[0], combine="add", axis=1)
-        arrays = call(
-            _move_by_digit if carried else _move_keys, plan, [x.type for x in arrays], shift, ends, *arrays
-        )
-    return [keys.recast(arrays[0], x.dtype), *arrays[1:]]
+        moved = [array.type for array in (arrays[-1:] if bit + _DIGIT_BITS == width else arrays)]
+        arrays = call(_move_by_digit, (plan, len(moved)), moved, shift, ends, *arrays)
+    return keys.recast(arrays[0], x.dtype) if values else build.convert(arrays[0], dtypes.int64)
 
 
 @k.inline
@@ -86,18 +90,15 @@ def _loaded(x: Source, row: Scalar, first: Scalar, places: list[Scalar], count: 
     return [x[row, first + k.minimum(i, count - 1)] for i in places]
 
 
-def _move_keys(plan: _Pass, out: Sink, shift: Source, ends: Source, bits: Source) -> None:
-    _move(plan, [out], shift[0], ends, [bits])
-
-
-def _move_by_digit(
-    plan: _Pass, out: Sink, carried_out: Sink, shift: Source, ends: Source, bits: Source, carried: Source
-) -> None:
-    _move(plan, [out, carried_out], shift[0], ends, [bits, carried])
+def _move_by_digit(schedule: tuple[_Pass, int], *hooks: Any) -> None:
+    """There is a Sink for each of the last so many arrays."""
+    plan, results = schedule
+    shift, ends, *arrays = hooks[results:]
+    _move(plan, hooks[:results], shift[0], ends, arrays)
 
 
 @k.inline
-def _move(plan: _Pass, outs: list[Sink], shift: Value, ends: Source, arrays: list[Source]) -> None:
+def _move(plan: _Pass, outs: Sequence[Sink], shift: Value, ends: Source, arrays: list[Source]) -> None:
     (rows, length), threads, items, tile = (
         arrays[0].extents,
         plan.schedule.threads,
@@ -120,11 +121,11 @@ def _move(plan: _Pass, outs: list[Sink], shift: Value, ends: Source, arrays: lis
     ranks = [_rank(counts, group, digit) for digit in digits]
     k.barrier()
 
-    # A thread for each digit finds where that starts: for each subgroup in the tile, and for the tile in the row.
+    # A thread for each digit finds where that starts: for each subgroup in the tile, and the tile in the row.
     zero, last = k.convert(0, ends.dtype), ends.extents[1] - 1
     own = [counts[g, t] if t < _DIGITS else k.convert(0, dtypes.int32) for g in k.unrolled(groups)]
     in_row, _ = k.block_scan(ends[row, last, t] if t < _DIGITS else zero)
-    start, _ = k.block_scan(sum(own).astype(dtypes.int32))
+    start, _ = k.block_scan(k.convert(sum(own), dtypes.int32))
     if t < _DIGITS:
         offsets[t] = in_row + (ends[row, number - 1, t] if number > 0 else zero) - start
         for g, amount in enumerate(own):
@@ -132,30 +133,26 @@ def _move(plan: _Pass, outs: list[Sink], shift: Value, ends: Source, arrays: lis
             start += amount
     k.barrier()
 
-    tiles = [k.shared(tile, x.dtype) for x in arrays]
+    tiles = [k.shared(tile, x.dtype) for x in arrays[-len(outs) :]]
+    sorted_digits = k.shared(tile, dtypes.uint8)
     for item, (digit, rank) in enumerate(zip(digits, ranks, strict=True)):
         place = k.lift(k.index(counts[group, digit] + rank))
-        for staged, values in zip(tiles, held, strict=True):
+        sorted_digits[place] = digit
+        for staged, values in zip(tiles, held[-len(outs) :], strict=True):
             staged[place] = values[item]
     k.barrier()
     for i in [start + t for start in k.unrolled(0, tile, threads)]:
         if i < count:
-            place = offsets[plan.digit(tiles[0][i], shift)] + k.convert(i, ends.dtype)
+            place = offsets[sorted_digits[i]] + k.convert(i, ends.dtype)
             for out, staged in zip(outs, tiles, strict=True):
                 out[row, place] = staged[i]
 
 
 @k.inline
 def _rank(counts: k.Buffer, group: Scalar, digit: Value) -> Value:
-    """How many of the subgroup's elements so far have had this digit. A vote on each bit finds its peers."""
-    peers = k.convert(2**SUBGROUP - 1, dtypes.uint32)
-    for bit in k.unrolled(_DIGIT_BITS):
-        is_set = digit & 1 << bit != 0
-        votes = k.ballot(is_set)
-        peers &= k.where(is_set, votes, ~votes)
-    leader = (SUBGROUP - 1 - k.leading_zeros(peers)).astype(dtypes.int32)
-    earlier = k.count_ones(peers & (1 << k.convert(k.lane(), dtypes.uint32)) - 1).astype(dtypes.int32)
-    before = k.convert(0, dtypes.int32)
+    """How many of the subgroup's elements so far have had this digit. The last thread with it counts them."""
+    peers, before = k.peers(digit, _DIGIT_BITS), k.convert(0, dtypes.int32)
+    leader, earlier = (SUBGROUP - 1 - k.leading_zeros(peers)).astype(dtypes.int32), votes_before(peers)
     if leader == k.convert(k.lane(), dtypes.int32):
         before = counts.atomic("add", (group, digit), earlier + 1)
     return k.shuffle(before, leader) + earlier

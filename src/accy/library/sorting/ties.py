@@ -10,7 +10,7 @@ from accy import kernel as k
 from accy.base import dtypes
 from accy.kernel import Scalar, Value
 from accy.library.family import Source
-from accy.library.pieces import bisect, call, cpu_rows, part, vector_of, vectors
+from accy.library.pieces import bisect, call, cpu_rows, part, row_vector, vectors
 from accy.library.sorting.keys import signed
 from accy.tensor.node import Node
 
@@ -27,31 +27,30 @@ def with_ties_restored(ordered: Node, x: Node, descending: bool) -> Node:
 def _restore_ties(descending: bool, ordered: k.Buffer, x: Source) -> None:
     rows, length = ordered.shape
     for (row,) in cpu_rows(k.index(rows), _ROW_WORK):
-        _restore_row(part(ordered, row), lambda i, row=row: x[row, i], descending) if length > 0 else None
+        if length > 0:
+            _restore_row(part(ordered, row), x, row, descending)
 
 
 @k.inline
-def _restore_row(line: k.Buffer, given: Callable[[Scalar], Value], descending: bool) -> None:
+def _restore_row(line: k.Buffer, x: Source, row: Scalar, descending: bool) -> None:
     (length,) = line.shape
     turn = bisect(0, length, lambda i: (line[i].bitcast(signed(line.dtype)) < 0) != descending)
     if turn > 0 and turn < length and line[turn - 1] == 0 and line[turn] == 0:
-        _copy_those(line, bisect(0, turn, lambda i: line[i] != 0), given, lambda x: x == 0)
+        _copy_those(line, bisect(0, turn, lambda i: line[i] != 0), x, row, lambda value: value == 0)
     extreme = line[0 if descending else length - 1]
     if extreme != extreme:
         first = 0 if descending else bisect(0, length, lambda i: line[i] == line[i])
-        _copy_those(line, first, given, lambda x: x != x)
+        _copy_those(line, first, x, row, lambda value: value != value)
 
 
 @k.inline
 def _copy_those(
-    line: k.Buffer, place: Scalar, given: Callable[[Scalar], Value], wanted: Callable[[Value], Value]
+    line: k.Buffer, place: Scalar, x: Source, row: Scalar, wanted: Callable[[Value], Value]
 ) -> None:
     lanes = k.target().lanes(max(4, line.dtype.itemsize))
     for start, count in vectors(line.shape[0], lanes):
         staged = k.local(lanes, line.dtype)
-        staged[0] = vector_of(
-            lambda lane, start=start: given(start + lane), lanes, count, k.convert(1, line.dtype)
-        )
+        staged[0] = row_vector(x, row, start, lanes, count, k.convert(1, line.dtype))
         found = k.lane_bits(wanted(staged.vector(0, lanes)))
         while found != 0:
             line[place] = staged[k.count_ones((found - 1) & ~found).astype(dtypes.int64)]
