@@ -23,6 +23,10 @@ class Library:
     """The keyword under which a case gives this library's own way to write it."""
     xp: Any
     prange: Any = range
+    stepwise = False
+    """Whether a loop's step is compiled in place of the whole function, which would unroll every step."""
+    transforms: Any = None
+    """Where its `grad` and `vmap` are."""
 
     def __init__(self, device: str, dtype: str, exact: bool) -> None:
         self.device = device
@@ -51,7 +55,8 @@ class Library:
         """A call on `arrays` of the function named after this family, or else of the `generic` one."""
         function = own.get(self.family, None if self.family == "numba" else generic)
         reads = sum(x.nbytes for x in optree.tree_leaves(arrays))
-        return function and Work(functools.partial(self.jit(function), *arrays), reads, flops)
+        function = function and (function if self.stepwise else self.jit(function))
+        return function and Work(functools.partial(function, *arrays), reads, flops)
 
     def carrying(self, step: Callable[..., Any], state: Any, *arguments: Any) -> Callable[[], Any]:
         """Repeats `state, result = step(state, *arguments)`, compiled, with the state donated."""
@@ -64,6 +69,21 @@ class Library:
 
         return call
 
+    def loop(self, step: Callable[..., Any], compiled: bool = True) -> Callable[..., Any]:
+        """Makes `scan(carry, xs, *fixed)` from `carry, y = step(carry, x, *fixed)`. `xs` may be a count."""
+        if self.family in ("accy", "jax"):
+            return functools.partial(_scan, getattr(self.transforms, "lax", self.xp).scan, step)
+        step, self.stepwise = self.jit(step) if compiled else step, self.family == "torch"
+
+        def scan(carry: Any, xs: Any, *fixed: Any) -> Any:
+            ys = []
+            for x in [None] * xs if isinstance(xs, int) else xs:
+                carry, y = step(carry, x, *fixed)
+                ys.append(y)
+            return carry, None if y is None else self.xp.stack(ys)
+
+        return scan
+
     def upload(self, host: np.ndarray) -> Any:
         return self.xp.asarray(host)
 
@@ -75,6 +95,11 @@ class Library:
 
     def wait(self, results: Any) -> None:
         pass
+
+
+def _scan(scan: Callable[..., Any], step: Callable[..., Any], carry: Any, xs: Any, *fixed: Any) -> Any:
+    xs, length = (None, xs) if isinstance(xs, int) else (xs, None)
+    return scan(lambda carry, x: step(carry, x, *fixed), carry, xs, length=length)
 
 
 class NumPy(Library):
@@ -118,7 +143,7 @@ class Torch(Library):
         super().__init__(device, dtype, exact)
         self.mode = mode
         self.xp = importlib.import_module("torch")
-        self.functional = self.xp.nn.functional
+        self.functional, self.transforms = self.xp.nn.functional, self.xp.func
         self.xp.backends.cudnn.allow_tf32 = False  # Products are full float32 already; convolutions are not.
         self.xp.backends.cudnn.benchmark = True
         if mode:
@@ -165,7 +190,7 @@ class Jax(Library):
         self.jax = importlib.import_module("jax")
         self.jax.config.update("jax_default_matmul_precision", "highest")
         self.jax.config.update("jax_enable_x64", self.dtype == np.float64)
-        self.xp, self.nn = self.jax.numpy, self.jax.nn
+        self.xp, self.nn, self.transforms = self.jax.numpy, self.jax.nn, self.jax
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return self.jax.jit(function, **options)
@@ -181,7 +206,7 @@ class Accy(Library):
         super().__init__(device, dtype, exact)
         self.mode = mode
         self.xp = importlib.import_module("accy")
-        self.nn = self.xp.nn
+        self.nn, self.transforms = self.xp.nn, self.xp
 
     def upload(self, host: np.ndarray) -> Any:
         return self.xp.asarray(host, device=self.device)

@@ -12,6 +12,7 @@ from benchmarks.cases import (
     limits,
     parallel,
     products,
+    programs,
     science,
     training,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "limits",
     "parallel",
     "products",
+    "programs",
     "science",
     "training",
 ]
@@ -42,4 +44,5 @@ USUAL_GROUPS = [
     "science",
     "training",
     "decoding",
+    "programs",
 ]

@@ -28,14 +28,14 @@ def torch_loss(torch, head_size, weights, text):
     return functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
 
 
-def torch_step(lib, head_size, weights, text):
+def torch_training(lib, loss, weights, *batch):
     parameters = [x.requires_grad_() for x in optree.tree_leaves(weights)]
     optimizer = lib.xp.optim.AdamW(parameters, RATE, (B1, B2), EPS, DECAY, fused=True)
-    loss = lib.jit(lambda weights, text: torch_loss(lib.xp, head_size, weights, text))
+    loss = lib.jit(loss)
 
     def step():
         optimizer.zero_grad()
-        value = loss(weights, text)
+        value = loss(weights, *batch)
         value.backward()
         optimizer.step()
         return value.detach()
@@ -59,9 +59,15 @@ def jax_step(lib, head_size, weights, text):
         logits = norm(x, weights["norm"]) @ weights["head"]
         return (nn.logsumexp(logits, -1) - xp.take_along_axis(logits, text[:, 1:, None], -1)[..., 0]).mean()
 
-    def step(state, text):
+    return jax_training(lib, loss, weights, text)
+
+
+def jax_training(lib, loss, weights, *batch):
+    jax, xp = lib.jax, lib.xp
+
+    def step(state, *batch):
         weights, means, squares, count = state
-        value, gradients = jax.value_and_grad(loss)(weights, text)
+        value, gradients = jax.value_and_grad(loss)(weights, *batch)
         means = jax.tree.map(lambda m, g: B1 * m + (1 - B1) * g, means, gradients)
         squares = jax.tree.map(lambda s, g: B2 * s + (1 - B2) * g * g, squares, gradients)
 
@@ -71,7 +77,7 @@ def jax_step(lib, head_size, weights, text):
         return (jax.tree.map(update, weights, means, squares), means, squares, count + 1), value
 
     moments = (jax.tree.map(xp.zeros_like, weights) for _ in range(2))
-    return lib.carrying(step, (weights, *moments, xp.ones((), "float32")), text)
+    return lib.carrying(step, (weights, *moments, xp.ones((), "float32")), *batch)
 
 
 @case(small=(16, 64, 4, 2), large=(8, 256, 12, 4), large_on_gpu=(32, 256, 16, 4), answer="torch")
@@ -89,7 +95,7 @@ def training_step(lib, batch, context, heads, layers):
             step = functools.partial(transformer.train_step, optimizer)
             call = lib.carrying(step, (weights, optimizer.init(weights)), text)
         case "torch":
-            call = torch_step(lib, size, weights, text)
+            call = torch_training(lib, functools.partial(torch_loss, lib.xp, size), weights, text)
         case "jax":
             call = jax_step(lib, size, weights, text)
         case _:
