@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 from typing import NamedTuple
 
@@ -95,3 +96,39 @@ def test_files_of_other_libraries_and_damaged_ones(tmp_path):
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(ValueError, match="not a whole safetensors file"):
         accy.tree.load(path)
+
+
+def test_containers_and_scalars_come_back_as_they_were(tmp_path):
+    tree = State(np.float64(0.1), collections.OrderedDict({1: collections.deque([2]), "1": 3}))
+    accy.tree.save(tmp_path / "tree", tree)
+    for like in (None, tree):
+        found = accy.tree.load(tmp_path / "tree", like)
+        assert found == tree and accy.tree.structure(found) == accy.tree.structure(tree)
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "tree").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+@pytest.mark.parametrize(
+    "outline",
+    [
+        "[]",
+        '{"type": "list", "items": 3}',
+        '{"array": "a", "names": ["i", "j"]}',
+        '{"type": "accy.no.Such", "items": []}',
+    ],
+)
+def test_a_damaged_outline_is_refused(tmp_path, outline):
+    safetensors.numpy.save_file({"a": np.ones(2)}, tmp_path / "tree", metadata={"accy.tree": outline})
+    with pytest.raises(accy.AccyError):
+        accy.tree.load(tmp_path / "tree")
+
+
+def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    accy.tree.save(tmp_path / "tree", 1)
+    monkeypatch.setattr("os.fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        accy.tree.save(tmp_path / "tree", 2)
+    assert [accy.tree.load(path) for path in tmp_path.iterdir()] == [1]

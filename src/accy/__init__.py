@@ -4,9 +4,32 @@ import importlib
 import typing
 from math import e, inf, nan, pi
 
+from numpy import dtype, floating, inexact, integer, ndim, number, shape, signedinteger, size, unsignedinteger
+
 from accy.array import methods
 from accy.array.context import ScalarType, default_device, default_dtype, devices, precision
 from accy.array.core import Array
+from accy.array.functions.arranging import (
+    append,
+    apply_along_axis,
+    argwhere,
+    array_split,
+    atleast_1d,
+    atleast_2d,
+    column_stack,
+    diag_indices,
+    dstack,
+    flatnonzero,
+    fliplr,
+    flipud,
+    indices,
+    ix_,
+    rot90,
+    select,
+    tri,
+    tril_indices,
+    triu_indices,
+)
 from accy.array.functions.creation import (
     arange,
     array,
@@ -16,7 +39,9 @@ from accy.array.functions.creation import (
     eye,
     full,
     full_like,
+    identity,
     linspace,
+    logspace,
     meshgrid,
     ones,
     ones_like,
@@ -26,7 +51,7 @@ from accy.array.functions.creation import (
     zeros,
     zeros_like,
 )
-from accy.array.functions.datatypes import NamespaceInfo, can_cast, finfo, iinfo, isdtype
+from accy.array.functions.datatypes import NamespaceInfo, can_cast, finfo, iinfo, isdtype, issubdtype
 from accy.array.functions.dlpack import from_dlpack
 from accy.array.functions.elementwise import (
     abs,
@@ -45,6 +70,7 @@ from accy.array.functions.elementwise import (
     bitwise_or,
     bitwise_right_shift,
     bitwise_xor,
+    cbrt,
     ceil,
     clip,
     copysign,
@@ -62,9 +88,12 @@ from accy.array.functions.elementwise import (
     expm1,
     floor,
     floor_divide,
+    fmax,
+    fmin,
     fmod,
     greater,
     greater_equal,
+    heaviside,
     hypot,
     isclose,
     isfinite,
@@ -100,6 +129,7 @@ from accy.array.functions.elementwise import (
     sign,
     signbit,
     sin,
+    sinc,
     sinh,
     sqrt,
     square,
@@ -170,6 +200,7 @@ from accy.array.functions.reductions import (
     sum,
     var,
 )
+from accy.array.functions.samples import convolve, correlate, digitize, gradient, interp, polyval, trapezoid
 from accy.array.functions.segments import bincount, histogram, segment_max, segment_min, segment_sum
 from accy.array.functions.selection import (
     argsort,
@@ -183,6 +214,20 @@ from accy.array.functions.selection import (
     where,
 )
 from accy.array.functions.sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
+from accy.array.functions.statistics import (
+    average,
+    corrcoef,
+    cov,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanstd,
+    nansum,
+    nanvar,
+    percentile,
+    ptp,
+    quantile,
+)
 from accy.array.functions.stencil import stencil
 from accy.array.jit import jit
 from accy.array.launch import launch
@@ -199,24 +244,22 @@ from accy.array.transforms.autodiff import (
     value_and_grad,
     vjp,
 )
-from accy.array.transforms.control import cond, fori_loop, scan, switch, while_loop
+from accy.array.transforms.control import cond, fori_loop, map, scan, switch, while_loop
 from accy.array.transforms.custom import checkpoint, custom_jvp, custom_vjp
 from accy.array.transforms.debug import debug_nans, debug_print
 from accy.array.transforms.program import Interpreter, Op, Program, trace
 from accy.array.transforms.vmap import vmap
-from accy.base import dtypes as _dtypes
 from accy.base.errors import AccyError, KernelError
 
+__version__ = "0.1.0"
 __array_api_version__ = methods.API_VERSIONS[-1]
 __array_namespace_info__ = NamespaceInfo
 
-bool = bool_ = ScalarType(_dtypes.bool_)
-int8, int16, int32, int64 = map(ScalarType, (_dtypes.int8, _dtypes.int16, _dtypes.int32, _dtypes.int64))
-uint8, uint16, uint32, uint64 = map(
-    ScalarType, (_dtypes.uint8, _dtypes.uint16, _dtypes.uint32, _dtypes.uint64)
-)
-float16, bfloat16, float32, float64 = map(
-    ScalarType, (_dtypes.float16, _dtypes.bfloat16, _dtypes.float32, _dtypes.float64)
+bool = bool_ = ScalarType("bool")
+int8, int16, int32, int64 = (ScalarType(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (ScalarType(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, bfloat16, float32, float64 = (
+    ScalarType(name) for name in ("float16", "bfloat16", "float32", "float64")
 )
 newaxis = None
 
@@ -224,7 +267,11 @@ newaxis = None
 ndarray, transpose, concatenate, power, mod, absolute = Array, permute_dims, concat, pow, remainder, abs
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
 invert, left_shift, right_shift = bitwise_invert, bitwise_left_shift, bitwise_right_shift
-amax, amin, true_divide, rint, identity = max, min, divide, round, eye
+amax, amin, true_divide, rint, around, fabs = max, min, divide, round, round, abs
+radians, degrees, bitwise_not, copy, promote_types = deg2rad, rad2deg, bitwise_invert, array, result_type
+
+# And JAX's.
+jacobian, remat = jacrev, checkpoint
 
 # Nothing is left uninitialised, and there are no complex numbers.
 empty, empty_like = zeros, zeros_like
@@ -240,6 +287,8 @@ def __getattr__(name: str) -> typing.Any:
     """Imports `accy.nn` and the other subjects when they are first used."""
     if name == "tune":
         return importlib.import_module("accy.array.tuning").tune
+    if name == "cross":
+        return importlib.import_module("accy.linalg").cross
     if name not in _SUBJECTS:
         raise AttributeError(f"module 'accy' has no attribute {name!r}")
     return importlib.import_module(f"accy.{name}")

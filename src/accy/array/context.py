@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from accy.base.extents import Expr, Extent
 from accy.tensor.node import Node
 from accy.tensor.program import Program
 
+Guards: TypeAlias = dict[tuple[Extent, bool], bool]
+"""Maps `(e, strict)` to whether `e == 0` if `strict`, and otherwise to whether `e >= 0`."""
+
 
 @dataclass(eq=False)
 class Trace:
@@ -28,8 +31,11 @@ class Trace:
     device: Device | None = None
     examples: dict[Expr, Extent] = field(default_factory=dict)
     """The value that each symbolic length has in the call being traced."""
-    guards: dict[tuple[Extent, bool], bool] = field(default_factory=dict)
-    """Maps `(e, strict)` to whether `e == 0` if `strict`, and otherwise to whether `e >= 0`."""
+    guards: Guards = field(default_factory=dict)
+    assumes: bool = False
+    """Whether array functions may guard on symbols that have no example, by taking them to be typical."""
+    operations: int = 0
+    """How many array functions are under way."""
     closure: dict[int, Node] = field(default_factory=dict)
     """The node for each concrete array that was used, by the array's id."""
     scalars: dict[Node, set[DType]] = field(default_factory=dict)
@@ -86,8 +92,8 @@ class ScalarType:
 
     __slots__ = ("dtype",)
 
-    def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
+    def __init__(self, name: str) -> None:
+        self.dtype = as_dtype(name)
 
     def __call__(self, x: Any = 0, /) -> Any:
         from accy.array.functions.creation import asarray
@@ -107,7 +113,7 @@ class ScalarType:
         return self.dtype.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ScalarType, (self.dtype,)
+        return ScalarType, (self.dtype.name,)
 
 
 def as_device(device: Device | str | None) -> Device:
@@ -133,7 +139,9 @@ def as_dtype(dtype: Any) -> DType:
         found = np.dtype(dtype).newbyteorder("=")
     except TypeError:
         raise DTypeError(f"{dtype!r} is not a dtype") from None
-    if dtype is None or found not in dtypes.ALL:
+    if dtype is None:
+        raise DTypeError("None is not a dtype")
+    if found not in dtypes.ALL:
         kind = {"c": "complex", "O": "object", "U": "string", "S": "string"}.get(found.kind, dtype)
         raise DTypeError(f"accy has no {kind} arrays: it takes bools, integers and real floats, not {dtype}")
     return _DTYPES[found]

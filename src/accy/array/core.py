@@ -15,7 +15,15 @@ from accy.array.lengths import Length, Size, size_of
 from accy.backends.device import Device, Storage
 from accy.base import dtypes
 from accy.base.dtypes import DType
-from accy.base.errors import DeviceError, DonationError, DTypeError, RangeError, ShapeError, TracingError
+from accy.base.errors import (
+    AccyError,
+    DeviceError,
+    DonationError,
+    DTypeError,
+    RangeError,
+    ShapeError,
+    TracingError,
+)
 from accy.base.extents import Shape
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -171,6 +179,13 @@ class Array:
     def __reduce__(self) -> tuple[Any, ...]:
         return from_numpy, (to_numpy(self, "bytes"), self.device.name, self.names)
 
+    def __copy__(self, memo: Any = None) -> Array:
+        """Memory is copied when one of the two is donated, or at once if another library may write to it."""
+        borrowed = self._form.place != "traced" and device_of(self) and self._data.borrowed
+        return copied(self) if borrowed else Array(self._form, self._data)
+
+    __deepcopy__ = __copy__
+
     if TYPE_CHECKING:
 
         def _operator(self, other: Any = None, /) -> Array: ...
@@ -189,12 +204,19 @@ class Array:
 
 def to_host(x: Any, dtype: DType | None = None) -> np.ndarray:
     """Anything that NumPy can read as an array, with accy's default dtypes and native byte order."""
-    if type(x).__name__ in ("MaskedArray", "MaskedConstant"):
+    kinds = {type(x), *map(type, x if isinstance(x, list | tuple) else ())}
+    if any(kind.__name__ in ("MaskedArray", "MaskedConstant") for kind in kinds):
         raise DTypeError("accy has no masked arrays: pass `x.filled(value)`, and the mask on its own")
     try:
         values = np.asarray(x)
     except ValueError as error:
         raise ShapeError(f"cannot make an array of this {type(x).__name__}: {error}") from None
+    except AccyError:
+        raise
+    except (TypeError, RuntimeError) as error:  # From another library's array.
+        raise DTypeError(
+            f"NumPy cannot read this {type(x).__name__}; try accy.from_dlpack: {error}"
+        ) from None
     if _is_python(x):
         if values.dtype.kind in "iuO" or (dtype in dtypes.INTEGERS and values.dtype.kind == "f"):
             values = _python_integers(x, values, dtype)
@@ -210,6 +232,12 @@ def _is_python(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return all(map(_is_python, x)) if set(map(type, x)) - {int, float, bool} else True
     return isinstance(x, int | float | range)
+
+
+def python_floats(x: Any) -> np.ndarray | None:
+    """A list of Python floats in full precision. As an operand it takes the float type of the others."""
+    is_floats = isinstance(x, list | tuple) and _is_python(x) and to_host(x).dtype in dtypes.FLOATS
+    return np.array(x, dtypes.float64) if is_floats else None
 
 
 def holds_arrays(x: Any) -> bool:
@@ -247,18 +275,30 @@ def from_numpy(values: np.ndarray, device: Device | str | None = None, names: Na
     return Array(Form.of(values.dtype, values.shape, names, place=device), device.upload(values))
 
 
+_ADVICE = {
+    "a NumPy array": "Use accy's functions on it in place of NumPy's. ",
+    "a float": "Use accy's functions on it in place of those in math. ",
+    "an int": "To slice at it use accy.dynamic_slice. ",
+    "text": "To show it use accy.debug_print. ",
+}
+
+
 def to_numpy(x: Array, wanted: str = "a value") -> np.ndarray:
     """The elements of a concrete array, read-only."""
     form = x._form
     if form.place == "traced":
         peek = getattr(current().trace, "peek", None)
-        discrete = wanted == "a bool" or form.dtype not in dtypes.FLOATS  # A float would lose its derivative.
-        if peek and discrete and (values := peek(x._data)) is not None:
+        if (
+            peek
+            and (values := peek(x._data, wanted == "a bool" or form.dtype not in dtypes.FLOATS)) is not None
+        ):
             return values
+        if not current().trace:
+            device_of(x)
         raise TracingError(
-            f"Python needs {wanted}, but this {form} is traced and has no value yet. To branch or loop on "
-            "it use accy.cond, accy.where or accy.while_loop; to fix an argument at compile time, name it "
-            "in jit's static_argnums"
+            f"Python needs {wanted}, but this {form} is traced and has no value yet. "
+            f"{_ADVICE.get(wanted, '')}To branch or loop on it use accy.cond, accy.where or accy.while_loop; "
+            "to fix an argument at compile time, name it in jit's static_argnums"
         )
     return device_of(x).download(x._data, form.dtype, form.shape)  # type: ignore[arg-type]
 

@@ -18,7 +18,7 @@ import numpy as np
 from accy.array import context, tracing
 from accy.array.call import Call, Run
 from accy.array.context import DeviceName, ScalarType, Trace, as_device, current
-from accy.array.core import Array, Form, common_device, moved, to_host
+from accy.array.core import Array, Form, common_device, moved, python_floats, to_host
 from accy.array.lengths import Retrace, size_of
 from accy.backends.device import Device
 from accy.backends.host import HostMemory
@@ -60,6 +60,8 @@ def operand_leaf(x: Any) -> tuple[Any, Signature]:
         return x, float
     if type(x) is bool or (type(x) is int and -(2**63) <= x < 2**63):
         return x, type(x)
+    if (values := python_floats(x)) is not None:
+        return values, Form.of(current().dtype, values.shape, weak=True, place="host")
     values = to_host(x)
     return values, Form.of(values.dtype, values.shape, place="host")
 
@@ -246,7 +248,7 @@ class Cache:
             elif not outline and call.settled():
                 from accy.array.shortcut import outliner
 
-                outline = outliner(general.static, _ATOMS | {float})
+                outline = outliner(general.static, frozenset({*_ATOMS, float}))
             return call.run(operands)
 
         return entry
@@ -281,7 +283,7 @@ class Cache:
             n for s in signatures if not isinstance(s, type) for n in getattr(s, "shape", (s,))
         ]
         kinds = [
-            (s.dtype, len(s.shape), s.names) if isinstance(s, Form) else type(s) is int or s
+            (s.dtype, len(s.shape), s.names, s.weak) if isinstance(s, Form) else type(s) is int or s
             for s in signatures
         ]
         family = (current(), device, structure, *kinds)
@@ -317,7 +319,7 @@ def forget_compiled() -> None:
     tracing.executables.clear()
 
 
-_ATOMS = frozenset(
+_ATOMS: frozenset[type] = frozenset(
     {int, bool, str, type, type(None), type(...), DeviceName, ScalarType, *map(type, dtypes.ALL)}
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -14,6 +15,8 @@ from accy.base.extents import Expr, Extent, Shape
 
 Size: TypeAlias = Any
 """An int, or a Length that stands for one."""
+
+_ROUND = 2**12 * math.lcm(*range(1, 17))
 
 
 class Retrace(BaseException):
@@ -143,6 +146,11 @@ def greater(a: Size, b: Size) -> Size:
     return max(a, b) if is_known(a, b) else maximum(a, b)
 
 
+def is_one(length: Size) -> bool:
+    """Whether `length` is the int 1. It records no guard."""
+    return isinstance(length, int) and length == 1
+
+
 def index_dtype(length: Size) -> DType:
     """The narrower of int32 and int64 that is sure to hold `length`."""
     return dtypes.int32 if extents.at_most(extent_of(length), 2**31 - 1) else dtypes.int64
@@ -165,8 +173,19 @@ def _example(e: Extent) -> int:
     return value
 
 
+def _typical(e: Extent) -> Any:
+    """The value of `e` if its symbols are large, different, and multiples of every small number."""
+    return extents.substitute(e, {s: _ROUND * rank for rank, s in enumerate(extents.symbols(e), 1)})
+
+
+def holds(e: Extent, strict: bool) -> bool:
+    """The outcome of a guard."""
+    return _is_zero(e) if strict else _is_nonnegative(e)
+
+
 def _guard(e: Extent, strict: bool) -> bool:
-    value, trace = _example(e), current().trace
+    trace = current().trace
+    value = _typical(e) if trace and trace.assumes and trace.operations else _example(e)
     assert trace is not None
     return trace.guards.setdefault((e, strict), value == 0 if strict else value >= 0)
 
@@ -181,7 +200,7 @@ def _is_zero(e: Extent) -> bool:
     if not _guard(e, strict=True):
         return False
     # Primitives compare shapes by structure, so lengths found equal have to become one expression.
-    for symbol in reversed(extents.symbols(e)):
+    for symbol in reversed(extents.symbols(e)) if is_known(Length(e)) else ():
         if (slope := extents.stride(e, symbol)) in (1, -1):
             raise Retrace({symbol: symbol - e * slope})
     return True

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from accy.array.context import is_tracing
 from accy.array.core import Array, traced
 from accy.array.functions import (
     creation,
@@ -51,7 +52,7 @@ def _binary(function: Function, op: str | None = None, swapped: bool = False) ->
     def method(self: Array, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        if self._form.weak and op and (other := traced(other))._form.weak:
+        if self._form.weak and op and is_tracing() and (other := traced(other))._form.weak:
             return elementwise.on_python_scalars(op, *((other, self) if swapped else (self, other)))
         return function(other, self) if swapped else function(self, other)
 
@@ -59,7 +60,10 @@ def _binary(function: Function, op: str | None = None, swapped: bool = False) ->
 
 
 def _unary(function: Function, op: str) -> Function:
-    return lambda self: elementwise.on_python_scalars(op, self) if self._form.weak else function(self)
+    def method(self: Array) -> Array:
+        return elementwise.on_python_scalars(op, self) if self._form.weak and is_tracing() else function(self)
+
+    return method
 
 
 def _spreading(function: Function) -> Function:
@@ -77,7 +81,9 @@ def _reduction(function: Function) -> Function:
 
     @functools.wraps(function)
     def method(*args: Any, **options: Any) -> Array:
-        return function(*args, **{name: x for name, x in options.items() if x is not None})
+        if "out" in options:
+            options = {name: x for name, x in options.items() if x is not None}
+        return function(*args, **options)
 
     return method
 
@@ -99,6 +105,7 @@ def install() -> None:
         "__invert__": _unary(elementwise.bitwise_invert, "invert"),
         "__pos__": lambda self: self,
         "__divmod__": lambda self, other: (self // other, self % other),
+        "__rdivmod__": lambda self, other: (other // self, other % self),
         "__round__": lambda self, ndigits=0: elementwise.round(self, ndigits),
         "__eq__": _binary(elementwise.equal),
         "__ne__": _binary(elementwise.not_equal),
@@ -122,6 +129,11 @@ def install() -> None:
         "named": manipulation.name_axes,
         "trace": products.trace_sum,
         "copy": creation.array,
+        "view": elementwise.bitcast,
+        "real": property(elementwise.positive),
+        "imag": property(creation.zeros_like),
+        "conj": elementwise.positive,
+        "tobytes": lambda self: np.asarray(self).tobytes(),
     }
     for name, (function, op) in _ARITHMETIC.items():
         members |= {f"__{name}__": _binary(function, op), f"__r{name}__": _binary(function, op, swapped=True)}

@@ -26,8 +26,9 @@ import numpy as np
 from accy.array import named
 from accy.array.call import Call
 from accy.array.context import as_device, current
-from accy.array.core import Array, Form, holds_arrays, traced
+from accy.array.core import Array, Form, holds_arrays, python_floats, traced, weak
 from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen, operand_leaf
+from accy.array.promotion import converted, result_type
 from accy.base import extents
 from accy.base.errors import DTypeError
 
@@ -136,10 +137,26 @@ class _Operation:
             operands.extend(found)
             return found if role == "operands" else next(iter(found), None)
 
-        args = tuple(lifted(x, position) for position, x in enumerate(args))
-        kwargs = {name: lifted(x, name) for name, x in kwargs.items()}
+        def settled(x: Any) -> Any:
+            if type(x) is Array and x._form.weak and x.ndim:  # A list of Python floats.
+                return converted(x, result_type(*operands))
+            return [*map(settled, x)] if type(x) is list else x
+
+        positional = [lifted(x, position) for position, x in enumerate(args)]
+        keywords = {name: lifted(x, name) for name, x in kwargs.items()}
+        args, kwargs = tuple(map(settled, positional)), {name: settled(x) for name, x in keywords.items()}
+        trace = current().trace
+        assert trace is not None
+        trace.operations += 1
+        try:
+            return self._apply(args, kwargs, operands)
+        finally:
+            trace.operations -= 1
+
+    def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Array]) -> Any:
         if self.names == "own" or not any(x.names for x in operands):
             return self.function(*args, **kwargs)
+        roles = self.roles
         if self.names == "refused" or (self.names is None and not {"axis", "axes"} & {*roles.values()}):
             raise named.refusal(self.function.__name__, operands)
         return named.lift(self.function, self.signature.bind(*args, **kwargs), roles)
@@ -154,7 +171,7 @@ def _operand(x: Any) -> Array:
         from accy.array.functions.creation import asarray
 
         return asarray(x)
-    return traced(x)
+    return traced(x) if (values := python_floats(x)) is None else weak(traced(values)._data)
 
 
 def _plain(x: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from accy.array.context import as_dtype, current
 from accy.array.core import Array, form_of, node_of, wrap
-from accy.array.lengths import Length, Size, extents_of
+from accy.array.lengths import Length, Size, extents_of, is_one
 from accy.array.named import listed
 from accy.base import dtypes
 from accy.base.dtypes import DType
@@ -61,9 +61,9 @@ def common_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...] | None:
     for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         common = 1
         for n in lengths:
-            if isinstance(n, int) and n == 1:
+            if is_one(n):
                 continue
-            if (isinstance(common, int) and common == 1) or n == common or common == 1:
+            if is_one(common) or n == common or common == 1:
                 common = n
             elif n != 1:
                 return None
@@ -81,7 +81,7 @@ def broadcast_shape(function: str, *arrays: Array) -> tuple[Size, ...]:
 def stretched(x: Array, shape: Sequence[Size], dtype: DType | None = None) -> Node:
     """The node for `x`, as `dtype` and broadcast to `shape`."""
     if x.ndim > len(shape) or any(
-        a != b and a != 1 for a, b in zip(x.shape[::-1], shape[::-1], strict=False)
+        not is_one(a) and a != b and a != 1 for a, b in zip(x.shape[::-1], shape[::-1], strict=False)
     ):
         raise ShapeError(f"cannot broadcast {x._form} to the shape {tuple(shape)}")
     return build.broadcast(node_of(x, dtype), extents_of(shape))

@@ -1,12 +1,12 @@
 """Nested containers of arrays. Dataclasses are registered under accy's own optree namespace."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import optree
 
-from accy.base.errors import DTypeError
+from accy.base.errors import DTypeError, ShapeError
 
 NAMESPACE = "accy"
 
@@ -36,6 +36,10 @@ def children(tree: Any) -> tuple[list[Any], Structure]:
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`."""
+    if not isinstance(structure, Structure):
+        raise DTypeError(
+            f"unflatten takes the structure and then the leaves, but got a {type(structure).__name__}"
+        )
     return structure.unflatten(leaves)
 
 
@@ -46,12 +50,37 @@ def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 def map(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf = None) -> Any:
     """A tree of `function(leaf, *the matching leaves of others)`."""
-    return optree.tree_map(function, tree, *others, is_leaf=is_leaf, namespace=NAMESPACE)
+    found, structure = flatten(tree, is_leaf)
+    return structure.unflatten(
+        [function(*row) for row in zip(found, *_matching(structure, others), strict=True)]
+    )
 
 
 def map_with_path(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf = None) -> Any:
     """Like `map`, but `function` first takes the tuple of keys and positions that leads to the leaf."""
-    return optree.tree_map_with_path(function, tree, *others, is_leaf=is_leaf, namespace=NAMESPACE)
+    found, structure = flatten(tree, is_leaf)
+    rows = zip(structure.paths(), found, *_matching(structure, others), strict=True)
+    return structure.unflatten([function(*row) for row in rows])
+
+
+def _matching(structure: Structure, trees: Sequence[Any]) -> Iterator[list[Any]]:
+    for tree in trees:
+        try:
+            yield structure.flatten_up_to(tree)
+        except ValueError:
+            raise ShapeError(
+                f"the trees need one structure, but got {sketch(structure)} and {sketch(flatten(tree)[1])}"
+            ) from None
+
+
+class _Star:
+    def __repr__(self) -> str:
+        return "*"
+
+
+def sketch(structure: Structure) -> Any:
+    """A tree of this structure, for messages: each leaf prints as a star."""
+    return structure.unflatten([_Star()] * structure.num_leaves)
 
 
 def register_dataclass(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-import importlib
 import json
 import os
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,20 @@ import numpy as np
 
 from accy.array import pytree
 from accy.array.context import as_dtype
-from accy.array.core import Array, from_numpy, to_host
+from accy.array.core import Array, form_of, from_numpy, to_host
 from accy.array.functions.manipulation import permute_dims
+from accy.array.named import with_names
 from accy.array.tracing import require_operand
-from accy.base.errors import DTypeError, FileError, ShapeError
+from accy.base.errors import AccyError, DTypeError, FileError, ShapeError
 
 _OUTLINE = "accy.tree"
+_MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_MAPPINGS = {
+    "dict": dict,
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.defaultdict": dict,
+}
+_SEQUENCES = {"list": list, "tuple": tuple, "collections.deque": collections.deque}
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -29,10 +37,12 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     arrays: dict[str, np.ndarray] = {}
     outline = json.dumps(_outline(tree, (), arrays))
     path = Path(path)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb"):  # A folder that is missing or read-only raises its own OSError here.
-            save_file(arrays, partial, metadata={_OUTLINE: outline})
+        partial.touch(exist_ok=False)  # A folder that is missing or read-only raises its own OSError here.
+        usual = partial.stat().st_mode
+        save_file(arrays, partial, metadata={_OUTLINE: outline})
+        partial.chmod(usual)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -47,7 +57,7 @@ def _key(path: tuple[Any, ...]) -> str:
 def _outline(tree: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """Describes `tree` for JSON, and adds its arrays to `arrays`."""
     children, structure = pytree.children(tree)
-    if tree is None or type(tree) in (bool, int, float, str):
+    if tree is None or isinstance(tree, int | float | str):
         return {"value": tree}
     if structure.is_leaf():
         require_operand(tree, "a saved tree must hold arrays, numbers or strings")
@@ -94,6 +104,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """
     import safetensors
 
+    Path(path).open("rb").close()  # For the usual OSError.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
@@ -101,15 +112,17 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         flat = {"type": "dict", "items": [[key, {"array": key}] for key in arrays]}
         outline = json.loads(text) if text else flat
         return _rebuilt(outline, arrays) if like is None else _matched(outline, arrays, like, flat=not text)
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
-        raise FileError(f"{path} is not a whole safetensors file of arrays: {error}") from None
+    except AccyError:
+        raise
+    except (safetensors.SafetensorError, *_MALFORMED) as error:
+        raise FileError(f"{path} is not a whole safetensors file of arrays: {error}") from error
 
 
 def _leaf(outline: dict[str, Any], arrays: dict[str, np.ndarray], device: Any = None) -> Any:
     if "value" in outline:
         return outline["value"]
     values, names = arrays[outline["array"]], outline.get("names")
-    return from_numpy(values.view(as_dtype(values.dtype)), device, names and tuple(names))
+    return with_names(from_numpy(values.view(as_dtype(values.dtype)), device), names)
 
 
 def _rebuilt(outline: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
@@ -117,16 +130,26 @@ def _rebuilt(outline: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
         return _leaf(outline, arrays)
     name, items = outline["type"], {_static(key): _rebuilt(x, arrays) for key, x in outline["items"]}
     if name.startswith("accy."):  # accy's own dataclasses are registered when their package is imported.
-        importlib.import_module(".".join(name.split(".")[:2]))
+        getattr(sys.modules["accy"], name.split(".")[1])
     if kind := {_name(kind): kind for kind in pytree.registered}.get(name):
         return kind(**items, **{key: _static(x) for key, x in outline["meta"].items()})
     if outline.get("fields"):
-        return collections.namedtuple(name.rpartition(".")[2], outline["fields"])(*items.values())
-    if name in ("dict", "collections.OrderedDict", "collections.defaultdict"):
-        return items
-    if name not in ("list", "tuple"):
+        return _named_tuple(name, tuple(outline["fields"]))._make(items.values())
+    if name in _MAPPINGS:
+        return _MAPPINGS[name](items)
+    if name not in _SEQUENCES:
         raise FileError(f"the file holds a {name}, which is not registered; import it first, or pass `like=`")
-    return list(items.values()) if name == "list" else tuple(items.values())
+    return _SEQUENCES[name](items.values())
+
+
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """The class that was saved, if its module has been imported, and otherwise one like it."""
+    module, _, title = name.rpartition(".")
+    found = vars(sys.modules[module]).get(title) if module in sys.modules else None
+    is_same = (
+        isinstance(found, type) and issubclass(found, tuple) and getattr(found, "_fields", None) == fields
+    )
+    return found if is_same else collections.namedtuple(title, fields)
 
 
 def _matched(outline: dict[str, Any], arrays: dict[str, np.ndarray], like: Any, flat: bool) -> Any:
@@ -134,27 +157,27 @@ def _matched(outline: dict[str, Any], arrays: dict[str, np.ndarray], like: Any, 
         if "type" not in node:
             yield from [(path, node)] * (node != {"value": None})
         for key, child in node.get("items", ()):
-            yield from leaves(child, (*path, str(key)))
+            yield from leaves(child, (*path, repr(key)))
 
     stored = dict(leaves(outline, ()))
 
     def read(path: tuple[Any, ...], model: Any) -> Any:
-        node = stored.pop((_key(path),) if flat else tuple(str(_plain(key)) for key in path), None)
+        node = stored.pop((repr(_key(path)),) if flat else tuple(repr(_plain(key)) for key in path), None)
         if node is None:
             raise FileError(f"`like` has {_key(path)!r}, but the file does not")
         x = _leaf(node, arrays, model.device if isinstance(model, Array) else None)
         if not isinstance(x, Array) or not hasattr(model, "shape"):
+            if getattr(x, "shape", ()) != getattr(model, "shape", ()):
+                raise ShapeError(f"the file has {x!r} at {_key(path)!r}, but `like` has {model!r}")
             return x
         names = getattr(model, "names", None)
         x = permute_dims(x, names) if names and set(names) == set(x.names or ()) else x
         if (x.dtype, x.shape, x.names) != (model.dtype, model.shape, names):
             error = DTypeError if x.dtype != model.dtype else ShapeError
-            raise error(
-                f"the file has {x._form} at {_key(path)!r}, but `like` has {model.dtype}{list(model.shape)}"
-            )
+            raise error(f"the file has {x._form} at {_key(path)!r}, but `like` has {form_of(model)}")
         return x
 
     tree = pytree.map_with_path(read, like)
     if stored:
-        raise FileError(f"the file has {_key(next(iter(stored)))!r}, but `like` does not")
+        raise FileError(f"the file has {_key(next(iter(stored)))}, but `like` does not")
     return tree

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accy.array import context, pytree
-from accy.array.context import Trace, as_device, as_dtype, current, is_tracing
+from accy.array.context import Guards, Trace, as_device, as_dtype, current, is_tracing
 from accy.array.core import (
     Array,
     Form,
@@ -22,9 +22,10 @@ from accy.array.core import (
     to_host,
     wrap,
 )
-from accy.array.lengths import extent_of
+from accy.array.lengths import extent_of, holds
 from accy.backends.device import Device, Executable
-from accy.base import extents
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
 from accy.base.errors import DTypeError, ShapeError, TracingError
 from accy.base.extents import Expr, Extent
 from accy.tensor import build, interpreter
@@ -94,7 +95,9 @@ def trace(function: Callable[..., Any], *arguments: Any, keep_weak: bool = False
 
 
 def require_operand(x: Any, complaint: str) -> None:
-    if not isinstance(x, Array | int | float) and not hasattr(x, "__array__") and not hasattr(x, "__index__"):
+    if not isinstance(x, Array | int | float) and not any(
+        hasattr(type(x), name) for name in ("__array__", "__index__")
+    ):
         raise DTypeError(f"{complaint}, or containers of them, but got a {type(x).__name__}: {x!r}")
 
 
@@ -141,24 +144,24 @@ def executable_for(program: Program, device: Device) -> Executable:
     return compiled[key]
 
 
-def apply(program: Program, operands: Sequence[Any], device: Device | None = None) -> list[Array]:
+def apply(
+    program: Program, operands: Sequence[Any], device: Device | None = None, guards: Guards | None = None
+) -> list[Array]:
     """Calls `program` on an operand for each parameter: inlined while tracing, and otherwise compiled.
 
-    The results are positional. `Traced.unflatten` gives them their names back.
+    The lengths must pass the `guards`. The results are positional: `Traced.unflatten` names them.
     """
     types = program.parameter_types
     if is_tracing():
-        nodes = [node_of(x, type_.dtype) for x, type_ in zip(operands, types, strict=True)]
-        lengths = _solve(program, list(map(wrap, nodes)))
+        nodes = [node_of(x, _taken(x, type_.dtype)) for x, type_ in zip(operands, types, strict=True)]
+        lengths = _solve(program, list(map(wrap, nodes)), guards)
         return [wrap(node) for node in interpreter.inline(substituted(program, lengths), nodes)]
     device = as_device(device or common_device(list(operands)))
     arrays = [
-        moved(x, device)
-        if isinstance(x, Array)
-        else from_numpy(to_host(x, type_.dtype if isinstance(x, int | float) else None), device)
+        moved(x, device) if isinstance(x, Array) else from_numpy(to_host(x, _taken(x, type_.dtype)), device)
         for x, type_ in zip(operands, types, strict=True)
     ]
-    values = _solve(program, arrays)
+    values = _solve(program, arrays, guards)
     if any(extents.substitute(e, values) < 0 for e in requirements(program)):  # type: ignore[operator]
         raise ShapeError(f"with the lengths {values}, a shape in the program is negative or too large")
     execute = executable_for(program, device)
@@ -170,7 +173,15 @@ def apply(program: Program, operands: Sequence[Any], device: Device | None = Non
     ]
 
 
-def _solve(program: Program, arrays: list[Array]) -> dict[Expr, Extent]:
+def _taken(x: Any, wanted: DType) -> DType:
+    """The dtype of an operand. A Python scalar takes the `wanted` one, unless that cuts a fraction."""
+    form = form_of(x)
+    return (
+        wanted if form.weak and (wanted in dtypes.FLOATS or form.dtype not in dtypes.FLOATS) else form.dtype
+    )
+
+
+def _solve(program: Program, arrays: list[Array], guards: Guards | None) -> dict[Expr, Extent]:
     """The value of each symbol, read from the arguments' shapes, which must fit the parameters'."""
     values: dict[Expr, Extent] = {}
     for node, x in zip(program.parameters, arrays, strict=True):
@@ -182,6 +193,10 @@ def _solve(program: Program, arrays: list[Array]) -> dict[Expr, Extent]:
             given = "".join(f", with {symbol} = {value}" for symbol, value in values.items())
             error = DTypeError if node.dtype != x.dtype else ShapeError
             raise error(f"argument {position} must be {node.type}{given}, but got {x._form}")
+    for (e, strict), outcome in (guards or {}).items():
+        if holds(extents.substitute(e, values), strict) != outcome:
+            relation = (("<", ">="), ("!=", "=="))[strict][outcome]
+            raise ShapeError(f"the program needs {e} {relation} 0, but got the lengths {values}")
     return values
 
 

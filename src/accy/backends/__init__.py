@@ -1,8 +1,8 @@
 """The devices that programs run on, each behind the protocol in `accy.backends.device`."""
 
-import functools
 import importlib
 import re
+import threading
 
 from accy.backends.device import Device
 from accy.base.errors import DeviceError
@@ -15,10 +15,19 @@ _BACKENDS = {
     "simulator": "accy.backends.simulator",
 }
 
+_opened: dict[str, Device] = {}
+_opening = threading.RLock()
 
-@functools.cache
+
 def get_device(name: str) -> Device:
     """The one Device called `name`, such as "cpu" or "cuda:1"."""
+    if name not in _opened:
+        with _opening:
+            _opened[name] = _opened.get(name) or _open(name)
+    return _opened[name]
+
+
+def _open(name: str) -> Device:
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name)
     if not match or match[1] not in _BACKENDS or (match[1] != "cuda" and int(match[2] or 0)):
         raise DeviceError(f"there is no device {name!r}; choose from {', '.join(map(repr, _BACKENDS))}")

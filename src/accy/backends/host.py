@@ -23,11 +23,13 @@ class HostStorage:
         return cls(array.ctypes.data, array)
 
 
-def view(storage: Storage, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
-    """A writable array over host memory, which keeps `storage` alive."""
+def view(storage: Storage, dtype: DType, shape: tuple[int, ...], writable: bool = True) -> np.ndarray:
+    """An array over host memory, which keeps `storage` alive."""
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(storage.address)
     memory.storage = storage  # type: ignore[attr-defined]
-    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory) if writable else memoryview(memory).toreadonly(), dtype).reshape(
+        shape
+    )
 
 
 class HostMemory:
@@ -43,9 +45,7 @@ class HostMemory:
         return self.upload(view(HostStorage(address, None), np.dtype(np.uint8), (size,)))
 
     def download(self, storage: Storage, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
-        array = view(storage, dtype, shape)
-        array.flags.writeable = False
-        return array
+        return view(storage, dtype, shape, writable=False)
 
     def synchronize(self) -> None:
         """Calls finish before they return."""

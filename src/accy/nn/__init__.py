@@ -1,9 +1,12 @@
 """The building blocks of neural networks. Half inputs are computed in float32 and rounded once."""
 
+from accy import tanh
 from accy.nn.activations import (
     dropout,
+    elu,
     geglu,
     gelu,
+    leaky_relu,
     log_sigmoid,
     reglu,
     relu,
@@ -25,10 +28,12 @@ __all__ = [
     "conv",
     "cross_entropy",
     "dropout",
+    "elu",
     "embedding",
     "geglu",
     "gelu",
     "layer_norm",
+    "leaky_relu",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
@@ -42,4 +47,5 @@ __all__ = [
     "softmax",
     "softplus",
     "swiglu",
+    "tanh",
 ]

@@ -20,6 +20,18 @@ def relu(x: Array) -> Array:
 
 
 @operation(names="aligned")
+def leaky_relu(x: Array, negative_slope: Array | float = 0.01) -> Array:
+    """x where it is positive, and `negative_slope` × x elsewhere."""
+    return accy.where(x > 0, x, negative_slope * x)
+
+
+@operation(names="aligned")
+def elu(x: Array, alpha: Array | float = 1.0) -> Array:
+    """x where it is positive, and `alpha` × (exp(x) - 1) elsewhere."""
+    return accy.where(x > 0, x, alpha * accy.expm1(accy.where(x > 0, 0, x)))
+
+
+@operation(names="aligned")
 def softplus(x: Array) -> Array:
     """log(1 + exp(x)), without overflow."""
     return float_op("softplus", lambda x: accy.logaddexp(x, 0), x)

@@ -5,6 +5,7 @@ with --thorough.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -315,6 +316,79 @@ TABLE = [
             "ij,ij,k->ik": [M, (1, 19), (2,)],
         }.items()
     ),
+    # NumPy's shorthands
+    *each(same, "cbrt sinc atleast_2d fliplr flipud rot90 cov corrcoef gradient trapezoid ptp", [M]),
+    *each(binary, "fmax fmin heaviside"),
+    *each(same, "append polyval", [(3,), M], within=UNIT),
+    *(
+        Row(name, lambda xp, *arrays, name=name: getattr(xp, name)(arrays), [V, V])
+        for name in ("column_stack", "dstack")
+    ),
+    Row("array_split", lambda xp, x: xp.array_split(x, 4, 1), [M]),
+    Row("select", lambda xp, x, y: xp.select([x > 1, y > 0], [x, y], 3), [M, V], bad=([M, (5,)],)),
+    Row("apply_along_axis", lambda xp, x: xp.apply_along_axis(lambda v: xp.outer(v, v[:2]), 1, x), [T]),
+    Row("indices", lambda xp, x: x[tuple(xp.indices((2, 3)))], [M]),
+    Row("ix_", lambda xp, x: x[xp.ix_(IDS, OFFSETS)], [M]),
+    Row(
+        "triangles",
+        lambda xp, x: [x[xp.triu_indices(5, 1)], x[xp.tril_indices(4)], x[xp.diag_indices(3)]],
+        [M],
+    ),
+    Row("tri", lambda xp, x: xp.tri(5, 19, 2, x.dtype) * x, [M]),
+    Row("trace", lambda xp, x: xp.trace(x, 1, axis1=1, axis2=2), [T]),
+    Row("take wrapped", lambda xp, x: xp.take(x, IDS * 9 - 25, axis=0, mode="wrap"), [M]),
+    Row("lists of arrays", lambda xp, x, y: xp.max([x, y], axis=0) + xp.sum([[x[0], 1]]), [V, V]),
+    Row(
+        "NumPy axes and widths",
+        lambda xp, x: xp.pad(xp.transpose(x, np.array([1, 0])), np.eye(2, dtype=int)),
+        [M],
+    ),
+    Row("sum where", lambda xp, x, y: xp.sum(x, 1, where=y > 0), [M, V]),
+    Row("mean where", lambda xp, x, y: xp.mean(x, 1, where=y > 0), [M, V]),
+    Row("max where", lambda xp, x, y: xp.max(x, 0, where=y > 0, initial=-1), [M, V]),
+    Row("average", lambda xp, x, w: xp.average(x, 0, w), [M, (5,)], within=POSITIVE, bad=([M, V],)),
+    Row("quantile", lambda xp, x: xp.quantile(x, [0, 0.3, 1], (0, 2)), [T]),
+    Row("percentile", lambda xp, x: xp.percentile(x, 95, keepdims=True), [M]),
+    Row("cov of columns", lambda xp, x, y: xp.cov(x, y, rowvar=False, bias=True), [M, (5,)], bad=([T, T],)),
+    *(
+        Row(name, lambda xp, x, name=name: getattr(xp, name)(xp.where(MASK.T, np.nan, x), axis=1), [(4, 3)])
+        for name in ("nansum", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin")
+    ),
+    Row(
+        "interp",
+        lambda xp, x, y: xp.interp(x, np.linspace(-1, 1, 19, dtype="f2") ** 3, y, right=7),
+        [M, V],
+        dtypes=(accy.float64,),
+        bad=([M, M],),
+    ),
+    *(
+        Row(
+            f"digitize {step}",
+            lambda xp, x, step=step: xp.digitize(x, np.arange(-2, 3)[::step], step > 0),
+            [M],
+            dtypes=(accy.int8,),
+        )
+        for step in (1, -1)
+    ),
+    Row("gradient at points", lambda xp, x: xp.gradient(x, np.arange(5) ** 2, 0.5), [M], bad=([(1, 3)],)),
+    Row("trapezoid at points", lambda xp, x, y: xp.trapezoid(y, x, axis=0), [(5,), M], within=UNIT),
+    *(
+        Row(
+            f"{name} {mode}",
+            lambda xp, x, y, name=name, mode=mode: [
+                getattr(xp, name)(*pair, mode) for pair in ((x, y), (y, x))
+            ],
+            [V, (4,)],
+            within=UNIT,
+            bad=([M, V],),
+        )
+        for name, mode in [
+            ("convolve", "full"),
+            ("convolve", "same"),
+            ("correlate", "same"),
+            ("correlate", "valid"),
+        ]
+    ),
     # Sorting, searching and grouping
     Row("sort", lambda xp, x: xp.sort(x, axis=1), [T], dtypes=EVERY),
     Row("argsort", lambda xp, x: xp.argsort(x, stable=True), [M], dtypes=EVERY),
@@ -443,6 +517,11 @@ def assert_matches(found, expected, dtype):
             np.testing.assert_array_equal(x, y)
 
 
+def on_device(row, arrays, device):
+    with accy.default_device(device):
+        return row.call(accy, *map(accy.asarray, arrays))
+
+
 def sampled(keep, one_in):
     """Like `rows`, but without --thorough a compiled device takes one row in `one_in`."""
     return lambda test: pytest.mark.one_in(one_in)(rows(keep)(test))
@@ -451,16 +530,14 @@ def sampled(keep, one_in):
 @rows()
 def test_value(row, device):
     arrays = row.arrays()
-    found = row.call(accy, *(accy.asarray(x, device=device) for x in arrays))
-    assert_matches(found, row.expected(*arrays), arrays[0].dtype)
+    assert_matches(on_device(row, arrays, device), row.expected(*arrays), arrays[0].dtype)
 
 
 @sampled(lambda row: row.dtypes, one_in=24)
 def test_dtypes(row, device):
     for dtype in row.dtypes:
         arrays = row.arrays(dtype)
-        found = row.call(accy, *(accy.asarray(x, device=device) for x in arrays))
-        assert_matches(found, row.expected(*arrays), dtype)
+        assert_matches(on_device(row, arrays, device), row.expected(*arrays), dtype)
 
 
 @sampled(lambda row: True, one_in=12)
@@ -497,6 +574,42 @@ def test_vmap(row, device):
     found = mapped(*(accy.asarray(np.moveaxis(x, 0, -1), device=device) for x in arrays))
     single = [accy.tree.leaves(row.expected(*(x[at, ...] for x in arrays))) for at in range(2)]
     assert_matches(found, [np.stack(parts) for parts in zip(*single, strict=True)], arrays[0].dtype)
+
+
+def with_length(row, n):
+    """The row for arrays that have `n` in place of the first length of M."""
+    return dataclasses.replace(
+        row, shapes=[tuple(n if m == M[0] else m for m in shape) for shape in row.shapes]
+    )
+
+
+def outcome(function, *arrays):
+    try:
+        return accy.tree.map(np.asarray, function(*arrays))
+    except AccyError:
+        return None
+
+
+@sampled(lambda row: M in row.shapes, one_in=24)
+def test_symbolic_lengths(row, device):
+    """Code for any length agrees with code for one length. A Program may refuse a length, or a symbol."""
+    function, dtype = functools.partial(row.call, accy), row.arrays()[0].dtype
+    dynamic = accy.jit(function, dynamic=True)
+    try:
+        program = accy.trace(function, *(accy.spec(dtype, shape) for shape in with_length(row, "n").shapes))
+    except AccyError:
+        program = None
+    for n in (6, 19, 1, 0):
+        arrays = with_length(row, n).arrays()
+        with accy.default_device("reference"):
+            expected = outcome(accy.jit(function), *arrays)
+        with accy.default_device(device):
+            found, general = outcome(dynamic, *arrays), program and outcome(program, *arrays)
+        if expected is None:
+            assert found is None and general is None
+        else:
+            assert_matches(found, expected, dtype)
+            assert_matches(expected if general is None else general, expected, dtype)
 
 
 @rows(lambda row: row.bad)

@@ -100,7 +100,7 @@ def test_switch():
     [
         (lambda: accy.scan(lambda c, x: c + x, 0.0, X), "pair"),
         (lambda: accy.scan(lambda c, x: (c, x), 0.0), "length="),
-        (lambda: accy.scan(lambda c, x: (c, x), 0.0, X, length=3), r"\[7, 3\]"),
+        (lambda: accy.scan(lambda c, x: (c, x), 0.0, X, length=3), r"float32\[7\] and length=3"),
         (lambda: accy.scan(lambda c, x: (c, x), 0.0, length=-1), "not below 0"),
         (lambda: accy.scan(lambda c, x: (c + X, x), X[0], X), r"must be float32\[\], but got float32\[7\]"),
         (lambda: accy.scan(lambda c, x: (c + x, x), np.int32(0), X), r"int32\[\] and also float32\[\]"),

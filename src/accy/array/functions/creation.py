@@ -43,7 +43,7 @@ def asarray(obj: Any, /, dtype: Any = None, device: Any = None, copy: bool | Non
     elif is_off_host(obj):
         obj, copy = from_dlpack(obj), copy is not False
     if isinstance(obj, Array | Length):
-        result = astype(traced(obj) if isinstance(obj, Length) else obj, dtype, device=device)
+        result = astype(traced(obj) if isinstance(obj, Length) else obj, dtype, copy=False, device=device)
         if copy is False and result is not obj and not is_tracing():
             raise ShapeError(f"copy=False, but {form_of(obj)} has to be copied to change its dtype or device")
         return copied(obj) if copy and result is obj and not is_tracing() else result
@@ -68,14 +68,13 @@ def array(obj: Any, dtype: Any = None, *, device: Any = None, copy: bool | None 
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
-    """`x` as `dtype`. Floats saturate on their way to integers, and NaN gives 0.
-
-    Arrays are immutable, so there is no telling a copy from the original and `copy` changes nothing.
-    """
+    """`x` as `dtype`. Floats saturate on their way to integers, and NaN gives 0."""
     x = x if isinstance(x, Array) else asarray(x, device=device)
     dtype = x.dtype if dtype is None else as_dtype(dtype)
     if dtype != x.dtype or x._form.weak:
         x = elementwise.convert(x, dtype)
+    elif copy:
+        x = x.__copy__()
     return x if device is None else to_device(x, device)
 
 
@@ -143,7 +142,7 @@ def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
     return full_like(x, 1.0, dtype, device=device)
 
 
-def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None) -> Array:
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None) -> Array:
     """`start`, `start + step`, ... up to but not including `stop`."""
     start, stop, step = map(_number, (0, start, step) if stop is None else (start, stop, step))
     if (
@@ -191,21 +190,31 @@ def _steps(count: Size, start: Array, step: Array, dtype: DType, device: Any) ->
 def linspace(
     start: Array,
     stop: Array,
-    /,
     num: Size = 50,
-    *,
-    dtype: Any = None,
-    device: Any = None,
     endpoint: bool = True,
-) -> Array:
-    """`num` evenly spaced values from `start` to `stop`, along a new first axis."""
+    retstep: bool = False,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
+    """`num` evenly spaced values from `start` to `stop` along a new first axis, and perhaps the step."""
     dtype = inexact(result_type(start, stop)) if dtype is None else as_dtype(dtype)
     first, last = converted(start, dtypes.float64), converted(stop, dtypes.float64)
     index = positions([num] + [1] * max(start.ndim, stop.ndim), 0)
     gaps = lengths.maximum(num - 1 if endpoint else num, 1)
-    values = elementwise.where(index == 0, first, first + index * ((last - first) / gaps))
+    step = (last - first) / gaps
+    values = elementwise.where(index == 0, first, first + index * step)
     values = elementwise.where(index == gaps, last, values)
-    return converted(values if dtype in dtypes.FLOATS else elementwise.floor(values), dtype)
+    values = converted(values if dtype in dtypes.FLOATS else elementwise.floor(values), dtype)
+    return (values, converted(step, inexact(dtype))) if retstep else values
+
+
+def logspace(
+    start: Any, stop: Any, num: Size = 50, endpoint: bool = True, base: float = 10.0, dtype: Any = None
+) -> Array:
+    """`base` to the powers in `linspace(start, stop, num)`."""
+    powers = base ** linspace(start, stop, num, endpoint, dtype=dtypes.float64)
+    return astype(powers, inexact(result_type(start, stop)) if dtype is None else dtype)
 
 
 def _diagonals(rows: Size, columns: Size) -> Array:
@@ -214,12 +223,15 @@ def _diagonals(rows: Size, columns: Size) -> Array:
 
 
 @operation
-def eye(
-    n_rows: Size, n_cols: Size | None = None, /, k: Size = 0, dtype: Any = None, *, device: Any = None
-) -> Array:
-    """A matrix of zeros with ones on diagonal `k`."""
-    on = _diagonals(n_rows, n_rows if n_cols is None else n_cols) == k
+def eye(N: Size, M: Size | None = None, k: Size = 0, dtype: Any = None, *, device: Any = None) -> Array:
+    """A matrix of `N` rows and `M` columns that has ones on diagonal `k`, and zeros elsewhere."""
+    on = _diagonals(N, N if M is None else M) == k
     return converted(on, as_dtype(float if dtype is None else dtype))
+
+
+def identity(n: Size, dtype: Any = None, *, device: Any = None) -> Array:
+    """The identity matrix."""
+    return eye(n, dtype=dtype, device=device)
 
 
 def _triangle(x: Array, k: Size, side: int) -> Array:
@@ -240,17 +252,18 @@ def triu(x: Array, /, k: Size = 0) -> Array:
     return _triangle(x, k, 1)
 
 
-def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Array]:
+def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> list[Array]:
     """Coordinate arrays for the grid that the vectors span. With "xy" the first two axes are swapped."""
-    return _meshgrid(arrays, indexing)
+    return _meshgrid(arrays, indexing, sparse)
 
 
 @operation
-def _meshgrid(arrays: Sequence[Array], indexing: str) -> list[Array]:
+def _meshgrid(arrays: Sequence[Array], indexing: str, sparse: bool) -> list[Array]:
     if indexing not in ("xy", "ij"):
         raise ShapeError(f"indexing is 'xy' or 'ij', but got {indexing!r}")
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     shapes = [[-1 if other == axis else 1 for other in range(len(axes))] for axis in axes]
-    return manipulation.broadcast_arrays(*map(manipulation.reshape, arrays, shapes))
+    lines = list(map(manipulation.reshape, arrays, shapes))
+    return lines if sparse else manipulation.broadcast_arrays(*lines)

@@ -64,6 +64,14 @@ def isdtype(dtype: Any, kind: Any) -> bool:
     return as_dtype(dtype) in (_KINDS[kind] if isinstance(kind, str) else [as_dtype(kind)])
 
 
+def issubdtype(dtype: Any, kind: Any) -> bool:
+    """NumPy's `issubdtype`, by which bfloat16 is floating too."""
+    dtype = as_dtype(dtype)
+    if dtype == dtypes.bfloat16 and kind in (np.floating, np.inexact, np.number):
+        return True
+    return bool(np.issubdtype(dtype, kind))
+
+
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether `from_`, a dtype or an array, is promoted to `to` when the two meet."""
     return result_type(from_, to) == as_dtype(to)

@@ -292,8 +292,17 @@ def where(condition: Array, x1: Array, x2: Array, /) -> Array:
 
 
 @elementwise
-def clip(x: Array, /, min: Array | int | None = None, max: Array | int | None = None) -> Array:
-    """x limited to [min, max]. NaN stays NaN."""
+def clip(
+    x: Array,
+    /,
+    min: Array | int | None = None,
+    max: Array | int | None = None,
+    *,
+    a_min: Array | None = None,
+    a_max: Array | None = None,
+) -> Array:
+    """x limited to [min, max], which NumPy also calls `a_min` and `a_max`. NaN stays NaN."""
+    min, max = a_min if min is None else min, a_max if max is None else max
     x = x if min is None else maximum(x, min)
     return positive(x) if max is None else minimum(x, max)
 
@@ -339,11 +348,14 @@ def sign(x: Array, /) -> Array:
 @elementwise
 def round(x: Array, /, decimals: int = 0) -> Array:
     """x rounded to `decimals` places. Halves go to the even neighbour."""
+    if not isinstance(decimals, int | np.integer) or builtins.abs(decimals) > 308:
+        raise DTypeError(f"round needs a whole number of decimals between -308 and 308, but got {decimals!r}")
     if decimals == 0 or (decimals > 0 and x.dtype not in FLOATS):
         return wrap(compute("round", x))
     wide = widened(x) if x.dtype in FLOATS else converted(x, dtypes.float64)
     scale = 10.0 ** builtins.abs(decimals)
-    return converted(round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale, x.dtype)
+    rounded = round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale
+    return converted(where(isfinite(rounded), rounded, wide) if decimals > 0 else rounded, x.dtype)
 
 
 def _floats(function: str, *operands: Array) -> tuple[DType, list[Array]]:
@@ -375,6 +387,42 @@ def fmod(x1: Array, x2: Array, /) -> Array:
         return copysign(abs(x1) % abs(x2), x1)
     rest = x1 % x2
     return where((rest != 0) & ((x1 < 0) != (x2 < 0)), rest - x2, rest)
+
+
+@elementwise
+def fmax(x1: Array, x2: Array, /) -> Array:
+    """The greater operand, or the one that is not NaN."""
+    return where(isnan(x1), x2, where(isnan(x2), x1, maximum(x1, x2)))
+
+
+@elementwise
+def fmin(x1: Array, x2: Array, /) -> Array:
+    """The lesser operand, or the one that is not NaN."""
+    return where(isnan(x1), x2, where(isnan(x2), x1, minimum(x1, x2)))
+
+
+@elementwise
+def heaviside(x1: Array, x2: Array, /) -> Array:
+    """0 where x1 < 0, 1 where x1 > 0, and x2 where x1 is 0."""
+    dtype, (x, at_zero) = _floats("heaviside", x1, x2)
+    return converted(where(x == 0, at_zero, maximum(sign(x), 0)), dtype)
+
+
+@elementwise
+def cbrt(x: Array, /) -> Array:
+    """The cube root."""
+    size = abs(converted(x, dtypes.float64))
+    root = size ** (1 / 3)
+    root = where((size > 0) & isfinite(size), root + (size / root**2 - root) / 3, root)  # A step of Newton's.
+    return converted(copysign(root, x), inexact(x.dtype))
+
+
+@elementwise
+def sinc(x: Array, /) -> Array:
+    """sin(πx) / (πx), and 1 at 0."""
+    angle = widened(x) * math.pi
+    safe = where(angle == 0, 1, angle)
+    return converted(where(angle == 0, 1 - angle**2 / 6, sin(safe) / safe), inexact(x.dtype))
 
 
 def exp2(x: Any, /) -> Array:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +14,17 @@ from accy.array.context import is_tracing
 from accy.array.core import Array, form_of, node_of, to_host, traced, wrap
 from accy.array.defining import checked
 from accy.array.functions import elementwise, manipulation, selection
-from accy.array.functions.creation import asarray, positions
+from accy.array.functions.creation import asarray, ones_like, positions
 from accy.array.lengths import Length, Size, extent_of, extents_of
 from accy.array.operation import Axis, Index, Sizes, operation
-from accy.array.promotion import as_shape, common_shape, converted, one_axis, result_type, stretched
+from accy.array.promotion import as_shape, common_shape, converted, inexact, one_axis, result_type, stretched
 from accy.base import dtypes
 from accy.base.errors import BoundsError, DTypeError, IndexingError, ShapeError
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
 
-_MODES = (None, "clip", "fill", "drop")
+_MODES = (None, "clip", "wrap", "fill", "drop")
 _EVERYTHING = slice(None)
 _PLAIN = frozenset({int, slice, type(None), type(...), Length})
 
@@ -42,7 +41,7 @@ class _Range(NamedTuple):
 
 
 def _range(cut: slice, length: Size) -> _Range:
-    step = 1 if cut.step is None else operator.index(cut.step)
+    step = 1 if cut.step is None else int(as_shape(cut.step)[0])
     if step == 0:
         raise ShapeError("a slice needs a step that is not 0")
 
@@ -153,6 +152,8 @@ def _select(x: Array, index: tuple[Any, ...], mode: str | None) -> _Selection:
         length = x.shape[axis]
         if mode is None:
             found.indices[axis] = in_range(array, length, _out_of_range(x, axis))
+        elif mode == "wrap":
+            found.indices[axis] = array % wrap(build.full((), extent_of(length), array.dtype))
         elif mode == "clip":
             found.indices[axis] = elementwise.clip(array, 0, length - 1)
         else:
@@ -202,8 +203,8 @@ def _blank(x: Array) -> Any:
     return math.nan if x.dtype in dtypes.FLOATS else dtypes.limits(x.dtype)[x.dtype not in dtypes.SIGNED]
 
 
-def _as_update(x: Array, values: Array) -> Array:
-    if x.dtype not in dtypes.FLOATS and values.dtype in dtypes.FLOATS and not values._form.weak:
+def _as_update(x: Array, values: Array, combine: str | None = None) -> Array:
+    if x.dtype not in dtypes.FLOATS and values.dtype in dtypes.FLOATS and (combine or not values._form.weak):
         raise DTypeError(f"cannot write {values._form} into {x._form}; convert it with astype first")
     return converted(values, x.dtype)
 
@@ -218,7 +219,7 @@ def _update(
         target = wrap(build.full(extents_of(found.shape), 0, x.dtype))
         named.lengths_by_name([named.with_names(target, names), values])
         values = named.arranged(values, names or ())
-    values = _as_update(x, values)
+    values = _as_update(x, values, combine)
     while values.ndim > len(found.shape) and values.shape[0] == 1:
         values = values[0]
     order = _block_order(found)
@@ -265,6 +266,8 @@ def _by_position(x: Array, index: Any) -> tuple[tuple[Any, ...], Sequence[str] |
                 f"index named arrays with a dict, such as x[{{'time': 0}}]; got {named.listed([x, *arrays])}"
             )
         return index, x.names
+    if not x.names:
+        raise IndexingError(f"a dict indexes axes by name, but {x._form} has no names")
     chosen = {
         named.position(x, name): traced(i) if isinstance(i, np.ndarray) else i for name, i in index.items()
     }
@@ -358,9 +361,9 @@ def getitem(x: Array, index: Any) -> Array:
 class At:
     """`x.at[index]`: reads that part of `x`, or gives a copy of `x` with that part changed.
 
-    An index that is out of range raises, unless `mode` is "clip", or "fill" or "drop": those two read
-    `fill_value` and write nothing. Where an index repeats, `set` keeps the last value and the others combine
-    them all; `unique_indices` promises that none does.
+    An index that is out of range raises, unless `mode` is "clip" or "wrap", or "fill" or "drop": those two
+    read `fill_value` and write nothing. Where an index repeats, `set` keeps the last value and the others
+    combine them all; `unique_indices` promises that none does. `indices_are_sorted` changes nothing.
     """
 
     __slots__ = ("_array", "_index")
@@ -371,11 +374,23 @@ class At:
     def __getitem__(self, index: Any) -> At:
         return At(self._array, _items(index))
 
-    def get(self, *, mode: str | None = None, fill_value: Any = None, unique_indices: bool = False) -> Array:
+    def get(
+        self,
+        *,
+        mode: str | None = None,
+        fill_value: Any = None,
+        unique_indices: bool = False,
+        indices_are_sorted: bool = False,
+    ) -> Array:
         return _get(*_without_masks(self._array, self._index), mode, fill_value)
 
     def _write(
-        self, combine: str | None, values: Any, mode: str | None = None, unique_indices: bool = False
+        self,
+        combine: str | None,
+        values: Any,
+        mode: str | None = None,
+        unique_indices: bool = False,
+        indices_are_sorted: bool = False,
     ) -> Array:
         x, index = self._array, self._index
         if _is_one_mask(index) and np.ndim(values) <= x.ndim - index[0].ndim:
@@ -400,6 +415,14 @@ class At:
     def multiply(self, values: Any, **options: Any) -> Array:
         return self._write("multiply", values, **options)
 
+    def divide(self, values: Any, **options: Any) -> Array:
+        ones = ones_like(self._array, inexact(self._array.dtype))
+        return self._array / At(ones, self._index).multiply(values, **options)
+
+    def apply(self, function: Callable[[Array], Array], **options: Any) -> Array:
+        """Applies an elementwise function to that part: once, even where an index repeats."""
+        return self.set(function(self.get(**options)), **options)
+
     def min(self, values: Any, **options: Any) -> Array:
         return self._write("minimum", values, **options)
 
@@ -415,7 +438,7 @@ def _update_where(x: Array, mask: Array, values: Array, combine: str | None) -> 
         if mask.shape != x.shape[: mask.ndim]:  # As in NumPy, an empty mask fits any axis.
             return x
         mask = mask[(..., *[None] * (x.ndim - mask.ndim))]
-    values = named.with_names(_as_update(x, values), values.names)
+    values = named.with_names(_as_update(x, values, combine), values.names)
     changed = getattr(elementwise, combine)(x, values) if combine else values
     result = elementwise.where(mask, changed, x)
     if result.size != x.size:

@@ -210,7 +210,7 @@ def split(x: Array, /, indices_or_sections: Any, axis: Axis = 0) -> list[Array]:
     if isinstance(indices_or_sections, Sequence | np.ndarray):
         cuts = itertools.pairwise([None, *indices_or_sections, None])
         return [x[(slice(None),) * at + (slice(*cut),)] for cut in cuts]
-    count = int(indices_or_sections)
+    (count,) = map(int, as_shape(indices_or_sections))
     if count <= 0 or x.shape[at] % count:
         raise ShapeError(f"axis {axis} of {x._form} does not split into {count} equal parts")
     length = x.shape[at] // count
@@ -259,9 +259,9 @@ def roll(x: Array, /, shift: Sizes, axis: Axis | None = None) -> Array:
 
 
 @operation
-def tile(x: Array, repetitions: Sizes, /) -> Array:
+def tile(x: Array, /, reps: Sizes) -> Array:
     """`x` repeated whole along each axis."""
-    counts = as_shape(repetitions)
+    counts = as_shape(reps)
     pairs = list(itertools.zip_longest(counts[::-1], x.shape[::-1], fillvalue=1))[::-1]
     spread = _viewed(x, [n for _, length in pairs for n in (1, length)])
     return _viewed(broadcast_to(spread, [n for pair in pairs for n in pair]), [a * b for a, b in pairs])
@@ -436,6 +436,8 @@ def _axis_parts(x: Array, axis: int, sizes: tuple[Size, ...]) -> tuple[Size, ...
 def merge_axes(x: Array, /, **merged: Sequence[str]) -> Array:
     """`x` with several axes joined into one, major first: `x.merge_axes(embed=("head", "size"))`."""
     for name, parts in merged.items():
+        if isinstance(parts, str) or not parts:
+            raise ShapeError(f"merge_axes needs a tuple of names to make {name!r} of, but got {parts!r}")
         at = min(named.position(x, part) for part in parts)
         before, after = ([n for n in side if n not in parts] for side in (x.names[:at], x.names[at:]))  # type: ignore[index]
         x = unnamed(x, *before, *parts, *after)

@@ -11,7 +11,7 @@ from accy.array.core import Array, node_of, wrap
 from accy.array.functions import manipulation
 from accy.array.functions.creation import eye
 from accy.array.functions.elementwise import where
-from accy.array.lengths import Size, extent_of
+from accy.array.lengths import Size, extent_of, is_one
 from accy.array.operation import Axis, operation
 from accy.array.promotion import common_shape, converted, many_axes, one_axis, result_type
 from accy.array.tracing import composite
@@ -38,9 +38,13 @@ class _Term(NamedTuple):
         )
 
 
+def _spans(length: Size, whole: Size) -> bool:
+    return is_one(whole) if is_one(length) else length == whole
+
+
 def _term(x: Array, labels: Labels, lengths: dict[Hashable, Size]) -> _Term:
     """An operand without its axes that only broadcast, and with the diagonal taken where a label repeats."""
-    kept = [axis for axis, label in enumerate(labels) if x.shape[axis] == lengths[label]]
+    kept = [axis for axis, label in enumerate(labels) if _spans(x.shape[axis], lengths[label])]
     term = _Term(build.reshape(node_of(x), p.lengths(x._data, kept)), [labels[axis] for axis in kept])
     for label in dict.fromkeys(term.labels):
         axes = tuple(axis for axis, other in enumerate(term.labels) if other == label)
@@ -121,6 +125,8 @@ def matmul(x1: Array, x2: Array, /) -> Array:
 @operation
 def tensordot(x1: Array, x2: Array, /, axes: int | Sequence[Any] = 2) -> Array:
     """Sums over the last `axes` axes of `x1` and the first of `x2`, or over the two listed groups of axes."""
+    if len(axes) != 2 if isinstance(axes, Sequence) else axes < 0:
+        raise ShapeError(f"tensordot needs a number of axes, or two groups of them, but got {axes}")
     left, right = axes if isinstance(axes, Sequence) else (list(range(-axes, 0)), list(range(axes)))
     left, right = many_axes(x1, left), many_axes(x2, right)
     if len(left) != len(right):
@@ -194,7 +200,7 @@ def _einsum(subscripts: str, operands: Sequence[Array], optimize: str) -> Array:
             order = opt_einsum.contract_path(f"{inputs}->{output}", *shapes, shapes=True, optimize=optimize)[
                 0
             ]
-    except (ValueError, IndexError) as error:
+    except (ValueError, LookupError) as error:
         raise ShapeError(f"einsum cannot apply {subscripts!r} to {named.listed(operands)}: {error}") from None
     labelled = [list(labels) for labels in inputs.split(",")]
     return contraction("einsum", operands, labelled, list(output), order, summed_axes_stretch=True)
@@ -230,7 +236,7 @@ def diagonal(x: Array, /, offset: int = 0, axis1: Axis = 0, axis2: Axis = 1) -> 
 
 @operation
 def trace_sum(x: Array, /, offset: int = 0, axis1: Axis = 0, axis2: Axis = 1, dtype: Any = None) -> Array:
-    """The sum of a diagonal. As `accy.trace` records Programs, this is `x.trace()` and `linalg.trace`."""
+    """The sum of a diagonal."""
     return diagonal(x, offset, axis1, axis2).sum(-1, dtype)
 
 

@@ -43,10 +43,26 @@ def _count(x: Array, axis: Axes) -> Size:
     return math.prod(x.shape[a] for a in many_axes(x, axis))
 
 
+def _masked(x: Array, where: Array | None, blank: Any) -> Array:
+    return (
+        x
+        if where is None
+        else elementwise.where(manipulation.broadcast_to(where, x.shape), x, converted(blank, x.dtype))
+    )
+
+
 @operation
-def sum(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> Array:
-    """The sum over `axis`, at least as accurate as pairwise summation."""
-    return _reduce(x, "add", axis, keepdims, _total_type(x, dtype))
+def sum(
+    x: Array,
+    /,
+    axis: Axes = None,
+    dtype: DType | None = None,
+    *,
+    keepdims: bool = False,
+    where: Array | None = None,
+) -> Array:
+    """The sum over `axis` of the elements `where` a mask holds, at least as accurate as pairwise sums."""
+    return _reduce(_masked(x, where, 0), "add", axis, keepdims, _total_type(x, dtype))
 
 
 @operation
@@ -55,22 +71,50 @@ def prod(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims
     return _reduce(x, "multiply", axis, keepdims, _total_type(x, dtype))
 
 
-def _extreme(x: Array, combine: str, axis: Axes, keepdims: bool) -> Array:
-    if builtins.any(lengths.is_known(x.shape[a]) and x.shape[a] < 1 for a in many_axes(x, axis)):
-        raise ShapeError(f"{x._form} has no {combine} along an empty axis")
+def _extreme(
+    x: Array,
+    combine: str,
+    axis: Axes,
+    keepdims: bool,
+    initial: Array | None = None,
+    where: Array | None = None,
+) -> Array:
+    if initial is not None:
+        found = _reduce(_masked(x, where, initial), combine, axis, keepdims)
+        return wrap(elementwise.compute(combine, found, converted(initial, x.dtype)))
+    if where is not None or builtins.any(x.shape[a] < 1 for a in many_axes(x, axis)):
+        raise ShapeError(
+            f"{x._form} has no {combine} along an empty axis, or under a mask, without `initial`"
+        )
     return _reduce(x, combine, axis, keepdims)
 
 
 @operation
-def max(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def max(
+    x: Array,
+    /,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: Array | None = None,
+    where: Array | None = None,
+) -> Array:
     """The greatest element over `axis`, or NaN if there is one. Ties share the gradient evenly."""
-    return _extreme(x, "maximum", axis, keepdims)
+    return _extreme(x, "maximum", axis, keepdims, initial, where)
 
 
 @operation
-def min(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def min(
+    x: Array,
+    /,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: Array | None = None,
+    where: Array | None = None,
+) -> Array:
     """The least element over `axis`, or NaN if there is one. Ties share the gradient evenly."""
-    return _extreme(x, "minimum", axis, keepdims)
+    return _extreme(x, "minimum", axis, keepdims, initial, where)
 
 
 @operation
@@ -92,11 +136,23 @@ def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> 
 
 
 @operation
-def mean(x: Array, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> Array:
-    """The average over `axis`."""
+def mean(
+    x: Array,
+    /,
+    axis: Axes = None,
+    dtype: DType | None = None,
+    *,
+    keepdims: bool = False,
+    where: Array | None = None,
+) -> Array:
+    """The average over `axis`, of the elements `where` a mask holds."""
     dtype = inexact(x.dtype) if dtype is None else as_dtype(dtype)
-    total = sum(x, axis, dtypes.widened(inexact(dtype)), keepdims=keepdims)
-    return converted(total / _count(x, axis), dtype)
+    total = sum(x, axis, dtypes.widened(inexact(dtype)), keepdims=keepdims, where=where)
+    if where is None:
+        return converted(total / _count(x, axis), dtype)
+    return converted(
+        total / count_nonzero(manipulation.broadcast_to(where, x.shape), axis, keepdims=keepdims), dtype
+    )
 
 
 def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:

@@ -38,7 +38,7 @@ Function = Callable[..., Any]
 
 def _joined(a: Layout, b: Layout, what: str) -> Layout:
     """`a`, with the dtypes that both can be held in. Only a Python scalar may change its dtype."""
-    a.require_structure(b.structure, what)
+    a.require_structure(b.example, what)
 
     def join(x: Form, y: Form) -> Form:
         firm = x if not x.weak or (y.weak and x.dtype in dtypes.FLOATS) else y
@@ -48,7 +48,7 @@ def _joined(a: Layout, b: Layout, what: str) -> Layout:
             raise DTypeError(f"{what} must keep its dtype, but is {x} and also {y}; convert one with astype")
         return x.but(dtype=firm.dtype, weak=firm.weak)
 
-    return Layout(a.structure, tuple(map(join, a.forms, b.forms)))
+    return Layout(a.structure, tuple(join(x, y) for x, y in zip(a.forms, b.forms, strict=True)))
 
 
 class _Body:
@@ -92,8 +92,11 @@ def scan(
     """
     if not isinstance(unroll, int) or (unroll < 1 and unroll is not False):
         raise ShapeError(f"unroll must be a bool or a positive integer, but got {unroll!r}")
+    tracing.require_function(f, "scan")
     leaves, structure = pytree.flatten(xs)
     flags = [not isinstance(axis, str) or axis in (getattr(x, "names", None) or ()) for x in leaves]
+    if leaves and not any(flags) and length is None:
+        raise ShapeError(f"scan found no array with an axis called {axis!r}")
     slices = [mapped_axis(x, axis, "scan") for x in pick(leaves, flags)]
     nodes = [node for node, _ in slices]
     steps = extent_of(common_length(nodes, length, "scan", "length"))
@@ -111,6 +114,11 @@ def scan(
         for y, form in zip(ys, body.recorded.forms[len(final) :], strict=True)
     ]
     return body.carry.wrap(final), body.recorded.structure.child(1).unflatten(stacks)
+
+
+def map(f: Function, xs: Any, *, axis: int | str = 0) -> Any:
+    """`f` of each slice of `xs`, stacked. Unlike `vmap` it takes them one at a time, and so saves memory."""
+    return scan(lambda _, x: (None, f(x)), None, xs, axis=axis)[1]
 
 
 def _scalar(x: Any, what: str) -> Node:
@@ -171,7 +179,9 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
 
     def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
         i, value = state
-        return wrap(held_node(i) + 1, i._form), body_fun(i, value)
+        new, what = body_fun(i, value), "the carry of fori_loop"
+        _joined(Layout.of(value, what), Layout.of(new, what), what).nodes(new, what)
+        return wrap(held_node(i) + 1, i._form), new
 
     if all(isinstance(bound, int | np.integer | Length) for bound in (lower, upper)):
         steps = maximum(upper, lower) - maximum(lower, lower)
@@ -184,9 +194,11 @@ def _branches(
 ) -> tuple[Layout, list[Function]]:
     """The layout that every branch's result can take, and for each a function that gives those nodes."""
     what = f"the result of {name}"
+    for function in functions:
+        tracing.require_function(function, f"each branch of {name}")
     arguments = pytree.map(lambda x: traced(x) if isinstance(x, int | float | np.ndarray) else x, operands)
     recorded = [tracing.trace(functools.partial(f, *arguments), keep_weak=True) for f in functions]
-    layout = functools.reduce(lambda a, b: _joined(a, b, what), map(results_of, recorded))
+    layout = functools.reduce(lambda a, b: _joined(a, b, what), [results_of(x) for x in recorded])
 
     def run(branch: Traced) -> Nodes:
         return layout.nodes(results_of(branch).wrap(call(branch, [])), what)

@@ -35,7 +35,10 @@ class Peeker:
         """The outer value of each parameter that has just one: those of loops and of `vmap` have many."""
         self.values: dict[Node, Any] = {}
 
-    def __call__(self, target: Node) -> np.ndarray | None:
+    def __call__(self, target: Node, discrete: bool = True) -> np.ndarray | None:
+        """A value that is not `discrete` is given only if it has no derivative to lose."""
+        if not discrete and any(node in self.aliases for node in upstream([target], {})):
+            return None
         for node in upstream([target], self.values):
             if node.op != "parameter":
                 value = Reference().evaluate(node, *(self.values[x] for x in node.operands))

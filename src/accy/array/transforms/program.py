@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from accy.array import context, pytree, tracing
-from accy.array.context import Trace, as_device, is_tracing
+from accy.array.context import Guards, Trace, as_device
 from accy.array.core import Array, Form, form_of, node_of, wrap
+from accy.array.functions.products import trace_sum
 from accy.array.lengths import Size, size_of
+from accy.array.promotion import result_type
 from accy.array.tracing import Traced
 from accy.array.transforms.trees import Layout, fitted
 from accy.backends.device import Device
@@ -24,10 +26,17 @@ from accy.transforms import control
 from accy.transforms.rewrite import Unroller
 
 
-def trace(function: Callable[..., Any], *examples: Any) -> Program:
-    """Records `function` for arguments like `examples`, in which a leaf is an array or a `spec`."""
+def trace(function: Any, *examples: Any, **options: Any) -> Any:
+    """Records `function` as a Program, for arguments like `examples`, whose leaves are arrays or `spec`s.
+
+    Given an array instead, it is NumPy's `trace`: the sum of a diagonal.
+    """
+    if options or not callable(function):
+        return trace_sum(function, *examples, **options)
     inputs = Layout(pytree.flatten(examples)[1], tuple(map(form_of, pytree.leaves(examples))))
-    return Program(tracing.trace(function, *examples), inputs)
+    own = Trace(assumes=True)
+    with context.changed(trace=context.current().trace or own):
+        return Program(tracing.trace(function, *examples), inputs, own.guards)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +45,8 @@ class Program:
 
     _recorded: Traced
     _inputs: Layout
+    _guards: Guards
+    """What array functions had to assume about symbolic lengths. Each call checks it."""
 
     def __repr__(self) -> str:
         return str(self._recorded.program)
@@ -59,6 +70,8 @@ class Program:
 
     def unroll(self, factor: int | None = None) -> Program:
         """Puts `factor` steps in each pass of every scan. With None, scans of fixed length go altogether."""
+        if factor is not None and (not isinstance(factor, int) or factor < 1):
+            raise ShapeError(f"unroll needs a positive integer or None, but got {factor!r}")
         return self._rewritten(Unroller(factor))
 
     def _rewritten(self, rewriter: Rewriter) -> Program:
@@ -68,14 +81,16 @@ class Program:
                 lambda *nodes: rewriter.run(recorded.program, nodes), recorded.program.parameter_types
             )
         closure = recorded.captured + [node.params.get("array", wrap(node)) for node in captured]
-        return Program(dataclasses.replace(recorded, program=program, captured=closure), self._inputs)
+        return dataclasses.replace(
+            self, _recorded=dataclasses.replace(recorded, program=program, captured=closure)
+        )
 
     def _run(self, device: Device | None, *args: Any) -> Any:
-        leaves, structure = pytree.flatten(args)
-        self._inputs.require_structure(structure, "the arguments of this program")
+        leaves = pytree.leaves(args)
+        self._inputs.require_structure(args, "the arguments of this program")
         operands = [self._arranged(x, form) for x, form in zip(leaves, self._inputs.forms, strict=True)]
         return self._recorded.unflatten(
-            tracing.apply(self._recorded.program, operands + self._recorded.captured, device)
+            tracing.apply(self._recorded.program, operands + self._recorded.captured, device, self._guards)
         )
 
     @staticmethod
@@ -83,8 +98,8 @@ class Program:
         tracing.require_operand(x, "the arguments of a program must be arrays or numbers")
         if set(getattr(x, "names", None) or ()) != set(form.names or ()):
             raise ShapeError(f"the program was traced with {form}, but got {form_of(x)}")
-        if form.weak and isinstance(x, Array) and not is_tracing():
-            return x.astype(form.type.dtype)
+        if form.weak and not form_of(x).weak and result_type(x, form.type.dtype) == form.type.dtype:
+            return x.astype(form.type.dtype) if hasattr(x, "astype") else x
         return x.unnamed(*form.names) if form.names else x
 
 

@@ -44,14 +44,14 @@ class Layout:
 
     def nodes(self, tree: Any, what: str) -> list[Node]:
         """The leaves of a tree like this one, in these dtypes and with named axes in this order."""
-        leaves, structure = pytree.flatten(tree)
-        self.require_structure(structure, what)
-        return [fitted(x, form, what) for x, form in zip(leaves, self.forms, strict=True)]
+        self.require_structure(tree, what)
+        return [fitted(x, form, what) for x, form in zip(pytree.leaves(tree), self.forms, strict=True)]
 
-    def require_structure(self, structure: pytree.Structure, what: str) -> None:
-        if structure != self.structure:
-            found = structure.unflatten([...] * structure.num_leaves)
-            raise TracingError(f"{what} must have the structure {self.example}, but got {found}")
+    def require_structure(self, tree: Any, what: str) -> None:
+        if (structure := pytree.flatten(tree)[1]) != self.structure:
+            raise TracingError(
+                f"{what} must have the structure {self.example}, but got {pytree.sketch(structure)}"
+            )
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def mapped_axis(x: Any, axis: int | str, function: str) -> tuple[Node, Form]:
     x = traced(x)
     if isinstance(axis, str) or x.names:
         position = named.position(x, axis)
-    elif -x.ndim <= axis < x.ndim:
+    elif isinstance(axis, int) and -x.ndim <= axis < x.ndim:
         position = axis % x.ndim
     else:
         raise ShapeError(f"{function} cannot map over axis {axis} of {x._form}")
@@ -156,7 +156,9 @@ def common_length(nodes: Sequence[Node], given: Any, function: str, keyword: str
     if not sizes:
         raise ShapeError(f"{function} has no array with an axis to map over; give it one, or {keyword}=")
     if any(size != sizes[0] for size in sizes) or sizes[0] < 0:
+        found = [str(node.type) for node in nodes] + [f"{keyword}={given}"] * (given is not None)
         raise ShapeError(
-            f"{function} needs one length, not below 0, for the axes that it maps, but got {sizes}"
+            f"{function} needs one length, not below 0, for the axes that it maps; with those axes first, "
+            f"it got {' and '.join(dict.fromkeys(found))}"
         )
     return sizes[0]

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from accy.array import pytree, tracing
 from accy.array.core import wrap
 from accy.array.jit import transformed
@@ -22,9 +24,10 @@ _DEFAULT: Any = object()
 def _axis_per_leaf(axes: Any, structure: pytree.Structure, keyword: str) -> list[int | str | None]:
     """`axes` is a tree like the top of `structure`: each of its leaves applies to a whole subtree."""
     leaves, prefix = pytree.flatten(axes, lambda axis: axis is None)
+    leaves = [int(axis) if isinstance(axis, np.integer) else axis for axis in leaves]
     if not all(axis is None or type(axis) in (int, str) for axis in leaves):
         raise TracingError(f"{keyword} must hold integers, names and None, but got {axes!r}")
-    example = structure.unflatten([...] * structure.num_leaves)
+    example = pytree.sketch(structure)
     try:
         subtrees = prefix.flatten_up_to(example)
     except ValueError:

@@ -1,0 +1,153 @@
+"""NumPy's shorthands for joining, turning and picking out parts of arrays."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from accy.array.core import Array
+from accy.array.functions import creation, elementwise, selection
+from accy.array.functions.manipulation import (
+    concat,
+    flip,
+    moveaxis,
+    positional,
+    ravel,
+    split,
+    stack,
+    swapaxes,
+)
+from accy.array.lengths import Size
+from accy.array.operation import Axes, Axis, Sizes, operation
+from accy.array.promotion import as_shape, many_axes, one_axis
+from accy.array.transforms.vmap import vmap
+from accy.base.errors import ShapeError
+
+
+@operation
+def atleast_1d(x: Array, /) -> Array:
+    """`x`, with a scalar as a vector."""
+    return x[(None,) * (1 - x.ndim)]
+
+
+@operation
+def atleast_2d(x: Array, /) -> Array:
+    """`x`, with a scalar or a vector as one row."""
+    return x[(None,) * (2 - x.ndim)]
+
+
+def append(x: Any, values: Any, axis: Axis | None = None) -> Array:
+    """`x` followed by `values`. With no axis both are flattened."""
+    return concat([x, values], axis)
+
+
+@operation
+def column_stack(arrays: Sequence[Array], /) -> Array:
+    """The arrays side by side. A vector counts as a column."""
+    return concat([x if x.ndim > 1 else x.reshape(-1, 1) for x in arrays], 1)
+
+
+@operation
+def dstack(arrays: Sequence[Array], /) -> Array:
+    """The arrays one behind the other, along the third axis."""
+    return concat([x if x.ndim > 2 else atleast_2d(x)[..., None] for x in arrays], 2)
+
+
+@operation
+def array_split(x: Array, /, indices_or_sections: Any, axis: Axis = 0) -> list[Array]:
+    """Like `split`, but where the parts cannot be equal the first ones are one longer."""
+    if not isinstance(indices_or_sections, int | np.integer) or indices_or_sections < 1:
+        return split(x, indices_or_sections, axis)
+    length, longer = divmod(x.shape[one_axis(x, axis)], indices_or_sections)
+    cuts = itertools.accumulate(length + (part < longer) for part in range(indices_or_sections - 1))
+    return split(x, list(cuts), axis)
+
+
+def fliplr(x: Any, /) -> Array:
+    """`x` with its columns in reverse order."""
+    return flip(x, 1)
+
+
+def flipud(x: Any, /) -> Array:
+    """`x` with its rows in reverse order."""
+    return flip(x, 0)
+
+
+@positional
+def rot90(x: Array, /, k: int = 1, axes: Axes = (0, 1)) -> Array:
+    """`x` turned by `k` right angles, from the first of `axes` towards the second."""
+    first, second = many_axes(x, axes)
+    for _ in range(k % 4):
+        x = swapaxes(flip(x, second), first, second)
+    return x
+
+
+@operation(names="aligned")
+def select(condlist: Sequence[Array], choicelist: Sequence[Array], default: Array | int = 0) -> Any:
+    """For each element, the choice of the first condition that holds, or else `default`."""
+    if len(condlist) != len(choicelist):
+        raise ShapeError(
+            f"select needs a choice for each of {len(condlist)} conditions, but got {len(choicelist)}"
+        )
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        default = elementwise.where(condition, choice, default)
+    return default
+
+
+def apply_along_axis(function: Callable[..., Any], axis: int, x: Any, *args: Any, **kwargs: Any) -> Array:
+    """`function` of each vector along `axis`, by `vmap`. The axes of its result take that axis's place."""
+    x = creation.asarray(x)
+    at, mapped = one_axis(x, axis), lambda row: function(row, *args, **kwargs)
+    for _ in range(x.ndim - 1):
+        mapped = vmap(mapped)
+    result = mapped(moveaxis(x, at, -1))
+    new = range(result.ndim - x.ndim + 1)
+    return moveaxis(result, [x.ndim - 1 + n for n in new], [at + n for n in new])
+
+
+# Indices
+
+
+@operation
+def indices(dimensions: Sizes, dtype: Any = int) -> Array:
+    """For each axis of a grid, every element's index along it."""
+    shape = as_shape(dimensions)
+    return stack([creation.positions(shape, axis) for axis in range(len(shape))]).astype(dtype)
+
+
+def ix_(*vectors: Any) -> tuple[Array, ...]:
+    """An index that picks every combination of the positions in the vectors."""
+    return tuple(creation.meshgrid(*vectors, indexing="ij", sparse=True))
+
+
+def tri(N: Size, M: Size | None = None, k: Size = 0, dtype: Any = None) -> Array:
+    """A matrix with ones on and below diagonal `k`, and zeros above."""
+    return creation.tril(creation.ones((N, N if M is None else M), dtype), k)
+
+
+def diag_indices(n: Size, ndim: int = 2) -> tuple[Array, ...]:
+    """The index of the main diagonal."""
+    return (creation.arange(n),) * ndim
+
+
+def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+    """The rows and columns of the elements on and below diagonal `k`."""
+    return tuple(map(creation.asarray, np.tril_indices(int(n), k, m and int(m))))
+
+
+def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+    """The rows and columns of the elements on and above diagonal `k`."""
+    return tuple(map(creation.asarray, np.triu_indices(int(n), k, m and int(m))))
+
+
+def argwhere(x: Any, /) -> Array:
+    """A row of coordinates for each element that is not zero."""
+    return stack(selection.nonzero(x), 1)
+
+
+def flatnonzero(x: Any, /) -> Array:
+    """The row-major positions of the elements that are not zero."""
+    return selection.nonzero(ravel(x))[0]
