@@ -181,6 +181,7 @@ def test_many_batch_sizes_cost_two_compiles(device):
         (lambda xp, x: x if x.shape[0] % 2 else -x, 3),
         (lambda xp, x: x * math.sqrt(x.shape[0]), 7),
         (lambda xp, x: x * len(x), 7),
+        (lambda xp, x: x * len(f"{x.shape[0]}"), 7),
         (lambda xp, x: sum(x[i] for i in range(x.shape[0])), 7),
     ],
 )

@@ -116,3 +116,8 @@ def test_the_left_operand_leads(device):
 def test_mistakes(mistake, words):
     with accy.default_device("reference"), pytest.raises(AccyError, match=words):
         mistake(accy.ones({"a": 2, "b": 3}))
+
+
+def test_an_operand_may_keep_its_default():
+    x = accy.arange(6.0).reshape(2, 3).named("a", "b")
+    assert accy.isclose(x, x.T).all() and accy.trapezoid(x, axis="b").tolist() == [2, 8]

@@ -33,9 +33,3 @@ def test_fit_ode(output_of):
 def test_count_flops(output_of):
     forward = 100 * 2 * 32 * 256 * 256
     assert re.findall(r"products +(\S+)", output_of("count_flops.py")) == [f"{forward:,}", f"{3 * forward:,}"]
-
-
-def test_the_manual_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "transforms.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

@@ -77,6 +77,16 @@ class Length:
     def __repr__(self) -> str:
         return repr(self.extent)
 
+    def __format__(self, specification: str) -> str:
+        """In the messages of array functions a length stays a symbol. Other text may steer the program."""
+        trace = current().trace
+        return format(
+            int(self) if trace and not trace.operations and is_known(self) else repr(self), specification
+        )
+
+    def __str__(self) -> str:
+        return format(self)
+
     def __index__(self) -> int:
         raise Retrace({symbol: _example(symbol) for symbol in extents.symbols(self.extent)})
 
@@ -88,6 +98,9 @@ class Length:
 
     def __float__(self) -> float:
         return float(int(self))
+
+    def __pos__(self) -> Size:
+        return self
 
     def __neg__(self) -> Size:
         return size_of(-self.extent)

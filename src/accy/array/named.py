@@ -88,7 +88,7 @@ def lift(function: Callable[..., Any], bound: inspect.BoundArguments, roles: Map
     bound.apply_defaults()
     arguments = bound.arguments
     operands = {key: x for key, x in arguments.items() if roles[key] in ("operand", "operands")}
-    arrays = pytree.leaves(list(operands.values()))
+    arrays = [traced(x) for x in pytree.leaves(list(operands.values()))]  # Defaults are still Python's.
     axes = {key: x for key, x in arguments.items() if roles[key] in ("axis", "axes") and x is not None}
     chosen = pytree.leaves(axes)
     lengths = lengths_by_name(arrays)

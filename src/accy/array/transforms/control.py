@@ -159,7 +159,7 @@ def while_loop(
 
     steps = extent_of(common_length([], max_steps, "while_loop", "max_steps"))
     (running, *final), _ = control.scan(step, [test(body.init), *body.init], [], steps)
-    message = f"while_loop was still running after max_steps={max_steps} steps"
+    message = f"while_loop was still running after max_steps={steps} steps"
     return body.carry.wrap(
         [p.check(x, build.broadcast(~running, x.shape), message=message, bounds=False) for x in final]
     )
