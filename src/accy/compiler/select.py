@@ -41,7 +41,7 @@ class _Selector(Rewriter):
         """A user's function may call the op that it is registered for, and then gets the next best kernel."""
 
     def rewrite(self, program: Program) -> Program:
-        self.copied |= _copied_whole(program)
+        self.copied |= _copied_whole(program, self.target)
         return super().rewrite(program)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
@@ -137,12 +137,14 @@ class _Selector(Rewriter):
         return rebuild(node, x, updates, first, *indices[1:], unique=True)
 
 
-def _copied_whole(program: Program) -> set[Node]:
+def _copied_whole(program: Program, target: Target) -> set[Node]:
     """The nodes whose every element goes, in order, into a buffer. Other users can follow any layout."""
     adapting: set[Node] = set()
+    # On a GPU, the transposes of what is materialized are left for the kernels' own to cancel.
+    storing = CONTROL if target.gpu else CONTROL | {"materialize"}
     for node in reversed(program.nodes):
         in_order = node.op in POINTWISE or node.op in ("reshape", "concatenate")
-        if (node in adapting or not in_order) and node.op not in CONTROL:
+        if (node in adapting or not in_order) and node.op not in storing:
             adapting.update(node.operands)
     return set(program.nodes) - adapting
 
