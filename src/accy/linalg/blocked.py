@@ -18,9 +18,10 @@ from accy.array.functions.elementwise import where
 from accy.array.functions.manipulation import along, broadcast_to, concat, count_to, moveaxis
 from accy.array.functions.products import diagonal
 from accy.array.functions.selection import argsort, rows_at
-from accy.array.lengths import Size
+from accy.array.lengths import Size, extent_of
 from accy.array.tracing import composite
 from accy.array.transforms.control import scan
+from accy.base import extents
 from accy.library.factor.query import LARGEST_WHOLE
 from accy.tensor import primitives as p
 
@@ -152,15 +153,18 @@ def _substitute_by_columns(a: Array, b: Array, lower: bool, unit_diagonal: bool)
     return moveaxis(_loop(step, b, n, reverse=not lower)[1], 0, -2)
 
 
-def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
-    n = a.shape[-1]
+def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool, halves: bool = True) -> Array:
+    """The loop multiplies by the zeros too. Splitting a large triangle in `halves` leaves out half of them."""
+    n, columns = b.shape[-2:]
+    halves = halves and extents.estimate(extent_of(columns)) >= _BLOCK and n > 2 * _SHORTEST_STAGE
     if _is_whole(n):
         return substitute(a, b, lower, unit_diagonal)
-    if n % _BLOCK:
-        first, second = [slice(n - n % _BLOCK), slice(n - n % _BLOCK, n)][:: 1 if lower else -1]
-        x = _substitute_by_blocks(a[..., first, first], b[..., first, :], lower, unit_diagonal)
+    if halves or n % _BLOCK:
+        middle = n // (2 * _BLOCK if halves else _BLOCK) * _BLOCK
+        first, second = [slice(middle), slice(middle, n)][:: 1 if lower else -1]
+        x = _substitute_by_blocks(a[..., first, first], b[..., first, :], lower, unit_diagonal, halves=False)
         rest = b[..., second, :] - a[..., second, first] @ x
-        y = _substitute_by_blocks(a[..., second, second], rest, lower, unit_diagonal)
+        y = _substitute_by_blocks(a[..., second, second], rest, lower, unit_diagonal, halves=False)
         return concat([x, y] if lower else [y, x], -2)
 
     def step(x: Array, k: Array) -> tuple[Array, None]:

@@ -91,14 +91,14 @@ def _search(name: str, points: Array, radius: Array, box: Array | None, listed: 
     points = points if sides is None else wrapped(points, sides)
     grid = _Grid(radius, sides, rank, _bucket_count(count))
 
-    buckets = grid.buckets(points)
-    indices = converted(accy.argsort(buckets), dtypes.int32)
-    starts = accy.cumulative_sum(_tally(buckets, grid.size), dtype=dtypes.int32, include_initial=True)
+    indices = converted(accy.argsort(grid.buckets(points)), dtypes.int32)
     points = along(points, 0, indices)
+    buckets = grid.buckets(points)
+    starts = accy.cumulative_sum(_tally(buckets, grid.size), dtype=dtypes.int32, include_initial=True)
     return composite(
         "neighbor_search",
         functools.partial(_by_turns, periodic=sides is not None, listed=listed),
-        *(points, indices, grid.buckets(points), grid.faces(points), starts, *grid.runs()),
+        *(points, indices, buckets, grid.faces(points), starts, *grid.runs()),
         *(radius * radius, accy.zeros(rank, dtype) if sides is None else sides),
         periodic=sides is not None,
         listed=listed,

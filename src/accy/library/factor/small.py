@@ -27,9 +27,10 @@ LARGEST_REPEATED = 8
 
 # The most elements of a matrix and its right-hand sides: a CPU's tile stays in its second cache, and a GPU
 # has room for several warps. With too few matrices to fill the lanes, a block for each wins much sooner.
-_CPU_ELEMENTS, _GPU_ELEMENTS, _FEW_ELEMENTS = 72**2, 18**2, 12**2
+_CPU_ELEMENTS, _GPU_ELEMENTS, _FEW_ELEMENTS = 56**2, 18**2, 12**2
 # The most multiply-adds that are written out.
 _CPU_UNROLLED, _GPU_UNROLLED = 130, 450
+_RUN = 4
 
 
 @dataclass(frozen=True)
@@ -173,20 +174,31 @@ def _run(query: Factor, steps: Steps, a: _Matrix, b: Any = None) -> Sequence[Val
     return []
 
 
+@k.loop
+def _runs(steps: Steps, start: Scalar, stop: int) -> Iterator[list[Scalar]]:
+    """`start:stop`, several indices at a time: they share loads, and hide each other's latency."""
+    whole = 0 if steps is k.unrolled else (stop - start) // _RUN
+    for number in steps(whole):
+        yield [start + number * _RUN + i for i in range(_RUN)]
+    yield from ([i] for i in steps(start + whole * _RUN, stop))
+
+
 @k.inline
 def _cholesky(steps: Steps, a: _Matrix) -> None:
-    def reduced(i: Scalar, j: Scalar) -> Value:
-        total = a[i, j]
+    def reduced(rows: list[Scalar], j: Scalar) -> list[Value]:
+        totals = [a[i, j] for i in rows]
         for earlier in steps(j):
-            total = k.fma(-a[i, earlier], a[j, earlier], total)
-        return total
+            factor = -a[j, earlier]
+            totals = [k.fma(factor, a[i, earlier], total) for i, total in zip(rows, totals, strict=True)]
+        return totals
 
     n, definite = a.rows, k.convert(True, dtypes.bool_)
     for j in steps(n):
-        a[j, j] = root = k.sqrt(reduced(j, j))
+        a[j, j] = root = k.sqrt(reduced([j], j)[0])
         definite &= root > 0
-        for i in steps(j + 1, n):
-            a[i, j], a[j, i] = reduced(i, j) / root, 0
+        for rows in _runs(steps, j + 1, n):
+            for i, total in zip(rows, reduced(rows, j), strict=True):
+                a[i, j], a[j, i] = total / root, 0
     if not definite:
         for element in steps(n * n):
             a[0, element] = math.nan
@@ -198,33 +210,35 @@ def _eliminate(steps: Steps, a: _Matrix, b: Any = None) -> Value:
 
     Lanes choose different pivots, so a swap is a select on every row.
     """
-    n, sign = a.rows, k.convert(1, a.tile.dtype)
+    n, sign, factors = a.rows, k.convert(1, a.tile.dtype), k.local(a.rows, a.tile.dtype)
 
     def number(row: Scalar) -> Value:
-        return k.convert(row, a.tile.dtype)
+        return k.convert(row, dtypes.int32)
 
-    def update(x: _Matrix, j: Scalar, step: Scalar, chosen: Value) -> None:
-        top = above = x[step, j]
+    def update(x: _Matrix, columns: list[Scalar], step: Scalar, chosen: Value) -> None:
+        tops = pivots = [x[step, j] for j in columns]
         for i in steps(step + 1, n):
-            above = k.where(chosen == number(i), x[i, j], above)
+            pivots = [k.where(chosen == number(i), x[i, j], y) for j, y in zip(columns, pivots, strict=True)]
         for i in steps(step + 1, n):
-            x[i, j] = k.fma(-a[i, step], above, k.where(chosen == number(i), top, x[i, j]))
-        x[step, j] = above
+            factor, swapped = -factors[i], chosen == number(i)
+            for j, top, y in zip(columns, tops, pivots, strict=True):
+                x[i, j] = k.fma(factor, y, k.where(swapped, top, x[i, j]))
+        for j, y in zip(columns, pivots, strict=True):
+            x[step, j] = y
 
     for step in steps(n - 1):
-        pivot, chosen = a[step, step], number(step)
+        top = pivot = a[step, step]
+        chosen = number(step)
         for i in steps(step + 1, n):
             larger = abs(a[i, step]) > abs(pivot)
             pivot, chosen = k.where(larger, a[i, step], pivot), k.where(larger, number(i), chosen)
         for i in steps(step + 1, n):
-            a[i, step] = k.where(chosen == number(i), a[step, step], a[i, step]) / k.where(
-                pivot == 0, 1, pivot
-            )
+            factors[i] = k.where(chosen == number(i), top, a[i, step]) / k.where(pivot == 0, 1, pivot)
         a[step, step], sign = pivot, k.where(chosen == number(step), sign, -sign)
-        for j in steps(step + 1, n):
-            update(a, j, step, chosen)
-        for j in steps(b.columns) if b else ():
-            update(b, j, step, chosen)
+        for columns in _runs(steps, step + 1, n):
+            update(a, columns, step, chosen)
+        for columns in _runs(steps, 0, b.columns) if b else ():
+            update(b, columns, step, chosen)
     return sign
 
 
@@ -235,9 +249,11 @@ def _substitute(steps: Steps, a: Any, b: _Matrix, lower: bool, unit_diagonal: bo
         singular |= a((i, i)) == 0
     for step in steps(n):
         i = step if lower else n - 1 - step
-        for j in steps(b.columns):
-            total = b[i, j]
+        for columns in _runs(steps, 0, b.columns):
+            totals = [b[i, j] for j in columns]
             for earlier in steps(step):
                 known = earlier if lower else n - 1 - earlier
-                total = k.fma(-a((i, known)), b[known, j], total)
-            b[i, j] = total if unit_diagonal else total / k.where(singular, math.nan, a((i, i)))
+                factor = -a((i, known))
+                totals = [k.fma(factor, b[known, j], total) for j, total in zip(columns, totals, strict=True)]
+            for j, total in zip(columns, totals, strict=True):
+                b[i, j] = total if unit_diagonal else total / k.where(singular, math.nan, a((i, i)))

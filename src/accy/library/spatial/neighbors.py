@@ -27,7 +27,7 @@ _THREADS = 128
 _CPU_VECTORS = 16
 # A list is sorted by insertion, in a thread's own memory.
 _LONGEST_LIST = 4096
-_WORD = 32
+_WORD, _QUEUE, _BATCH = 32, 64, 8
 _LAST = 2**31 - 1
 
 
@@ -206,15 +206,18 @@ def _count(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None
 
 @k.inline
 def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
-    """Each lane marks its neighbours in a word of bits. Then all move one at a time to sorted lists."""
+    """Each lane marks its neighbours in a word of bits, from which all then take one at a time.
+
+    Those wait in a queue, with _LAST from the lanes that had none left, and are sorted in a few at a time.
+    """
     (query, lanes), target = schedule, k.target()
     length: Any = query.listed
-    shape = staging.tile_shape(lanes, length + 1, dtypes.int32, target)
-    lists = k.local(shape, dtypes.int32) if target.gpu else k.shared(shape, dtypes.int32)
-    nothing = k.pack([_int32(0)] * lanes)
+    memory, nothing = k.local if target.gpu else k.shared, k.pack([_int32(0)] * lanes)
+    lists = memory(staging.tile_shape(lanes, length, dtypes.int32, target), dtypes.int32)
+    queue = memory((_QUEUE + _WORD + _BATCH, lanes), dtypes.int32)
 
-    def visit(group: _Group, state: tuple[Value, Value], start: Scalar, stop: Scalar) -> tuple[Value, Value]:
-        totals, filled = state
+    def visit(group: _Group, state: tuple[Value, ...], start: Scalar, stop: Scalar) -> tuple[Value, ...]:
+        totals, waiting, filled = state
         for top in range(start, stop, _WORD):
             marks, end = nothing, min(top + _WORD, stop)
             for candidate in range(top, end):
@@ -222,12 +225,17 @@ def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
             for _ in range(_over_lanes("maximum", k.count_ones(marks))):
                 rest = marks & marks - 1
                 found = group.indices_at(_int32(end) - 1 - k.count_ones(marks - rest - 1), marks != 0)
-                totals, marks = k.where(found != _LAST, totals + 1, totals), rest
-                filled = _insert(lists, filled, length, found)
-        return totals, filled
+                queue[waiting, 0], marks = found, rest
+                totals, waiting = k.where(found != _LAST, totals + 1, totals), waiting + 1
+            if waiting > _QUEUE:
+                waiting, filled = _int32(0), _sort_in(lists, filled, queue, waiting, totals, length)
+        return totals, waiting, filled
 
     for group in _groups(query, lanes, sources):
-        totals, filled = group.search((nothing, _int32(0)), functools.partial(visit, group))
+        totals, waiting, filled = group.search(
+            (nothing, _int32(0), _int32(0)), functools.partial(visit, group)
+        )
+        filled = _sort_in(lists, filled, queue, waiting, totals, length)
         for slot in range(length):
             found = lists.vector((slot, 0), lanes) if slot < filled else nothing
             lists[slot, 0] = k.where(
@@ -246,10 +254,22 @@ def _give(out: Sink, group: _Group, lane: Scalar, slot: Scalar, found: Value) ->
 
 
 @k.inline
-def _insert(lists: k.Buffer, filled: Value, length: int, found: Value) -> Value:
-    """Adds to each lane's ascending list, and gives how many slots are now in use."""
-    for slot in range(filled):
-        held = lists.vector((slot, 0), found.lanes)
-        lists[slot, 0], found = min(held, found), max(held, found)
-    lists[filled, 0] = found
-    return k.minimum(filled + _int32(k.lane_bits(found != _LAST) != 0), length)
+def _sort_in(
+    lists: k.Buffer, filled: Value, queue: k.Buffer, waiting: Value, totals: Value, length: int
+) -> Value:
+    """Moves the queue into each lane's ascending list, and gives how many slots are then in use."""
+    lanes, last = totals.lanes, k.pack([_int32(_LAST)] * totals.lanes)
+    longest = min(_over_lanes("maximum", totals), length)
+    for extra in k.unrolled(_BATCH):
+        queue[waiting + extra, 0] = last
+    for slot in range(filled, longest):
+        lists[slot, 0] = last
+    for first in range(0, waiting, _BATCH):
+        carried = [queue.vector((first + i, 0), lanes) for i in k.unrolled(_BATCH)]
+        for slot in range(min(filled + first + _BATCH, longest)):
+            least, greater = lists.vector((slot, 0), lanes), []
+            for x in carried:
+                greater.append(max(least, x))
+                least = min(least, x)
+            lists[slot, 0], carried = least, greater
+    return k.maximum(filled, longest)
