@@ -1,11 +1,15 @@
 """What threads do together, on a GPU's subgroups and in the CPU's emulation of them."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import accy
 from accy import kernel as k
+from accy.base.errors import KernelError
 from accy.kernel import matrix
+from accy.kernel.simulator import GPU, simulate
 
 rng = np.random.default_rng(0)
 
@@ -82,3 +86,34 @@ def test_vectors_wide_multiplies_and_bits(launch):
     x = rng.integers(2**20, 2**32, size=16, dtype=np.uint32)
     expected = [n * n >> 32 ^ n.bit_count() << 32 - n.bit_length() for n in x.tolist()]
     np.testing.assert_array_equal(launch(bits, x, x), expected)
+
+
+@k.define
+def alike(out: k.Out, x: k.In):
+    t = k.threads(x.shape[0])
+    out[t] = k.peers(x[t], 3)
+
+
+def test_peers(launch):
+    x = rng.integers(-99, 99, size=(2, 32))
+    expected = ((x[..., None] % 8 == x[:, None] % 8) << np.arange(32)).sum(2).ravel()
+    np.testing.assert_array_equal(launch(alike, np.zeros(64, int), x.ravel()), expected)
+    target, out = dataclasses.replace(GPU, features=frozenset({"peers"})), np.zeros(64, int)
+    simulate(alike.instantiate(target, out, x.ravel()), [out, x.ravel()], target=target)
+    np.testing.assert_array_equal(out, expected)
+
+
+@k.define
+def positives(out: k.Out, x: k.In):
+    values = x.vector(0, 8)
+    out[0] = k.compress(values, values > 0)
+    out[8] = k.lane_bits(values > 0)
+
+
+def test_compress_and_lane_bits():
+    x, out = np.array([3, -1, 0, 7, 2, -5, -6, 1]), np.zeros(9, int)
+    target = dataclasses.replace(GPU, features=frozenset({"compress"}))
+    simulate(positives.instantiate(target, out, x), [out, x], target=target)
+    assert [*out[:4], out[8]] == [3, 7, 2, 1, 0b10011001]
+    with pytest.raises(KernelError, match="cannot compress"):
+        positives.instantiate(GPU, out, x)

@@ -56,6 +56,11 @@ def _shuffle(x: Value, source: Value) -> Value:
     return _collected(_posted(x)(source & (SUBGROUP - 1), 0))
 
 
+def _ballot(holds: Value) -> Value:
+    votes = _posted(holds.astype(dtypes.uint32))
+    return _collected(convert(sum(votes(source, 0) << source for source in range(SUBGROUP)), dtypes.uint32))
+
+
 def _copy_async(to: Address, source: Address, present: Value, count: int) -> None:
     zeros = pack([convert(0, to.memory.dtype)] * count)
     _elements(to, count)[0] = branch(
@@ -89,6 +94,7 @@ def _warp_product(a: Value, b: Value, sums: Value) -> Value:
 
 _EMULATIONS: dict[str, Callable[..., Any]] = {
     "shuffle": _shuffle,
+    "ballot": _ballot,
     "subgroup_barrier": barrier,
     "copy_async": _copy_async,
     "commit_copies": lambda: None,

@@ -19,8 +19,8 @@ from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
 
-# With fewer elements to update, the fuser's one plain kernel is the quickest.
-_MANY_UPDATES = 1 << 14
+# With fewer elements to update, the fuser's one plain kernel is the quickest. A CPU takes scalars one by one.
+_MANY_UPDATES, _MANY_SCALARS = 1 << 14, 1 << 11
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,9 @@ def _updates(query: Scatter | ScatterAdd) -> Updates:
 
 def _schedules(query: Scatter | ScatterAdd, target: Target) -> Iterator[Tables]:
     updates = _updates(query)
-    many = extents.estimate(query.count * query.width) >= _MANY_UPDATES
+    many = extents.estimate(query.count * query.width) >= (
+        _MANY_UPDATES if target.gpu or query.width != 1 else _MANY_SCALARS
+    )
     if query.contended and many and (updates.combine or not target.gpu):
         yield from accumulate.schedules(updates, query.dtype, target)
 

@@ -146,14 +146,18 @@ class Grouping:
 
 
 # A row this short is simply sorted. A shorter group is slow to reduce.
-_SORTED_WHOLE, _LEAST_GROUP = 128, 8
+_SORTED_WHOLE, _LEAST_GROUP = 64, 8
+
+# From this product of length and count, the short problems are worth a round of their own.
+_TWO_ROUNDS = 1 << 21
 
 
 def _groupings(query: TopK, target: Target) -> Iterator[Grouping]:
     ratio = extents.estimate(query.length) // max(1, extents.estimate(query.count))
     if extents.estimate(query.length) > _SORTED_WHOLE and ratio >= 2 * _LEAST_GROUP:
-        rounds = 1 if extents.estimate(query.length) * extents.estimate(query.count) < 2**22 else 2
-        size = max(_LEAST_GROUP, power_of_two(round(ratio ** (1 / (rounds + 1)) / 1.4)))
+        rounds = 1 if extents.estimate(query.length) * extents.estimate(query.count) < _TWO_ROUNDS else 2
+        # This gives the short problems about one length.
+        size = max(_LEAST_GROUP, power_of_two(round(ratio ** (1 / (rounds + 1)) / 2**0.5)))
         for factor in (size, 2 * size, size // 2):
             yield Grouping(tuple(factor**n for n in range(rounds, 0, -1)))
 
