@@ -86,6 +86,8 @@ FITS = [
     Fit("LOG_PAIR", "atanh(s) = s + s³/3 + s⁵ P(s²) for |s| <= 3 - √8",
         lambda z: (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1 - z / 3) / z**2, lambda z: z * z,
         both(0, LOG_RATIO**2, 2, 6)),
+    Fit("LOG1P", "log(1 + f) = f P(f) for √½ <= 1 + f <= √2, with an error that is small beside 1",
+        lambda f: mp.log1p(f) / f, lambda f: abs(f) + 0.02, both(-0.293, 0.415, 7, 18)),
     odd("SIN", "sin(r) = r + r³ P(r²) for |r| <= π/4", mp.sin, OCTANT, 2, 5),
     Fit("COS", "cos(r) = 1 + r² P(r²) for |r| <= π/4",
         lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, lambda z: z / mp.cos(mp.sqrt(z)), both(0, OCTANT**2, 3, 6)),

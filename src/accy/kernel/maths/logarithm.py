@@ -51,6 +51,12 @@ def log(x: Value) -> Value:
     return k.fma(n, math.log(2), _log_near_one(m))
 
 
+def rough_log(x: Value, offset: float) -> Value:
+    """log(x) + offset for a positive, normal x. It has no division, but its error is only small beside 1."""
+    n, m = _split_normal(x)
+    return k.fma(m - 1, polynomial(m - 1, tables.LOG1P), k.fma(n, math.log(2), offset))
+
+
 def log2(x: Value) -> Value:
     n, m = _split(x)
     return k.fma(_log_near_one(m), 1 / math.log(2), n)

@@ -9,7 +9,7 @@ from accy.kernel import Value
 from accy.kernel.maths import pairs, tables
 from accy.kernel.maths.exponential import exp_of_pair, reach
 from accy.kernel.maths.floats import at_most, like, polynomial, rarely
-from accy.kernel.maths.logarithm import log
+from accy.kernel.maths.logarithm import log, rough_log
 from accy.kernel.maths.pairs import exact_product, exact_sum
 from accy.kernel.maths.trigonometry import abs_sin_pi, cot_pi
 
@@ -39,12 +39,14 @@ def erfc(x: Value) -> Value:
 
 
 def erfinv(x: Value) -> Value:
-    w = -log((1 - x) * (1 + x))
+    gap = (1 - x) * (1 + x)
+    centred = -rough_log(gap, 2.5)
 
     def tail() -> tuple[Value]:
-        return (k.where(w == math.inf, w, polynomial(k.sqrt(w) - 3.5, tables.ERFINV_TAIL)),)
+        beyond = k.where(gap == 0, like(x, math.inf), math.nan)
+        return (k.where(gap > 0, polynomial(k.sqrt(centred + 2.5) - 3.5, tables.ERFINV_TAIL), beyond),)
 
-    (ratio,) = rarely(w > 5, tail, polynomial(w - 2.5, tables.ERFINV))
+    (ratio,) = rarely(gap < math.exp(-5), tail, polynomial(centred, tables.ERFINV))
     return x * ratio
 
 
