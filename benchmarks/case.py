@@ -32,6 +32,10 @@ class Case:
     """The type of the inputs, which also sets the tolerance and the FLOP peak."""
     answer: str = "numpy"
     """The library whose run in float64 every result is checked against."""
+    checked: Callable[[Any], Any] = lambda result: result
+    """What is compared of each result, where the libraries cannot agree on its elements."""
+    tolerance: float | None = None
+    """When not that of `dtype`."""
     libraries: tuple[str, ...] | None = None
     """The only libraries to time, when not the usual ones. The first is measured against the rest."""
     libraries_on_gpu: tuple[str, ...] | None = None

@@ -123,6 +123,14 @@ class NumPy(Library):
             self.xp.cuda.runtime.deviceSynchronize()
 
 
+class OpenCV(NumPy):
+    family = "opencv"
+
+    def __init__(self, device: str, dtype: str, exact: bool) -> None:
+        super().__init__(device, dtype, exact)
+        self.cv2 = importlib.import_module("cv2")
+
+
 class Numba(Library):
     family = "numba"
     xp = np
@@ -227,6 +235,7 @@ LIBRARIES: dict[str, Callable[[str, str, bool], Library]] = {
     "accy.dynamic": functools.partial(Accy, mode="dynamic"),
     "numpy": NumPy,
     "numba": Numba,
+    "opencv": OpenCV,
     "torch": Torch,
     "torch.compile": functools.partial(Torch, mode="default"),
     "torch.graphs": functools.partial(Torch, mode="reduce-overhead"),

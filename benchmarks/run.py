@@ -76,7 +76,7 @@ class Team:
                     row.libraries[library]["error"] = str(error)
                 case _ if not answer:
                     row.libraries[library]["error"] = f"no answer to check against: {prepared[case.answer]}"
-                case result if fault := mismatch(result, answer[0], TOLERANCES[case.dtype]):
+                case result if fault := mismatch(result, answer[0], case.tolerance or TOLERANCES[case.dtype]):
                     row.libraries[library]["error"] = fault
                 case result:
                     row.libraries[library].update(seconds=math.inf, first_call=result.first_call)

@@ -69,7 +69,13 @@ class Bench:
         results = work.call()
         arrays = [library.download(x) for x in (results if isinstance(results, tuple | list) else [results])]
         moved = work.reads + sum(x.nbytes for x in arrays)
-        return Prepared(first_call, moved, work.flops, [x.shape for x in arrays], [sample(x) for x in arrays])
+        return Prepared(
+            first_call,
+            moved,
+            work.flops,
+            [x.shape for x in arrays],
+            [sample(case.checked(x)) for x in arrays],
+        )
 
     def measure(self, seconds: float) -> float:
         """The time of a call in the fastest of the batches that fit in about `seconds`."""

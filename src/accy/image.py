@@ -45,7 +45,7 @@ def _separable(name: str, x: Array, steps: Steps, antialias: bool = False, trans
                 y = _separable(name, y, half, antialias, transposed)
         else:
             length = int(y.shape[axes[0]]) if name == "resize" or transposed else y.shape[axes[0]]
-            filter_ = filters.for_axis(name, length, values[0], antialias, transposed)  # type: ignore[arg-type]
+            filter_ = filters.for_axis(name, length, values[0], antialias, transposed)
             y = accy.moveaxis(_filtered(accy.moveaxis(y, axes[0], -1), filter_), -1, axes[0])
         return (accy.round(y) if x.dtype == dtypes.uint8 else y).astype(x.dtype)
 

@@ -35,6 +35,7 @@ ONE_KERNEL = {
     "epilogue": (lambda x, w, b, r: accy.nn.gelu(x @ w + b) + r, ROWS, (512, 512), (512,), ROWS),
     "prologue": (lambda x, w: x[::-1].T @ w.T, (64, 2048), (64, 64)),
     "thin product": (lambda w, x: accy.tanh(w @ x), ROWS, (512,)),
+    "draws": (lambda key, x: (accy.random.normal(key, ROWS) * x).sum(1), accy.spec(accy.uint32, (4,)), ROWS),
     "pairs": (nearest, (2048, 3), (4096, 3)),
 }
 

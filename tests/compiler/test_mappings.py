@@ -68,3 +68,15 @@ def test_first_extremes_down_columns(compiled, dtype):
     np.testing.assert_array_equal(
         compiled(lambda x: (x.argmax(0), x.argmin(0)), x), (x.argmax(0), x.argmin(0))
     )
+
+
+@pytest.mark.parametrize("run", [2, 3, 4, 6])
+def test_short_runs_share_their_work_across_lanes(compiled, run):
+    def centred(xp, x):
+        totals = x.sum(1)
+        return (
+            xp.stack([x[:, at] * totals + at for at in range(run)], axis=-1) - xp.arange(len(x))[:, None] % 5
+        )
+
+    x = np.random.default_rng(0).integers(99, size=(1001, run))
+    np.testing.assert_array_equal(compiled(lambda x: centred(accy, x), x), centred(np, x))

@@ -57,6 +57,29 @@ def test_related_keys_give_unrelated_streams(algorithm):
     assert not np.isin(np.array(keys[2:]).view(np.uint32), streams[:2]).any()
 
 
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_neighbouring_seeds_and_steps_never_meet(algorithm):
+    def first_draws(seed):
+        key = random.key(seed, algorithm)
+        keys = [key, *random.split(key), random.fold_in(key, 0), random.fold_in(key, 1)]
+        return accy.stack([random.bits(each, 2, accy.uint64) for each in keys]).ravel()
+
+    draws = np.asarray(accy.jit(accy.vmap(first_draws))(accy.arange(4000)))
+    assert np.unique(draws).size == draws.size
+    beside_the_next_seed = np.hstack([draws[:-1], draws[1:]]).astype(float)
+    assert abs(np.corrcoef(beside_the_next_seed.T) - np.eye(20)).max() < 0.07
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((70_001,), 0), ((9, 200), 1), ((9, 201), 1), ((9, 200), 0)])
+def test_a_fused_sum_sees_each_word_in_its_place(device, shape, axis):
+    def weighted(key):
+        return (random.bits(key, shape) * accy.arange(shape[-1]).astype(accy.uint32)).sum(axis)
+
+    words = np.asarray(random.bits(random.key(3, device="reference"), shape))
+    expected = (words * np.arange(shape[-1], dtype=np.uint32)).sum(axis)
+    np.testing.assert_array_equal(accy.jit(weighted)(random.key(3, device=device)), expected)
+
+
 def test_keys_under_vmap_and_with_names():
     with accy.default_device("reference"):
         key = random.key(0)

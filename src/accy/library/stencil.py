@@ -27,8 +27,8 @@ from accy.tensor.node import Node, Type
 
 MODES = ("zero", "edge", "wrap", "valid")
 
-# Up to so many weights, a GPU writes them all out and reads their elements through its cache.
-_FEW_WEIGHTS = 27
+# Up to so many weights, a GPU writes them all out. With few in a plane too, its cache serves their elements.
+_FEW_WEIGHTS, _FEW_IN_A_PLANE = 27, 9
 # On a CPU, a column at the border costs about as much as copying this many.
 _BORDER_COST = 48
 
@@ -92,8 +92,10 @@ def _tiles(query: Stencil, target: Target) -> Iterator[Tile]:
     (planes, down, across), (*_, height, width) = map(estimate, query.taps), query.results[0].shape
     tallest, widest = power_of_two(extents.bounds(height)[1]), extents.bounds(width)[1]
     if target.gpu:
-        lanes, direct = 1, planes * down * across <= _FEW_WEIGHTS
-        shapes = [(16, 128, 8), (32, 128, 16), (32, 64, 8), (8, 32, 1)][not direct :]
+        lanes, direct = 1, planes * down * across <= _FEW_WEIGHTS and down * across <= _FEW_IN_A_PLANE
+        shapes = [(16, 128, 8), (32, 128, 16), (32, 64, 8), (8, 32, 1)][planes == 1 or not direct :]
+        if tallest == 1:
+            lanes, direct, shapes = 4, False, [(1, 4 * GPU_THREADS, 1)]
     else:
         lanes = min(target.lanes(itemsize), 16) * (1 + (target.vector_registers > 16)) * (1 + (tallest < 8))
         direct = estimate(width) >= _BORDER_COST * (across - 1) and down <= WRITTEN_OUT

@@ -58,7 +58,7 @@ def clamped(i: Scalar, length: Extent) -> Scalar:
 def spread(
     rows: Scalar, columns: Scalar, lanes: int, repeatable: bool = False
 ) -> Iterator[tuple[Scalar, Scalar]]:
-    """Shares a grid among a GPU block's threads, or runs its columns as vectors of `lanes` on a CPU.
+    """Shares a grid among a GPU block's threads, or runs it in turn on a CPU, in vectors of `lanes` columns.
 
     If a point may be repeated, the last vector overlaps the one before it, and needs no mask.
     """
@@ -66,9 +66,11 @@ def spread(
     height, width = (extents.bounds(k.index(n))[1] for n in (rows, columns))
     if k.target().gpu:
         thread, threads = team()
-        for step in k.serial(extents.ceil_div(height * width, threads)):
-            down, across = divmod(step * threads + thread, width)
-            yield from ((row, column) for row in k.below(down, rows) for column in k.below(across, columns))
+        vectors = -(-width // lanes)
+        for step in k.serial(extents.ceil_div(height * vectors, threads)):
+            down, across = divmod(step * threads + thread, vectors)
+            for row in k.below(down, rows):
+                yield from ((row, column) for column in k.chunk(across, columns, lanes))
         return
     lanes = min(lanes, power_of_two(width + 1) // 2 if repeatable else power_of_two(width))
     for row in k.serial(rows):

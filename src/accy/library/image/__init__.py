@@ -26,6 +26,8 @@ FUNCTIONS = ("resize", "gaussian_blur")
 _FEWEST_ROWS = 4
 # Up to so many taps, a shifted load for each costs less than two transposes.
 _LONGEST_SLIDING = 11
+# From so many old elements for each new pixel, of bytes or of floats, a CPU loads just those that it needs.
+_WORTH_GATHERING = 8, 5
 
 
 @dataclass(frozen=True)
@@ -119,30 +121,33 @@ def _schedules(query: Image, target: Target) -> Iterator[Bands]:
     if not all(isinstance(length, int) for length in fixed):
         return
     task = _task(query)
-    lanes, down, across = target.lanes(task.working.itemsize), task.down, task.across
-    if target.gpu:
-        run = 16 if down.slides else 8
-        gathering = [Bands("gathering", rows, GPU_THREADS, min(rows, run)) for rows in (16, 8, 4)]
-        sliding = [Bands("sliding", 16, n * GPU_THREADS, run) for n in (1, 2)]
-        turning = [Bands("turning", rows, n * GPU_THREADS, run) for n in (1, 2, 4) for rows in (16, 32)]
-    else:
-        many = 2 if target.vector_registers > 16 else 1
-        shape = (8, many * lanes) if down.slides else (1, 2 * many * lanes)
-        # Turning is fastest in the first-level cache, but a wider strip has less margin and streams better.
-        widths = (200, 1600) if across.new != across.old and task.dtype.itemsize == 1 else (1600, 200)
-        gathering = [Bands("gathering", 16, 1024, *shape), Bands("gathering", 16, 1024, 4, lanes)]
-        sliding = [Bands("sliding", 8, n, *shape) for n in (2048, 1024, 8192)]
-        turning = [Bands("turning", max(lanes, 8), n, *shape) for n in (*widths, 400, 6400)]
-    if across.is_identity:
-        yield from gathering
-        return
-    if estimate(down.new) >= _FEWEST_ROWS:
-        banded = turning if not across.slides else sliding + turning
-        if across.slides and across.taps > _LONGEST_SLIDING:
-            banded = turning + sliding
-        yield from (bands for bands in banded if _fits(task, bands, target))
-    if down.taps * across.taps <= 4:
-        yield from gathering
+    candidates = (_on_gpu if target.gpu else _on_cpu)(task, target)
+    yield from (bands for bands in candidates if _serves(task, bands, target))
+
+
+def _on_gpu(task: Task, target: Target) -> Iterator[Bands]:
+    run = 16 if task.down.slides else 8
+    yield from (Bands("gathering", rows, GPU_THREADS, min(rows, run)) for rows in (16, 8, 4))
+    yield from (Bands("turning", rows, n * GPU_THREADS, run) for n in (1, 2, 4) for rows in (16, 32))
+    yield Bands("sliding", 16, GPU_THREADS, run)
+
+
+def _on_cpu(task: Task, target: Target) -> Iterator[Bands]:
+    across, lanes = task.across, target.lanes(task.working.itemsize)
+    many = 2 if target.vector_registers > 16 else 1
+    shape = (8, many * lanes) if task.down.slides else (1, 2 * many * lanes)
+    # Only the widest vectors mask their loads cheaply.
+    of_a_pixel = lanes if target.vector_bytes == 64 else min(lanes, task.channels)
+    gathering = Bands("gathering", 16, 1024, *(shape if across.is_identity else (4, of_a_pixel)))
+    passed_over = task.channels * estimate(across.old) / estimate(across.new)
+    if across.is_identity or passed_over >= _WORTH_GATHERING[task.dtype.itemsize > 1]:
+        yield gathering
+    sliding = [Bands("sliding", 8, n, *shape) for n in (2048, 1024, 8192)]
+    # Turning is fastest in the first-level cache, but a wider strip has less margin, and streams better.
+    widths = (200, 1600) if not across.slides and task.dtype.itemsize == 1 else (1600, 200)
+    turning = [Bands("turning", max(lanes, 8), n, *shape) for n in (*widths, 400, 6400)]
+    yield from sliding + turning if across.taps <= _LONGEST_SLIDING else turning + sliding
+    yield gathering
 
 
 def _tiling(task: Task, bands: Bands) -> Tiling:
@@ -156,8 +161,14 @@ def _tiling(task: Task, bands: Bands) -> Tiling:
     return Tiling(bands.rows, pixels, bands.run, bands.lanes)
 
 
-def _fits(task: Task, bands: Bands, target: Target) -> bool:
-    """Whether a strip is within the block's memory, and not mostly the margin that it shares with others."""
+def _serves(task: Task, bands: Bands, target: Target) -> bool:
+    """A strip must be within the block's memory, and not mostly the margin that it shares with others."""
+    if bands.kernel == "gathering" or task.across.is_identity:
+        return bands.kernel == "gathering" and (
+            task.across.is_identity or task.down.taps * task.across.taps <= 4
+        )
+    if estimate(task.down.new) < _FEWEST_ROWS or (bands.kernel == "sliding" and not task.across.slides):
+        return False
     pixels = _tiling(task, bands).pixels
     reach = min(task.across.reach(pixels), extents.bounds(task.across.old)[1])
     nbytes = (bands.rows + 1) * (reach + pixels) * task.channels * task.working.itemsize
@@ -168,9 +179,9 @@ def _fits(task: Task, bands: Bands, target: Target) -> bool:
 def _expand(query: Image, bands: Bands, target: Target, x: Node) -> list[Node]:
     task, tables = _task(query), []
     for axis in (task.down, task.across):
-        pixels = np.zeros(1) if axis.pixels is None else axis.pixels
-        kind = dtypes.int32 if pixels.max() < 2**31 else dtypes.int64
-        tables += [p.constant(value=axis.weights.astype(task.working)), p.constant(value=pixels.astype(kind))]
+        starts = np.zeros(1) if axis.starts is None else axis.starts
+        kind = dtypes.int32 if starts.max() < 2**31 else dtypes.int64
+        tables += [p.constant(value=axis.weights.astype(task.working)), p.constant(value=starts.astype(kind))]
     x = build.reshape(x, (query.batch, query.height, query.width * query.channels))
     result = Type(query.dtype, (query.batch, task.down.new, task.across.new * query.channels))
     reads = task.down.reach(bands.run) / bands.run if task.down.slides else task.down.taps

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from accy.base.extents import Extent
+from accy.base.extents import Extent, estimate
 
 GAUSSIAN_REACH = 4
 """In standard deviations, as in SciPy."""
@@ -18,8 +18,8 @@ class Filter:
     new: Extent
     weights: np.ndarray
     """Of shape (taps,) for a centred window that slides along, with edges clamped; or else (taps, new)."""
-    pixels: np.ndarray | None = None
-    """Of shape (taps, new), unless the window slides. They rise along both axes."""
+    starts: np.ndarray | None = None
+    """Unless the window slides, the old pixel of each new one's first tap. They never fall."""
 
     @property
     def taps(self) -> int:
@@ -27,31 +27,41 @@ class Filter:
 
     @property
     def slides(self) -> bool:
-        return self.pixels is None
+        return self.starts is None
 
     @property
     def is_identity(self) -> bool:
         return self.slides and self.taps == 1
 
+    @property
+    def pixels(self) -> np.ndarray:
+        """The old pixel of every tap, in the shape (taps, new). The lengths must be ints."""
+        starts = np.arange(estimate(self.new)) - self.taps // 2 if self.starts is None else self.starts
+        return (starts + np.arange(self.taps)[:, None]).clip(0, estimate(self.old) - 1)
+
     def reach(self, count: int) -> int:
         """The most old pixels that so many neighbouring new ones span."""
-        if self.pixels is None:
+        if self.starts is None:
             return count + self.taps - 1
-        last = np.minimum(np.arange(self.pixels.shape[1]) + count, self.pixels.shape[1]) - 1
-        return int((self.pixels[-1, last] - self.pixels[0]).max()) + 1
+        lasts = np.minimum(np.arange(len(self.starts)) + count, len(self.starts)) - 1
+        return int((self.starts[lasts] - self.starts).max()) + self.taps
 
     def transposed(self) -> "Filter":
-        """From the new pixels back to the old ones, as a gradient goes. The lengths must be ints."""
-        old, new = np.arange(self.old), np.arange(self.new)
-        if self.pixels is None:
-            pixels = (new + np.arange(self.taps)[:, None] - self.taps // 2).clip(0, self.old - 1)
-            return Filter(self.old, self.new, self.weights[:, None], pixels).transposed()
-        first, stop = np.searchsorted(self.pixels[-1], old), np.searchsorted(self.pixels[0], old, "right")
-        weights = np.zeros(((stop - first).max(), len(old)))
-        np.add.at(weights, (new - first[self.pixels], self.pixels), self.weights)
-        return Filter(
-            self.new, self.old, weights, (first + np.arange(len(weights))[:, None]).clip(0, new[-1])
-        )
+        """From the new pixels back to the old ones, as a gradient goes."""
+        pixels, old = self.pixels, np.arange(estimate(self.old))
+        first, stop = np.searchsorted(pixels[-1], old), np.searchsorted(pixels[0], old, "right")
+        new, weights = np.arange(pixels.shape[1]), self.weights.reshape(self.taps, -1)
+        return _tabulated(len(new), first, (stop - first).max(), new, pixels, weights)
+
+
+def _tabulated(
+    old: int, starts: np.ndarray, taps: int, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> Filter:
+    """The Filter that adds `weights` of `sources` to `targets`, with its windows kept within `old`."""
+    table = np.zeros((min(taps, old), len(starts)))
+    starts = starts.clip(0, old - len(table))
+    np.add.at(table, (sources - starts[targets], targets), weights)
+    return Filter(old, len(starts), table, starts)
 
 
 def for_axis(function: str, length: Extent, value: Any, antialias: bool, transposed: bool) -> Filter:
@@ -78,5 +88,6 @@ def _triangle(old: Extent, new: Extent, antialias: bool) -> Filter:
     centres = (np.arange(new) + 0.5) * (old / new) - 0.5
     pixels = np.floor(centres - reach).astype(np.int64) + 1 + np.arange(math.ceil(2 * reach))[:, None]
     weights = np.maximum(1 - abs(pixels - centres) / reach, 0) * ((pixels >= 0) & (pixels < old))
-    used = weights.any(axis=1)
-    return Filter(old, new, weights[used] / weights.sum(axis=0), pixels[used].clip(0, old - 1))
+    pixels, weights = (table[weights.any(axis=1)] for table in (pixels, weights))
+    sources = pixels.clip(0, old - 1)
+    return _tabulated(old, pixels[0], len(pixels), sources, np.arange(new), weights / weights.sum(axis=0))

@@ -57,14 +57,15 @@ class _Taps:
 
     filter: Filter
     weights: Source
-    pixels: Source
+    starts: Source
 
     def tap(self, new: Scalar, number: Scalar) -> tuple[Scalar, Scalar]:
         """The weight and the old pixel. Past the end, `new` is harmless."""
         if self.filter.slides:
             return self.weights[number], clamped(new + number - self.filter.taps // 2, self.filter.old)
-        at = number, k.minimum(new, k.lift(self.filter.new) - 1)
-        return self.weights[at], k.assume(self.pixels[at], 0, k.lift(self.filter.old) - 1)
+        new = k.minimum(new, k.lift(self.filter.new) - 1)
+        start = k.assume(self.starts[new], 0, k.lift(self.filter.old) - self.filter.taps)
+        return self.weights[number, new], start + number
 
     def sums(self, first: Scalar, count: int, element: Callable[[Scalar], Scalar]) -> list[Scalar]:
         """So many neighbouring new pixels, from the old ones that `element` gives."""
@@ -91,8 +92,7 @@ def gathering(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source)
     """Each new pixel straight from the old ones: for when few of those are needed, or only columns change."""
     down, across, channels = _Taps(task.down, *tables[:2]), _Taps(task.across, *tables[2:]), task.channels
     image, top, left, height, width = _tile(task, tiling)
-    for group, column in spread(ceil_div(k.index(height), tiling.run), width * channels, tiling.lanes):
-        pixel, channel = divmod(column, channels)
+    for group, pixel, channel in _elements(task, ceil_div(k.index(height), tiling.run), width, tiling.lanes):
 
         def along(row: Scalar, pixel: Scalar = pixel, channel: Scalar = channel) -> Scalar:
             if task.across.is_identity:
@@ -101,7 +101,17 @@ def gathering(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source)
 
         for offset, total in enumerate(down.sums(top + group * tiling.run, tiling.run, along)):
             for row in k.below(top + group * tiling.run + offset, k.lift(task.down.new)):
-                out[image, row, left * channels + column] = task.rounded(total)
+                out[image, row, (left + pixel) * channels + channel] = task.rounded(total)
+
+
+def _elements(task: Task, rows: Extent, width: Scalar, lanes: int) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
+    """Each row, pixel and channel. A CPU's gathers are slow, so its lanes take neighbours in memory."""
+    if k.target().gpu or task.across.is_identity:
+        for row, column in spread(rows, width * task.channels, lanes):
+            yield row, *divmod(column, task.channels)
+    else:
+        for row, pixel in spread(rows, width, 1):
+            yield from ((row, pixel, channel) for channel in k.vectorized(task.channels, lanes))
 
 
 def sliding(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -> None:
@@ -112,7 +122,7 @@ def sliding(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -
         task.across.taps // 2 * channels,
         _strip(task, tiling, left - task.across.taps // 2),
     )
-    first = pitch(margin)
+    first, lanes = pitch(margin), 1 if k.target().gpu else 2 * tiling.lanes
     band = k.shared((tiling.rows, pitch(first + extents.bounds(span)[1] + margin)), task.working)
     for row, column, total in _down_columns(down, tiling, x, image, top, start, span):
         band[row, first + column] = total
@@ -124,7 +134,7 @@ def sliding(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -
         for row, column in (point for _ in k.when(reached) for point in spread(height, margin, tiling.lanes)):
             band[row, beyond + column] = band[row, edge + column % channels]
     k.barrier()
-    for row, column in spread(height, width * channels, 2 * tiling.lanes):
+    for row, column in spread(height, width * channels, lanes):
         corner = first - margin + left * channels - start + column
 
         def tap(_: int, number: Scalar, corner: Scalar = corner) -> tuple[Scalar, Scalar]:
@@ -163,10 +173,11 @@ def turning(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -
         old.by_rows[old.at(row, column)] = total
     old.turn(span, back=False)
 
-    run = tiling.run if k.target().gpu else 8
+    gpu = k.target().gpu
+    run = tiling.run if gpu else 8
     together = channels if channels <= MOST_CHANNELS and not task.across.slides else 1  # These share tables.
     run, parts = run // power_of_two(together), channels // together
-    for group, row in spread(ceil_div(k.index(width), run) * parts, rows, rows):
+    for group, row in spread(ceil_div(k.index(width), run) * parts, rows, 1 if gpu else rows):
         first = group // parts * run
         for channel in (group % parts + n for n in range(together)):
 
