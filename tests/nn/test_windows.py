@@ -141,3 +141,11 @@ def test_the_defaults_are_pytorchs():
 def test_mistakes(weights, options, message):
     with pytest.raises(ShapeError, match=message):
         nn.conv(np.ones((1, 3, 5)), np.ones(weights), **options)
+
+
+@pytest.mark.parametrize("small", [0, 1], ids=["input", "weight"])
+def test_bfloat16_keeps_subnormals(small):
+    x, w = np.zeros((1, 5, 6, 20)), np.zeros((3, 5, 3, 3))
+    x[0, 4, 5, 19], w[2, 4, 1, 1] = 2.0 ** np.roll([-130, 100], small)
+    found = nn.conv(x.astype(accy.bfloat16), w.astype(accy.bfloat16), padding=1)
+    np.testing.assert_array_equal(np.asarray(found).astype(float), convolve(x, w, padding=1))

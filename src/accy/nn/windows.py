@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import accy
@@ -60,9 +60,11 @@ def _windows(name: str, x: Array, size: Any, stride: Any, padding: Any, dilation
     return tuple(map(Window, sizes, strides, before, after, dilations))
 
 
-def _patches(x: Array, windows: tuple[Window, ...], fill: Any) -> Array:
-    """(batch, channels, *places, *window)."""
-    return wrap(unfolded(padded(node_of(x), 2, windows, fill), 2, windows))
+def _pooled(x: Array, reduce: Callable[..., Array], windows: tuple[Window, ...], fill: Any) -> Array:
+    """With the channels last, the gradient too moves whole vectors, whatever the stride."""
+    x = _materialized(accy.moveaxis(x, 1, -1))
+    patches = wrap(unfolded(padded(node_of(x), 1, windows, fill), 1, windows))
+    return accy.moveaxis(_materialized(reduce(patches, axis=tuple(range(-1 - len(windows), -1)))), -1, 1)
 
 
 def as_product(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> Array:
@@ -159,7 +161,7 @@ def max_pool(
     )
 
     def definition(x: Array) -> Array:
-        return accy.max(_patches(x, windows, dtypes.limits(x.dtype)[0]), axis=tuple(range(-len(windows), 0)))
+        return _pooled(x, accy.max, windows, dtypes.limits(x.dtype)[0])
 
     return composite("max_pool", definition, x, windows=windows)
 
@@ -170,6 +172,6 @@ def avg_pool(x: Array, kernel_size: PerAxis, stride: PerAxis | None = None, padd
     windows = _windows("avg_pool", x, kernel_size, kernel_size if stride is None else stride, padding, 1)
 
     def definition(x: Array) -> Array:
-        return accy.mean(_patches(x, windows, 0), axis=tuple(range(-len(windows), 0)))
+        return _pooled(x, accy.mean, windows, 0)
 
     return float_op("avg_pool", definition, x, windows=windows)

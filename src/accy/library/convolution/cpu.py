@@ -21,17 +21,21 @@ from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, Pool
 from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
+from accy.library.matmul import cpu_pairs
 from accy.library.matmul.cpu_tiles import Tile, even, piece, pieces, tile_shapes, tile_time
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 from accy.tensor.windows import Window
 
-# In multiply-adds of one vector: fetching one from beyond the core's cache, and starting another core.
-_FETCH, _LAUNCH = 6, 8192
+# In multiply-adds of one vector: fetching one from beyond the core's cache, and starting a block or a core.
+_FETCH, _BLOCK, _LAUNCH = 6, 200, 8192
 
 # A row of the window is written out if it is no longer than this.
 _SHORT_ROW = 7
+
+# Register tiles for groups with few filters.
+_FLAT_TILES = [(2, 5), (1, 8)]
 
 _POOLED_VECTORS = 4
 
@@ -52,6 +56,8 @@ class Blocks:
     filters: Extent
     channels: Extent
     """A block makes a box of results for so many filters, from so many channels at a time."""
+    paired: bool
+    """Whether two channels count as one, in words of bfloat16."""
 
     def __str__(self) -> str:
         return (
@@ -80,20 +86,19 @@ def expand(query: Convolution | Pool, schedule: Slabs, target: Target, x: Node, 
     blocks = _best_blocks(flat, target, schedule)
     assert blocks is not None
     batch, channels, *places = flat.results[0].shape
-    x, result = (
-        build.reshape(x, flat.operands[0].shape),
-        Type(flat.dtype, (batch, channels, extents.size(places))),
-    )
-    copies = blocks.box.planes / extents.size([window.stride for window in flat.windows])  # type: ignore[operator]
+    results = (Type(flat.dtype, (batch, channels, extents.size(places))),)
+    copies = blocks.box.planes / math.prod(window.stride for window in flat.windows)
     if isinstance(query, Pool):
-        instance = Instance("pool", _pool, (query.function, blocks.box), (result,), (copies,))
+        x = build.reshape(x, flat.operands[0].shape)
+        instance = Instance("pool", _pool, (query.function, blocks.box), results, (copies,))
     else:
+        x = build.reshape(x, (batch, flat.groups, flat.channels, *flat.lengths))
         w = (build.reshape(w[0], (flat.groups, flat.filters, flat.channels * flat.taps)),)
-        reads = (
-            copies * estimate(ceil_div(flat.filters, blocks.filters)),
+        cuts, boxes = (
+            estimate(ceil_div(flat.filters, blocks.filters)),
             estimate(extents.size(blocks.box.counts)),
         )
-        instance = Instance("convolution", _convolve, blocks, (result,), reads)
+        instance = Instance("convolution", _convolve, blocks, results, (copies * cuts, boxes))
     return build.results(p.custom_call(x, *w, instance=instance))
 
 
@@ -102,76 +107,69 @@ def _best_blocks(query: Convolution, target: Target, schedule: Slabs) -> Blocks 
     """Those with which the slowest core is done soonest. None if one channel's window overflows the slab."""
     itemsize = dtypes.widened(query.dtype).itemsize
     lanes, room = target.lanes(max(4, itemsize)), target.shared_bytes // schedule.share // itemsize
-    groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, query.channels, query.filters))
-    shapes = [
-        *tile_shapes(target.vector_registers),
-        (4, 4 if target.vector_registers > 16 else 3),
-        (2, 4),
-        (1, 8),
-    ]
-    found: list[tuple[Any, ...]] = []
-    for box in slabs.boxes(query.batch, query.lengths, query.windows, lanes):
-        if not (most := min(channels, room // (box.planes * box.plane))):
-            continue
-        vectors, count = estimate(box.vectors()), groups * estimate(extents.size(box.counts))
+    paired = cpu_pairs.applies(query.dtype, target) and estimate(query.channels) > 1
+    steps = ceil_div(query.channels, 2) if paired else query.channels
+    groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, steps, query.filters))
+    shapes = [(min(rows, filters), across) for rows, across in tile_shapes(target.vector_registers)]
+    shapes += _FLAT_TILES
+
+    def candidates(box: Box) -> Iterator[tuple[float, Blocks]]:
+        if not (deepest := min(channels, room // (box.planes * box.plane))):
+            return
+        vectors, (filling, writing) = estimate(box.vectors()), box.times
         rows, across = min(shapes, key=lambda shape: _step_time(shape, filters, vectors))
-        slices, (filling, writing) = -(-channels // most), box.times
-        tallest = max(rows, room // box.plane) if slices > 1 else filters + rows
-        for cuts in {-(-filters // (tallest // rows * rows)) * n for n in (1, 2, 3, 4, 8, 16)}:
+        slices = -(-channels // deepest)
+        tallest = max(rows, room // box.plane) if slices > 1 or steps != channels else filters + rows
+        for cuts in (-(-filters // (tallest // rows * rows)) * n for n in (1, 2, 3, 4, 8, 16)):
             own = min(filters, -(-filters // (cuts * rows)) * rows)
-            blocks = count * -(-filters // own)
-            each = channels * (
-                query.taps * _step_time((rows, across), own, vectors) + filling + _FETCH * vectors
-            )
-            each += own * (writing + 4 * slices * vectors + _FETCH * channels * query.taps / lanes) + 200
-            time = -(-blocks // target.cores) * each + (_LAUNCH if blocks > 1 else 0)
-            found.append((time, len(found), box, rows, min(across, vectors), cuts, tallest, slices, most))
-    if not found:
-        return None
-    _, _, box, rows, across, cuts, tallest, slices, most = min(found)
-    return Blocks(
-        query,
-        box,
-        rows,
-        across,
-        even(query.filters, cuts, rows, tallest),
-        even(query.channels, slices, 1, most),
-    )
+            count = groups * estimate(extents.size(box.counts)) * -(-filters // own)
+            by_channel = query.taps * _step_time((rows, across), own, vectors) + filling + _FETCH * vectors
+            by_filter = writing + _FETCH * (slices * vectors + channels * query.taps / lanes)
+            time = -(-count // target.cores) * (channels * by_channel + own * by_filter + _BLOCK)
+            sizes = even(query.filters, cuts, rows, tallest), even(steps, slices, 1, deepest)
+            yield time + _LAUNCH * (count > 1), Blocks(query, box, rows, min(across, vectors), *sizes, paired)
+
+    boxes = slabs.boxes(query.batch, query.lengths, query.windows, lanes)
+    return min((x for box in boxes for x in candidates(box)), key=lambda x: x[0], default=(0, None))[1]
 
 
 def _step_time(shape: tuple[int, int], filters: int, vectors: int) -> float:
     """Whole tiles, and a narrower one for the vectors that are left."""
     whole, left = divmod(vectors, shape[1])
-    return tile_time(shape, filters, whole * shape[1]) + (
-        tile_time((shape[0], left), filters, left) if left else 0
-    )
+    narrower = tile_time((shape[0], left), filters, left) if left else 0
+    return tile_time(shape, filters, whole * shape[1]) + narrower
 
 
 @k.inline
 def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
-    query, box = blocks.query, blocks.box
-    taps, dtype = query.taps, dtypes.widened(query.dtype)
-    lanes, apart, slices = box.lanes, box.planes * box.plane, pieces(query.channels, blocks.channels)
-    tallest, deepest, widest = (
-        extents.bounds(n)[1] for n in (blocks.filters, blocks.channels, box.vectors())
-    )
-    narrow, direct = widest % blocks.vectors, w.dtype == dtype and w.address((0, 0, 0)) is not None
-    rows_ahead = -(-blocks.rows // max(1, estimate(box.vectors()) // blocks.vectors))
+    query, box, lanes = blocks.query, blocks.box, blocks.box.lanes
+    if blocks.paired:
+        x, w = cpu_pairs.Pairs(x, axis=2), cpu_pairs.Pairs(w, axis=2, unit=query.taps)
+    taps, dtype, packed = query.taps, dtypes.widened(query.dtype), dtypes.widened(x.dtype)
+    apart, slices = box.planes * box.plane, pieces(x.extents[2], blocks.channels)
+    tallest, deepest = extents.bounds(blocks.filters)[1], extents.bounds(blocks.channels)[1]
+    widest, direct = extents.bounds(box.vectors())[1], w.dtype == dtype and w.address((0, 0, 0)) is not None
+    narrow, rows_ahead = widest % blocks.vectors, -(-blocks.rows // max(1, widest // blocks.vectors))
 
-    slab = k.shared(deepest * apart + (blocks.vectors + 1) * lanes, dtype)
-    sums = k.shared(
-        (blocks.rows if k.index(slices) == 1 else tallest, (widest + blocks.vectors | 1) * lanes), dtype
-    )
-    strip = k.shared((blocks.rows, 0 if direct else deepest * taps + lanes), dtype)
+    slab = k.shared(deepest * apart + (blocks.vectors + 1) * lanes, packed)
+    held_rows = blocks.rows if k.index(slices) == 1 else tallest
+    sums = k.shared((held_rows, (widest + blocks.vectors | 1) * lanes), dtype)
+    strip = k.shared((blocks.rows, 0 if direct else deepest * taps + lanes), packed)
 
     group, *numbers, cut = k.blocks(query.groups, *box.counts, ceil_div(query.filters, blocks.filters))
     (corner, sizes), (top, filters) = box.placed(numbers), piece(cut, blocks.filters, query.filters)
     vectors, first_out = k.lift(box.vectors(sizes)), group * k.lift(query.filters) + top
+    watch = cpu_pairs.Watch(lanes) if blocks.paired else None
     for number in range(slices):
-        first, channels = piece(number, blocks.channels, query.channels)
+        first, channels = piece(number, blocks.channels, x.extents[2])
         for c in range(channels):
-            channel = group * k.lift(query.channels) + first + c
-            slabs.fill(box, slab, c * apart, corner, lambda image, *place: x[image, channel, *place], 0)
+
+            def store(offset: Scalar, vector: k.Value) -> None:
+                slab[c * apart + offset] = vector
+                if watch:
+                    watch.see(vector)
+
+            slabs.fill(box, corner, x, (group, first + c), k.convert(0, packed), store)
 
         for row in range(0, filters, blocks.rows):
             count, held = min(blocks.rows, filters - row), 0 if k.index(slices) == 1 else row
@@ -183,24 +181,26 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
             for i in range(0 if direct else blocks.rows):
                 for step in k.vectorized(channels * taps, lanes):
                     strip[i, step] = weight(i, step)
+            if watch:
+                watch.search(strip, blocks.rows, channels * taps)
 
             def look_ahead(panel: Scalar, turn: Scalar) -> None:
                 """Asks for a few cache lines of the next filters, and of this tile's destination."""
+                following = top + row + blocks.rows + panel * rows_ahead
                 for i in k.unrolled(rows_ahead):
-                    w.prefetch(
-                        (group, top + row + blocks.rows + panel * rows_ahead + i, first * taps + turn * lanes)
-                    )
+                    w.prefetch((group, following + i, first * taps + turn * lanes))
+                j = (panel * blocks.vectors + min(turn, blocks.vectors - 1)) * lanes
                 for i in k.unrolled(blocks.rows):
-                    j = (panel * blocks.vectors + min(turn, blocks.vectors - 1)) * lanes
                     out.prefetch((corner[0], first_out + row + i, box.position(corner) + j))
 
-            def multiply(panel: Scalar, across: int) -> None:
+            def multiply(panel: Scalar, across: int, fma: Any) -> None:
                 tile, left = Tile(blocks.rows, across, lanes, dtype), panel * blocks.vectors * lanes
 
                 def add(c: Scalar, tap: Scalar) -> None:
                     tile.add(
                         lambda i: weight(i, c * taps + tap) if direct else strip[i, c * taps + tap],
                         lambda j: slab.vector(c * apart + box.offset(tap) + left + j, lanes),
+                        fma,
                     )
 
                 tile.load(sums, held, left, resumes=number > 0)
@@ -216,11 +216,14 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                                 add(c, tap)
                 tile.store(sums, held, left)
 
-            whole = (vectors + blocks.vectors - 1 - narrow) // blocks.vectors
-            for panel in range(whole):
-                multiply(panel, blocks.vectors)
-            if narrow and vectors > whole * blocks.vectors:
-                multiply(whole, narrow)
+            def multiply_row(fma: Any) -> None:
+                whole = (vectors + blocks.vectors - 1 - narrow) // blocks.vectors
+                for panel in range(whole):
+                    multiply(panel, blocks.vectors, fma)
+                if narrow and vectors > whole * blocks.vectors:
+                    multiply(whole, narrow, fma)
+
+            cpu_pairs.with_fma(watch, multiply_row)
             if number == slices - 1:
                 for i in range(count):
                     for image, position, j in slabs.results(box, corner, sizes):
@@ -248,11 +251,10 @@ def _pool(schedule: tuple[str, Box], out: Sink, x: Source) -> None:
     slab, totals = k.shared(box.planes * box.plane + wide, dtype), k.shared(box.plane + wide, dtype)
     channel, *numbers = k.blocks(x.extents[1], *box.counts)
     corner, sizes = box.placed(numbers)
-    slabs.fill(
-        box, slab, 0, corner, lambda image, *place: x[image, channel, *place], identity(combine, dtype)
-    )
+    neutral = k.convert(identity(combine, dtype), dtype)
+    slabs.fill(box, corner, x, (channel,), neutral, slab.__setitem__)
     for left in range(0, k.lift(box.vectors(sizes)) * box.lanes, wide):
-        total = k.pack([k.convert(identity(combine, dtype), dtype)] * wide)
+        total = k.pack([neutral] * wide)
         for tap in _taps(windows):
             total = k.apply(combine, total, slab.vector(box.offset(tap) + left, wide))
         totals[left] = total / math.prod(window.size for window in windows) if combine == "add" else total

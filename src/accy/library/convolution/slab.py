@@ -17,6 +17,7 @@ from accy import kernel as k
 from accy.base import extents
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
+from accy.library.family import Source
 from accy.library.matmul.cpu_tiles import even, piece, vector_of
 from accy.tensor.windows import Window
 
@@ -158,9 +159,9 @@ def _nested(counts: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
 
 
 def fill(
-    box: Box, slab: k.Buffer, start: Scalar, corner: Sequence[Scalar], element: Any, padding: Any
+    box: Box, corner: Sequence[Scalar], x: Source, channel: Sequence[Scalar], padding: k.Value, store: Any
 ) -> None:
-    """Copies one channel, whose `element(image, *place)` is given, to the planes from `start` on.
+    """Copies a `channel` of `x[image, *channel, *place]` to its planes, by calls of `store(offset, vector)`.
 
     Whole vectors are stored, in ascending order, so what spills over the end of a row is overwritten.
     """
@@ -169,19 +170,20 @@ def fill(
     stride, length = last.window.stride, k.lift(last.length)
     every = stride if stride <= _LONGEST_SHUFFLE else 1
     wide, apart = lanes * every, stride // every
-    filler = k.convert(padding, slab.dtype)
 
     def loaded(row: Sequence[Scalar], first: Scalar) -> k.Value:
         def inside(lane: Scalar) -> k.Value:
-            return k.convert(element(*row, first + apart * lane), slab.dtype)
+            return k.convert(x[row[0], *channel, *row[1:], first + apart * lane], padding.dtype)
 
         def anywhere(lane: Scalar) -> k.Value:
             place = first + apart * lane
-            return k.branch((place >= 0) & (place < length), lambda: inside(lane), lambda: filler)
+            return k.branch((place >= 0) & (place < length), lambda: inside(lane), lambda: padding)
 
         whole = (first >= 0) & (first + apart * (wide - 1) < length)
         found = k.branch(
-            whole, lambda: vector_of(inside, slab.dtype, wide), lambda: vector_of(anywhere, slab.dtype, wide)
+            whole,
+            lambda: vector_of(inside, padding.dtype, wide),
+            lambda: vector_of(anywhere, padding.dtype, wide),
         )
         return k.permute(found, found, range(0, wide, every))
 
@@ -194,10 +196,12 @@ def fill(
             present: Any = True
             for i, side in zip(row, outer, strict=True):
                 present = present & (i >= 0) & (i < k.lift(side.length))
-            to = start + plane * box.plane + k.lift(extents.flatten([*map(k.index, place), 0], box.spans))
+            to = plane * box.plane + k.lift(extents.flatten([*map(k.index, place), 0], box.spans))
             for j in k.serial(0, last.span, lanes):
                 first = last.source(corner[-1] + j, phases[-1])
-                slab[to + j] = k.branch(present, lambda: loaded(row, first), lambda: k.pack([filler] * lanes))
+                store(
+                    to + j, k.branch(present, lambda: loaded(row, first), lambda: k.pack([padding] * lanes))
+                )
 
 
 @k.loop

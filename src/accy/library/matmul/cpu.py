@@ -43,6 +43,9 @@ _LAUNCH = 8192
 # And what it costs for two cores to write to one row: each prefetches the other's cache lines away.
 _SHARED_ROW = 600
 
+# An `a` that is stored by columns is packed in bands of rows, a few steps of k at a time.
+_BAND_ROWS, _STAGED_STEPS = 192, 8
+
 
 @dataclass(frozen=True)
 class Blocking:
@@ -146,6 +149,7 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     (batch, m, depth), n, packed = a.extents, b.extents[2], dtypes.widened(a.dtype)
     height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
     slices, by_rows = pieces(depth, tiles.depth), is_row_major(a)
+    band = min(height, _BAND_ROWS // tiles.rows * tiles.rows)
     rows_ahead = -(-tiles.rows * tiles.columns // estimate(tiles.width))
     lines_ahead = min(4, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
 
@@ -155,7 +159,7 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     if by_rows:
         strip = k.shared((tiles.rows, deepest + lanes), packed)
     else:
-        strips = k.shared((height // tiles.rows, deepest + 2, 1 << (tiles.rows - 1).bit_length()), packed)
+        strips = k.shared((band // tiles.rows, deepest + 2, 1 << (tiles.rows - 1).bit_length()), packed)
 
     item, down, across = k.blocks(batch, ceil_div(m, tiles.height), ceil_div(n, tiles.width))
     (top, rows), (left, columns) = piece(down, tiles.height, m), piece(across, tiles.width, n)
@@ -168,10 +172,8 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
         else:
             ahead = lambda step, j: b.prefetch((item, first + step, left + j))  # noqa: E731
             pack_transposing(panels, tiles.columns, from_b, length, columns, lanes, ahead)
-        if not by_rows:
-            pack_across(strips, tiles.rows, lambda step, i: a[item, top + i, first + step], length, rows)
         if watch:
-            watch.see(panels, count_across, length * tiles.columns)
+            watch.search(panels, count_across, length * tiles.columns)
 
         for row in range(0, rows, tiles.rows):
             count, held = min(tiles.rows, rows - row), 0 if k.index(slices) == 1 else row
@@ -179,10 +181,12 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                 for i in range(tiles.rows):  # Rows past the edge repeat the last one, and are not stored.
                     for step in k.vectorized(length, lanes):
                         strip[i, step] = a[item, top + row + min(i, count - 1), first + step]
+            elif row % band == 0:
+                _pack_strips(strips, tiles.rows, a, (item, top + row, first), min(band, rows - row), length)
             if watch and by_rows:
-                watch.see(strip, tiles.rows, length)
+                watch.search(strip, tiles.rows, length)
             elif watch:
-                watch.see(strips, 1, length * strips.shape[2], row // tiles.rows)
+                watch.search(strips, 1, length * strips.shape[2], row % band // tiles.rows)
 
             def look_ahead(panel: Scalar, step: Scalar) -> None:
                 """Asks for the next strip and for this tile's destination, a few cache lines at a time."""
@@ -204,19 +208,35 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                         look_ahead(panel, start)
                         for step in range(start, start + min(lanes, length - start)):
                             tile.add(
-                                lambda i: strip[i, step] if by_rows else strips[row // tiles.rows, step, i],
+                                lambda i: (
+                                    strip[i, step] if by_rows else strips[row % band // tiles.rows, step, i]
+                                ),
                                 lambda j: panels.vector((panel, step, j), lanes),
                                 fma,
                             )
                     tile.store(sums, held, panel * tiles.columns)
 
-            if not watch:
-                multiply(k.fma)
-            elif watch.saw_small():
-                multiply(cpu_pairs.careful_dot)
-            else:
-                multiply(cpu_pairs.dot)
+            cpu_pairs.with_fma(watch, multiply)
             if number == slices - 1:
                 for i in range(count):
                     for j in k.vectorized(columns, min(tiles.columns, 2 * lanes)):
                         out[item, top + row + i, left + j] = sums[held + i, j]
+
+
+@k.inline
+def _pack_strips(strips: k.Buffer, tall: int, a: Source, corner: Any, rows: Scalar, length: Scalar) -> None:
+    """Reads whole vectors down the columns of `a`, and then deals them out to the narrow strips."""
+    (count, _, padded), (item, top, first) = strips.shape, corner
+    lanes = k.target().lanes(max(4, strips.dtype.itemsize))
+    staged = k.shared((_STAGED_STEPS, (count + 1) * tall + padded), strips.dtype)
+    for start in range(0, length, _STAGED_STEPS):
+        steps = min(_STAGED_STEPS, length - start)
+        for step in range(steps):
+            staged[step, rows] = k.pack([k.convert(0, strips.dtype)] * (tall + padded))
+            for i in range(0, rows, lanes):
+                a.prefetch((item, top + i, first + start + step + _STAGED_STEPS))
+            for i in k.vectorized(rows, lanes):
+                staged[step, i] = a[item, top + i, first + start + step]
+        for strip in range((rows + tall - 1) // tall):
+            for step in range(steps):
+                strips[strip, start + step, 0] = staged.vector((step, strip * tall), padded)

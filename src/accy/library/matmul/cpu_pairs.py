@@ -6,6 +6,7 @@ packed operands are searched for such `small` ones, and where there are any, pla
 Results are the same either way.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
 from accy.kernel.values import emit
 from accy.library.family import Source
+from accy.library.matmul.cpu_tiles import vector_of
 from accy.tensor.build import replaced
 
 _LEAST_BITS = (127 - 56) << 7
@@ -40,6 +42,8 @@ class Pairs:
 
     source: Source
     axis: int
+    unit: int = 1
+    """The cut between the halves is at a multiple of this."""
 
     @property
     def dtype(self) -> DType:
@@ -47,14 +51,15 @@ class Pairs:
 
     @property
     def extents(self) -> Shape:
-        return replaced(self.source.extents, self.axis, extents.ceil_div(self.source.extents[self.axis], 2))
+        half = self.unit * extents.ceil_div(self.source.extents[self.axis], 2 * self.unit)
+        return replaced(self.source.extents, self.axis, half)
 
     def _partner(self, at: Any) -> tuple[Any, ...]:
         return replaced(at, self.axis, at[self.axis] + k.lift(self.extents[self.axis]))
 
     def __getitem__(self, at: Any) -> k.Value:
         partner, length = self._partner(at), self.source.extents[self.axis]
-        present = length % 2 == 0 or partner[self.axis] < k.lift(length)
+        present = length % (2 * self.unit) == 0 or partner[self.axis] < k.lift(length)
         high = k.branch(present, lambda: self.source[partner], lambda: k.convert(0, dtypes.bfloat16))
         return pair(self.source[at], high)
 
@@ -86,15 +91,26 @@ class Watch:
         self.lanes, self.flags = lanes, k.local(lanes, dtypes.uint32)
         self.flags[0] = k.pack([k.convert(0, dtypes.uint32)] * lanes)
 
-    def see(self, words: k.Buffer, rows: Scalar, length: Scalar, top: Scalar = 0) -> None:
-        """Looks at the first `length` words of some `rows`, which are the buffer's first axis."""
-        words = words.reshape(words.extents[0], extents.size(words.extents[1:]))
-        for row in k.serial(rows):
-            for i, lane in k.strips(length, self.lanes):
-                # In each half, one sum carries into the sign unless it is zero, and one unless it is small.
-                sizes = words[top + row, i] & 0x7FFF7FFF
-                self.flags[lane] |= (sizes + 0x7FFF7FFF) & ~(sizes + (0x8000 - _LEAST_BITS) * 0x10001)
+    def see(self, words: k.Value) -> None:
+        """In each half, one sum carries into the sign unless it is zero, and one unless it is small."""
+        sizes = words & 0x7FFF7FFF
+        small = (sizes + 0x7FFF7FFF) & ~(sizes + (0x8000 - _LEAST_BITS) * 0x10001)
+        self.flags[0] = self.flags.vector(0, words.lanes) | small
 
-    def saw_small(self) -> k.Value:
-        flags = self.flags.vector(0, self.lanes) & 0x80008000
-        return k.Value(current().value("reduce_lanes", dtypes.uint32, 1, flags.operand)) != 0
+    def search(self, words: k.Buffer, rows: Scalar, length: Scalar, top: Scalar = 0) -> None:
+        """Sees the first `length` words of some `rows`, which are the buffer's first axis."""
+        words = words.reshape(words.extents[0], extents.size(words.extents[1:]))
+        whole, left = divmod(length, self.lanes)
+        for row in k.serial(top, top + rows):
+            for vector in k.serial(whole):
+                self.see(words.vector((row, vector * self.lanes), self.lanes))
+            self.see(vector_of(lambda lane: words[row, length - left + lane], words.dtype, self.lanes, left))
+
+
+def with_fma(watch: Watch | None, multiply: Callable[[Any], None]) -> None:
+    """Calls `multiply` with the quickest multiply-add that is right for what has been seen."""
+    if watch is None:
+        return multiply(k.fma)
+    flags = watch.flags.vector(0, watch.lanes) & 0x80008000
+    small = k.Value(current().value("reduce_lanes", dtypes.uint32, 1, flags.operand)) != 0
+    return k.branch(small, lambda: multiply(careful_dot), lambda: multiply(dot))

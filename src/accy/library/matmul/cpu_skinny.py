@@ -6,6 +6,7 @@ A product with few columns is the same problem, transposed.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -32,12 +33,12 @@ _LEAST_DEPTH = 12
 _CORE_WORK, _FETCH = 2**18, 8
 
 # Narrower strips of a matrix that is stored by rows do not stream well, so k is split instead.
-_LEAST_STRIP_BYTES = 2048
+_LEAST_STRIP_BYTES, _LEAST_PART = 2048, 256
 
 # With more rows than one register tile has, pieces this long are read again from the nearest cache.
 _ONE_TILE, _REREAD_BYTES = 4, 3072
 
-_LINE_BYTES, _PANELS_AHEAD = 64, 4
+_LINE_BYTES, _PANELS_AHEAD = 64, 2
 
 
 @dataclass(frozen=True)
@@ -72,18 +73,19 @@ def tilings(query: BatchedProduct, target: Target) -> Iterator[Streaming]:
     if query.dtype not in dtypes.FLOATS or not extents.at_most(few, _MOST_ROWS) or estimate(few) > most:
         return
     if estimate(query.k) >= _LEAST_DEPTH * min(estimate(few), _MOST_CACHED_ROWS):
-        yield from map(Streaming, sorted((8, 16, 32), key=lambda streams: abs(streams - estimate(few))))
+        yield from map(Streaming, (16, 8, 32) if estimate(few) <= _ONE_TILE else (32, 16, 64))
 
 
 def _busy(query: BatchedProduct, target: Target) -> int:
-    """How many cores each matrix of the batch should have."""
+    """How many blocks each matrix of the batch should be, to share the work evenly among the cores."""
     batch, few, many, depth = (max(1, estimate(x)) for x in (query.batch, *_lengths(query), query.k))
-    return -(-max(1, min(target.cores, batch * (few + _FETCH) * many * depth // _CORE_WORK)) // batch)
+    cores = max(1, min(target.cores, batch * (few + _FETCH) * many * depth // _CORE_WORK))
+    return cores // math.gcd(cores, batch) if batch < 4 * cores else 1
 
 
 def splits(query: BatchedProduct, target: Target) -> int:
     strips = max(1, estimate(_lengths(query)[1]) * query.dtype.itemsize // _LEAST_STRIP_BYTES)
-    most = min(-(-_busy(query, target) // strips), max(1, estimate(query.k) // 256))
+    most = max(1, min(_busy(query, target) // strips, estimate(query.k) // _LEAST_PART))
     return max(count for count in range(1, most + 1) if count == 1 or query.k % (16 * count) == 0)
 
 
@@ -194,7 +196,7 @@ def _add_rows(
 ) -> None:
     """For `b` stored by rows: a few at a time are scaled and added to the sums, panel by panel.
 
-    If the few rows take several turns, these read a copy: the rows of `b` may all share one cache set.
+    If the few rows take several turns, the later ones read a copy: the rows of `b` may all share one cache set.
     """
     rows, vectors, lanes = shape
     wide, line, turns = (
@@ -211,23 +213,23 @@ def _add_rows(
 
         def fetched(step: Scalar, j: int) -> k.Value:
             element = lambda lane: b[first + step, left + j + lane]  # noqa: E731
-            return vector_of(element, sums.dtype, lanes, min(count - j, lanes))
+            vector = vector_of(element, sums.dtype, lanes, min(count - j, lanes))
+            if k.index(passes) != 1:
+                stash[step, j] = vector
+            return vector
 
-        for step in range(steps if turns > 1 else 0):
-            for j in k.unrolled(0, wide, lanes):
-                stash[step, j] = fetched(step, j)
-        for turn in range(passes):
+        def multiply(turn: Scalar, vector: Any) -> None:
             tile = Tile(rows, vectors, lanes, sums.dtype)
             tile.load(sums, turn * rows, left, resumes | (first > 0))
             for step in range(steps):
                 for j in k.unrolled(ahead):
-                    row, place = divmod((turn * streams + step) * ahead + j, -(-wide // line))
-                    b.prefetch(first + later * streams + min(row, streams - 1), beside + place * line)
-                tile.add(
-                    lambda i: few[turn * rows + i, first + step],
-                    lambda j: stash.vector((step, j), lanes) if turns > 1 else fetched(step, j),
-                )
+                    b.prefetch(first + later * streams + step, beside + (turn * ahead + j) * line)
+                tile.add(lambda i: few[turn * rows + i, first + step], lambda j: vector(step, j))
             tile.store(sums, turn * rows, left)
+
+        multiply(0, fetched)
+        for turn in range(1, passes):
+            multiply(turn, lambda step, j: stash.vector((step, j), lanes))
 
     for first in range(0, max(b.length, 1), streams):
         for whole in range(b.columns // wide):
