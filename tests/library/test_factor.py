@@ -4,6 +4,8 @@ import scipy.linalg
 
 import accy
 from accy import linalg
+from accy.library.factor import panels
+from accy.linalg import blocked
 
 rng = np.random.default_rng(0)
 
@@ -71,6 +73,16 @@ def test_a_block_for_each_matrix(function, kernels):
 @pytest.mark.parametrize("function", ["cholesky", "solve"])
 def test_large_matrices_are_cut_into_blocks(function, device):
     check(function, (), 203, 3, device)
+
+
+def test_a_tall_panel_is_cut_in_halves_where_no_kernel_takes_it(monkeypatch):
+    monkeypatch.setattr(blocked, "_PANEL_BYTES", 8000)
+    check("solve", (2,), 150, 1, "reference")
+
+
+def test_a_tall_panel_need_not_fit_the_scratch_space_of_a_core(monkeypatch):
+    monkeypatch.setattr(panels, "_fits", lambda *_: False)
+    check("det", (2,), 70, 1, "cpu")
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

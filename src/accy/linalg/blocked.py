@@ -28,6 +28,8 @@ from accy.tensor import primitives as p
 _BLOCK = 64
 _PANEL = 32
 """Pivoting makes a panel of LU as tall as the matrix, and the work of one core, so it is narrower."""
+_PANEL_BYTES = 96 * 1024
+"""A larger panel may not fit the shared memory of a GPU. Where no kernel takes it, it is cut in halves."""
 _SHORTEST_STAGE = 256
 """A stage takes a third of the matrix, or this many columns: a shorter one is not worth compiling."""
 
@@ -154,7 +156,7 @@ def _substitute_by_columns(a: Array, b: Array, lower: bool, unit_diagonal: bool)
 
 
 def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool, halves: bool = True) -> Array:
-    """The loop multiplies by the zeros too. Splitting a large triangle in `halves` leaves out half of them."""
+    """The loop multiplies by the zeros too. Splitting a large triangle in `halves` leaves out half."""
     n, columns = b.shape[-2:]
     halves = halves and extents.estimate(extent_of(columns)) >= _BLOCK and n > 2 * _SHORTEST_STAGE
     if _is_whole(n):
@@ -185,14 +187,14 @@ def lu(a: Array) -> LU:
     if isinstance(n, int) and n == 0:
         return LU(a, order, sign)
     if _is_whole(n):
-        order, sign, packed = composite("eliminate", _eliminate, a, order, full(batch, 0))
+        order, sign, packed = _eliminate(a, order, full(batch, 0))
         return LU(_rows(packed, order), order, sign)
     done = _stage(n, _PANEL) * _PANEL
 
     def step(state: tuple[Array, Array], k: Array) -> tuple[Any, Any]:
         rest, order = state
         start = broadcast_to(k * _PANEL, batch)
-        order, sign, panel = composite("eliminate", _eliminate, _block(rest, k, _PANEL, -1), order, start)
+        order, sign, panel = _eliminate(_block(rest, k, _PANEL, -1), order, start)
         pivots = _block(order, k, _PANEL, -1)
         rows = substitute(_rows(panel, pivots), _rows(rest, pivots), lower=True, unit_diagonal=True)
         return (rest - panel @ rows, order), (panel, rows, sign)
@@ -210,7 +212,26 @@ def lu(a: Array) -> LU:
 
 
 def _eliminate(panel: Array, order: Array, start: Array) -> tuple[Array, Array, Array]:
-    """The meaning of `accy.library.factor.Elimination`."""
+    """The op that `accy.library.factor.Elimination` describes."""
+    rows, columns = panel.shape[-2:]
+    tall = not _is_whole(rows) and columns > 1 and rows * columns * panel.itemsize > _PANEL_BYTES
+    return composite(
+        "eliminate", _eliminate_by_halves if tall else _eliminate_by_columns, panel, order, start
+    )
+
+
+def _eliminate_by_halves(panel: Array, order: Array, start: Array) -> tuple[Array, Array, Array]:
+    half = panel.shape[-1] // 2
+    order, sign, left = _eliminate(panel[..., :half], order, start)
+    pivots = rows_at(order, start[..., None] + count_to(half), start.ndim)
+    upper = substitute(_rows(left, pivots), _rows(panel[..., half:], pivots), lower=True, unit_diagonal=True)
+    order, second_sign, right = _eliminate(panel[..., half:] - left @ upper, order, start + half)
+    chosen = count_to(panel.shape[-2])[:, None] == pivots[..., None, :]
+    right = where(chosen.any(-1, keepdims=True), _rows(upper, chosen.argmax(-1)), right)
+    return order, sign * second_sign, concat([left, right], -1)
+
+
+def _eliminate_by_columns(panel: Array, order: Array, start: Array) -> tuple[Array, Array, Array]:
     i, j = (count_to(length) for length in panel.shape[-2:])
 
     def step(state: tuple[Array, Array], k: Array) -> tuple[Any, Array]:

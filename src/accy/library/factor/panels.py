@@ -36,8 +36,15 @@ def cholesky_schedules(query: Factor, target: Target) -> Iterator[int]:
 
 
 def lu_schedules(query: Elimination, target: Target) -> Iterator[int]:
+    """A GPU leaves a panel that is too tall for its shared memory to the definition, which halves it."""
     if isinstance(query.rows, int) and isinstance(query.columns, int):
-        yield from _widths(query.rows, query.dtype.itemsize, target)
+        widths = _widths(query.rows, query.dtype.itemsize, target)
+        yield from (width for width in widths if not target.gpu or _fits(query, width, target))
+
+
+def _fits(query: Any, width: int, target: Target) -> bool:
+    tile, upper = _tile_shape(query.rows, query.columns, width, query.dtype, target), query.columns**2
+    return (math.prod(tile) + upper + query.rows) * query.dtype.itemsize <= 0.9 * target.shared_bytes
 
 
 def cholesky(query: Factor, width: int, target: Target, a: Node) -> list[Node]:
@@ -45,13 +52,11 @@ def cholesky(query: Factor, width: int, target: Target, a: Node) -> list[Node]:
 
 
 def lu(query: Elimination, width: int, target: Target, *operands: Node) -> list[Node]:
-    """A panel that is too tall for a block's fast memory gets its tile from ordinary memory."""
-    rows, columns = query.operands[0].shape[1:]
-    shape = _tile_shape(rows, columns, width, query.dtype, target)
-    needed = (math.prod(shape) + columns * (columns + width)) * query.dtype.itemsize + 4 * rows
-    if 9 * needed <= 8 * target.shared_bytes:  # type: ignore[operator]
+    """A panel that is too tall for a core's scratch space gets its tile from ordinary memory."""
+    if _fits(query, width, target):
         return pieces.call(_lu, width, query.results, *operands)
-    scratch = Type(query.dtype, (query.batch, *shape)), Type(dtypes.int32, (query.batch, rows))
+    shape = _tile_shape(query.rows, query.columns, width, query.dtype, target)
+    scratch = Type(query.dtype, (query.batch, *shape)), Type(dtypes.int32, (query.batch, query.rows))
     return pieces.call(_tall_lu, width, [*query.results, *scratch], *operands, buffers=2)[:-2]
 
 

@@ -259,7 +259,7 @@ def _sort_in(
 ) -> Value:
     """Moves the queue into each lane's ascending list, and gives how many slots are then in use."""
     lanes, last = totals.lanes, k.pack([_int32(_LAST)] * totals.lanes)
-    longest = min(_over_lanes("maximum", totals), length)
+    longest: Scalar = k.minimum(_over_lanes("maximum", totals), length)
     for extra in k.unrolled(_BATCH):
         queue[waiting + extra, 0] = last
     for slot in range(filled, longest):
