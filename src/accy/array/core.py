@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -13,6 +14,7 @@ import numpy as np
 from accy.array.context import DeviceName, as_device, as_dtype, current
 from accy.array.lengths import Length, Size, size_of
 from accy.backends.device import Device, Storage
+from accy.backends.host import HostMemory
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.errors import (
@@ -34,6 +36,10 @@ Place: TypeAlias = Device | Literal["host", "traced", "donated"]
 
 LARGEST_CONSTANT = 4096
 """NumPy data with more elements than this is passed to compiled code instead of being written into it."""
+
+_C_TYPES: dict[DType, Any] = {
+    dtype: np.ctypeslib.as_ctypes_type(dtype) for dtype in dtypes.ALL - dtypes.HALVES
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -57,7 +63,8 @@ class Form:
         return _forms.get(key) or _forms.setdefault(key, Form(*key))
 
     def but(self, **changes: Any) -> Form:
-        return Form.of(*(changes.get(name, getattr(self, name)) for name in Form.__match_args__))
+        fields: Iterator[Any] = map(changes.get, Form.__match_args__, _fields_of(self))
+        return Form.of(*fields)
 
     @property
     def type(self) -> Type:
@@ -69,6 +76,7 @@ class Form:
         return f"{self.dtype}[{', '.join(f'{a}{n}' for a, n in zip(labels, self.shape, strict=True))}]"
 
 
+_fields_of = operator.attrgetter(*Form.__match_args__)
 _forms: weakref.WeakValueDictionary[tuple[Any, ...], Form] = weakref.WeakValueDictionary()
 
 
@@ -131,6 +139,10 @@ class Array:
         return to_numpy(self, "a list").tolist()
 
     def _scalar(self, wanted: str) -> Any:
+        form = self._form
+        if not form.shape and isinstance(form.place, HostMemory) and (kind := _C_TYPES.get(form.dtype)):
+            storage = self._data  # Held while it is read. A NumPy view would cost more than a small op.
+            return kind.from_address(storage.address).value
         values = to_numpy(self, wanted)
         if values.size != 1:
             raise ShapeError(f"only an array of one element converts to {wanted}, but got {self._form}")

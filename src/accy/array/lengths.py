@@ -172,7 +172,9 @@ def index_dtype(length: Size) -> DType:
 def is_known(*sizes: Size) -> bool:
     """Whether the sizes can be compared. Those that come from a `spec` have no value to go by."""
     trace = current().trace
-    return all(trace and symbol in trace.examples for symbol in extents.symbols(*extents_of(sizes)))
+    return Length not in map(type, sizes) or all(
+        trace and symbol in trace.examples for symbol in extents.symbols(*extents_of(sizes))
+    )
 
 
 def _example(e: Extent) -> int:

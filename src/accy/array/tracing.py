@@ -30,7 +30,7 @@ from accy.base.errors import DTypeError, ShapeError, TracingError
 from accy.base.extents import Expr, Extent
 from accy.tensor import build, interpreter
 from accy.tensor import primitives as p
-from accy.tensor.node import Node
+from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, record_open, subprograms
 from accy.transforms.rewrite import substituted
 
@@ -55,7 +55,7 @@ def relabel(x: Node | Array, like: Form) -> Array:
     """`x` with the names of `like`, and also its weakness while it is traced."""
     if isinstance(x, Node) or x._form.place == "traced":
         return wrap(x if isinstance(x, Node) else x._data, like)
-    return Array(x._form.but(names=like.names), x._data)
+    return x if x.names == like.names else Array(x._form.but(names=like.names), x._data)
 
 
 def spec(dtype: Any, shape: Any) -> Form:
@@ -161,16 +161,30 @@ def apply(
         moved(x, device) if isinstance(x, Array) else from_numpy(to_host(x, _taken(x, type_.dtype)), device)
         for x, type_ in zip(operands, types, strict=True)
     ]
-    values = _solve(program, arrays, guards)
+    known, key = _lengths.setdefault(program, {}), tuple(x._form for x in arrays)
+    if (found := known.get(key)) is None:
+        if len(known) >= _MOST_LENGTHS:
+            known.clear()
+        found = known[key] = _at_lengths(program, _solve(program, arrays, guards))
+    symbols, types_of_results = found
+    storages = executable_for(program, device)([x._data for x in arrays], symbols)
+    return [
+        Array(Form.of(type_.dtype, type_.shape, place=device), storage)
+        for type_, storage in zip(types_of_results, storages, strict=True)
+    ]
+
+
+_lengths: weakref.WeakKeyDictionary[Program, dict[tuple[Form, ...], Any]] = weakref.WeakKeyDictionary()
+"""What `_at_lengths` gave for the Forms that each Program has been called with."""
+_MOST_LENGTHS = 256
+
+
+def _at_lengths(program: Program, values: dict[Expr, Extent]) -> tuple[list[Any], list[Type]]:
+    """The values of the Program's symbols in order, and the types of its results."""
     if any(extents.substitute(e, values) < 0 for e in requirements(program)):  # type: ignore[operator]
         raise ShapeError(f"with the lengths {values}, a shape in the program is negative or too large")
-    execute = executable_for(program, device)
-    storages = execute([x._data for x in arrays], [values[s] for s in program.symbols])  # type: ignore[misc]
-    shapes = [tuple(extents.substitute(n, values) for n in node.shape) for node in program.results]
-    return [
-        Array(Form.of(node.dtype, shape, place=device), storage)
-        for node, shape, storage in zip(program.results, shapes, storages, strict=True)
-    ]
+    types = [Type(x.dtype, tuple(extents.substitute(n, values) for n in x.shape)) for x in program.results]
+    return [values[symbol] for symbol in program.symbols], types
 
 
 def _taken(x: Any, wanted: DType) -> DType:

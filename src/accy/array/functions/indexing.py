@@ -406,11 +406,7 @@ class At:
         return self._write("add", values, **options)
 
     def subtract(self, values: Any, **options: Any) -> Array:
-        return self._write(
-            "add",
-            elementwise.negative(asarray(values, result_type(self._array, values), self._array.device)),
-            **options,
-        )
+        return self._write("add", _negated(self._array, values), **options)
 
     def multiply(self, values: Any, **options: Any) -> Array:
         return self._write("multiply", values, **options)
@@ -428,6 +424,11 @@ class At:
 
     def max(self, values: Any, **options: Any) -> Array:
         return self._write("maximum", values, **options)
+
+
+@operation(names="own")
+def _negated(x: Array, values: Array) -> Array:
+    return -values.astype(result_type(x, values))
 
 
 @operation(names="own")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Callable
 from typing import Any
 
 from accy.array import lengths
@@ -89,32 +90,27 @@ def _extreme(
     return _reduce(x, combine, axis, keepdims)
 
 
-@operation
-def max(
-    x: Array,
-    /,
-    axis: Axes = None,
-    *,
-    keepdims: bool = False,
-    initial: Array | None = None,
-    where: Array | None = None,
-) -> Array:
-    """The greatest element over `axis`, or NaN if there is one. Ties share the gradient evenly."""
-    return _extreme(x, "maximum", axis, keepdims, initial, where)
+def _extreme_function(name: str, combine: str, adjective: str) -> Callable[..., Array]:
+    def function(
+        x: Array,
+        /,
+        axis: Axes = None,
+        *,
+        keepdims: bool = False,
+        initial: Array | None = None,
+        where: Array | None = None,
+    ) -> Array:
+        return _extreme(x, combine, axis, keepdims, initial, where)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = (
+        f"The {adjective} element over `axis`, or NaN if there is one. Ties share the gradient."
+    )
+    return operation(function)
 
 
-@operation
-def min(
-    x: Array,
-    /,
-    axis: Axes = None,
-    *,
-    keepdims: bool = False,
-    initial: Array | None = None,
-    where: Array | None = None,
-) -> Array:
-    """The least element over `axis`, or NaN if there is one. Ties share the gradient evenly."""
-    return _extreme(x, "minimum", axis, keepdims, initial, where)
+max = _extreme_function("max", "maximum", "greatest")
+min = _extreme_function("min", "minimum", "least")
 
 
 @operation

@@ -41,9 +41,7 @@ class CpuDevice(host.HostMemory):
 
     def upload(self, array: np.ndarray) -> Storage:
         storage = PooledStorage(shelf_for(array.nbytes))
-        np.ndarray(
-            array.shape, array.dtype, storage.block[1], storage.address - storage.block[1].ctypes.data
-        )[...] = array
+        np.ndarray(array.shape, array.dtype, storage.block[1])[...] = array
         return storage
 
     def load(self, plan: Plan) -> Executable:

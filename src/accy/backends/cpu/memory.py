@@ -30,7 +30,9 @@ class Shelf:
         except MemoryError:
             empty_cache()
             memory = np.empty(self.size + ALIGNMENT, np.uint8)
-        return -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT, memory
+        address = memory.ctypes.data
+        skipped = -address % ALIGNMENT
+        return address + skipped, memory[skipped:]
 
     def put_large(self, block: Block) -> None:
         if self.size + sum(shelf.size * len(shelf.blocks) for shelf in _large) > IDLE_BYTES:
