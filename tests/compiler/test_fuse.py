@@ -20,7 +20,7 @@ def adam(p, g, m, v):
 
 
 def nearest(a, b):
-    return ((a[:, None] - b[None]) ** 2).sum(-1).min(-1)
+    return ((a[:, :, None] - b[:, None]) ** 2).sum(0).min(-1)
 
 
 ROWS = (2048, 512)
@@ -36,7 +36,7 @@ ONE_KERNEL = {
     "prologue": (lambda x, w: x[::-1].T @ w.T, (64, 2048), (64, 64)),
     "thin product": (lambda w, x: accy.tanh(w @ x), ROWS, (512,)),
     "draws": (lambda key, x: (accy.random.normal(key, ROWS) * x).sum(1), accy.spec(accy.uint32, (4,)), ROWS),
-    "pairs": (nearest, (2048, 3), (4096, 3)),
+    "pairs": (nearest, (3, 2048), (3, 4096)),
 }
 
 

@@ -108,6 +108,8 @@ class Elements:
         if node.op in ("minimum", "maximum") and any(values.as_extent(x) is not None for x in operands):
             operands = [k.lift(k.index(x)) for x in operands]  # A clamped integer is likely to be an index.
         result = k.apply(node.op, *operands)
+        if node.dtype == dtypes.bool_ and isinstance(result, k.Value) and all(map(_fits_32_bits, operands)):
+            return k.apply(node.op, *(k.convert(x, dtypes.int32) for x in operands))  # In half the registers.
         e = values.as_extent(result)
         if e is None or (max(map(abs, extents.bounds(e))) < 2**62 and len(extents.terms(e)) <= _MOST_TERMS):
             return result
@@ -186,6 +188,11 @@ class Elements:
         for term in rest:
             total = self.accumulate(total, node.params["combine"], x, term)
         return k.convert(total, node.dtype)
+
+
+def _fits_32_bits(x: Scalar) -> bool:
+    e = values.as_extent(x)
+    return isinstance(e, extents.Expr) and max(map(abs, extents.bounds(e))) < 2**31
 
 
 def all_hold(conditions: Sequence[Range]) -> Scalar:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from accy.backends.plan import Launch, Plan, walk
 from accy.compiler.layouts import choose_layouts
 from accy.compiler.loops import improve_loops
+from accy.compiler.pairs import reduce_pairs
 from accy.compiler.planner import make_plan
 from accy.compiler.select import select
 from accy.compiler.simplify import simplify
@@ -17,7 +18,8 @@ from accy.transforms.rewrite import prune
 
 def plan_program(program: Program, target: Target, donated: Collection[int] = ()) -> Plan:
     simple = prune(simplify(program, target))
-    selected = simplify(choose_layouts(select(improve_loops(simple, target), target)))
+    improved = reduce_pairs(improve_loops(simple, target), target)
+    selected = simplify(choose_layouts(select(improved, target)))
     plan = make_plan(selected, program.symbols, target, donated)  # Fuses, lowers and plans memory.
     if os.environ.get("ACCY_DEBUG"):
         kernels = dict.fromkeys(step.kernel for step in walk(plan.steps) if isinstance(step, Launch))

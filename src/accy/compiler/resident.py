@@ -32,8 +32,8 @@ from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, subprograms
 from accy.transforms.control import is_lanewise, scan_groups
 
-# Axes up to the first length are tried as short ones, and then those up to the second.
-_SHORT = (8, 64)
+# Axes up to each of these lengths in turn are tried as short ones.
+_SHORT = (8, 32, 64)
 
 # The most scalar operations in a step. Without a batch they run one at a time, and kernels soon do better.
 _MOST_WORK, _MOST_SERIAL_WORK = 6000, 600
@@ -71,7 +71,7 @@ class _Batch:
 
     def work(self, program: Program) -> float:
         def of(node: Node) -> float:
-            if node.op in _UNSUPPORTED:
+            if node.op in _UNSUPPORTED or (node.op == "dot_general" and self.long_axes(_terms_of(node))):
                 return math.inf
             if isinstance(node.types, tuple):
                 return sum(map(self.work, subprograms(node)))

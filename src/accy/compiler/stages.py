@@ -176,9 +176,11 @@ class _Finder:
         cones = [self.cones[x] for x in node.operands]
         inputs = frozenset().union(*(cone.inputs for cone in cones))
         terms = len(indexing.through_reduce(node, (0,) * node.ndim)) if node.op == "reduce" else 1
-        cost = terms * (own_cost(node) + sum(cone.cost for cone in cones))
+        one_part = node.op == "concatenate" and not indexing.interleaves(node)
+        costs = [cone.cost for cone in cones]
+        cost = terms * (own_cost(node) + (max(costs) if one_part else sum(costs)))
         if len(inputs) > 8 or cost > 1000:
-            cost, inputs = 1000, frozenset({node})
+            cost, inputs = 1000, inputs and frozenset({node})
         return _Cone(cost, inputs, any(cone.rides for cone in cones))
 
     def visit(self, node: Node) -> None:
@@ -210,7 +212,7 @@ class _Finder:
         if len(demands) > _MOST_DEMANDS or math.isinf(times):
             return True
         stages = {stage for stage, _ in demands}
-        if cone.rides and any(stage.node.op == "custom_call" for stage in stages):
+        if cone.rides and cone.inputs and any(stage.node.op == "custom_call" for stage in stages):
             return True
         slight = cone.cost * len(demands) <= _SLIGHT
         # What all lanes share is computed outside their loops.

@@ -42,6 +42,11 @@ def _contested(t: Node, loser: Node, winner: Node) -> Node:
     return where(loser < winner, 0, t * where(equal(loser, winner), 0.5, build.full_like(t, 1)))
 
 
+def _quotient_by_divisor(t: Node, y: Node, a: Node, b: Node) -> Node:
+    """A reciprocal needs no second division."""
+    return -t * y * y if build.scalar_value(a) == 1 else -t / b * y
+
+
 def _power_by_base(t: Node, y: Node, x: Node, n: Node) -> Node | None:
     known = build.scalar_value(n)
     if known is None:
@@ -80,7 +85,7 @@ DERIVATIVES: dict[str, tuple[Callable[..., Node | None], ...]] = {
     "add": (_same, _same),
     "subtract": (_same, lambda t, y, a, b: -t),
     "multiply": (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a),
-    "divide": (lambda t, y, a, b: t / b, lambda t, y, a, b: -t / b * y),
+    "divide": (lambda t, y, a, b: t / b, _quotient_by_divisor),
     "maximum": (lambda t, y, a, b: _contested(t, a, b), lambda t, y, a, b: _contested(t, b, a)),
     "minimum": (lambda t, y, a, b: _contested(t, b, a), lambda t, y, a, b: _contested(t, a, b)),
     "copysign": (lambda t, y, a, b: t * (copysign(1, a) * copysign(1, b)), _zero),
