@@ -174,7 +174,6 @@ OPS: dict[str, Signature] = {
     "warpgroup_accumulate": Signature("AVA", "the same with fragments on the left", pure=False),
     "publish_tiles": Signature("", "lets products see what the thread wrote to shared memory", pure=False),
     "await_products": Signature("A", "waits for all but the latest `pending` products", pure=False),
-    "turn": Signature("V", "a warpgroup `waits` for its turn, or passes it to this one", pure=False),
     "keep_registers": Signature("", "a hint: each thread of the warpgroup needs `count`", pure=False),
 }
 

@@ -158,15 +158,6 @@ def await_products(sums: Buffer, pending: int) -> None:
     _effect("warpgroup_product", "await_products", Address(sums.memory, 0), pending=pending)
 
 
-def await_turn(group: Scalar) -> None:
-    """Holds a warpgroup, of that number, until another has passed it the turn. This orders no memory."""
-    _effect("warpgroup_product", "turn", operand(group, dtypes.int32), waits=True)
-
-
-def pass_turn(group: Scalar) -> None:
-    _effect("warpgroup_product", "turn", operand(group, dtypes.int32), waits=False)
-
-
 def keep_registers(count: int, more: bool) -> None:
     """Gives up all but `count` registers a thread, or takes `more`, which another warpgroup gave up."""
     _effect("warpgroup_product", "keep_registers", count=count, more=more)

@@ -9,12 +9,14 @@ import pytest
 import accy
 from accy import nn
 from accy.array import tracing
-from accy.backends import get_device
+from accy.backends import get_device, simulator
+from accy.backends.cuda.architecture import A100, H100
 from accy.backends.plan import Launch, walk
 from accy.base import extents
 from accy.base.dtypes import bfloat16, float16, float32, float64
 from accy.base.errors import DeviceError
 from accy.compiler.pipeline import plan_program
+from accy.library.attention import gpu
 
 TOLERANCES = {bfloat16: 2e-2, float16: 3e-3, float32: 1e-5, float64: 1e-13}
 
@@ -137,6 +139,66 @@ def kernel_names(plan):
 def test_on_a_cpu(case, changes):
     device = get_device("cpu")
     check(case, device, dataclasses.replace(device.target, **changes))
+
+
+@pytest.fixture(params=["simulator", "cuda"])
+def on_gpu(request, monkeypatch):
+    """With two multiprocessors, a block that stays takes several sweeps."""
+    device = available(request.param)
+
+    def run(case, features):
+        target = dataclasses.replace(H100.target, cores=2, features=features)
+        if request.param == "simulator":
+            monkeypatch.setattr(simulator, "GPU", target)
+        elif not H100.target.features <= device.target.features:
+            target = dataclasses.replace(device.target, cores=2, features=features & device.target.features)
+        return check(case, device, target)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("case", "features"),
+    [
+        (Case(float16, 2, (2, 1), (120, 250), (40, 96), "offset bools"), H100.target.features),
+        (Case(bfloat16, 1, (1, 1), (128, 60), (256, 192), "floats"), H100.target.features),
+        (Case(float16, 2, (2, 1), (37, 101), (17, 5), "offset bools"), H100.target.features),
+        (Case(bfloat16, 1, (8, 1), (1, 520), (32, 32), "offset"), A100.target.features),
+        (Case(float32, 2, (2, 1), (41, 70), (17, 40), "offset floats symbolic"), frozenset({"fma"})),
+        (Case(float32, 3, (1, 1), (1, 70), (64, 64), "offset symbolic"), H100.target.features),
+        (Case(float16, 1, (2, 1), (1, 50), (40, 33), "offset bools"), H100.target.features),
+    ],
+    ids=lambda x: str(x) if isinstance(x, Case) else f"{len(x)} features",
+)
+def test_on_a_gpu(on_gpu, case, features):
+    on_gpu(case, features)
+
+
+@pytest.mark.parametrize(
+    "candidate",
+    dict.fromkeys(c for each in gpu.CANDIDATES.values() for c in each),
+    ids=lambda c: f"{c.engine.__name__} {c.tiling}",
+)
+def test_each_gpu_tiling(on_gpu, monkeypatch, request, thorough, candidate):
+    wide = thorough or "cuda" in request.node.name
+    if not wide and candidate.tiling.rows != 128:
+        pytest.skip("needs --thorough")
+    for kind, candidates in gpu.CANDIDATES.items():
+        favoured = [dataclasses.replace(c, speed=10**6) if c == candidate else c for c in candidates]
+        monkeypatch.setitem(gpu.CANDIDATES, kind, favoured)
+    dtype, (length, dim) = (
+        float32 if candidate.engine is gpu.Scalars else bfloat16,
+        (700, candidate.longest) if wide else (140, 16),
+    )
+    on_gpu(Case(dtype, 1 + wide, (2, 1), (length, length), (dim, dim), "causal"), H100.target.features)
+
+
+@pytest.mark.parametrize("architecture", [A100, H100], ids=lambda x: x.processor)
+def test_the_gpu_kernels_assemble(assemble, architecture):
+    case = Case(bfloat16, 4, (8, 8), (512, 512), (64, 64), "causal")
+    program = tracing.trace(case.attend, case.arrays()).program
+    for step in plan_program(program, architecture.target).steps:
+        assemble(step.kernel, architecture)
 
 
 def test_memory_grows_with_the_length_and_heads_are_merged_in_place():

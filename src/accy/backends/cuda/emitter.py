@@ -102,6 +102,8 @@ class _PtxEmitter(MatrixOps):
             )
             registers = max(_TILED_REGISTERS, largest // 2)  # Twice what that array takes.
             blocks = min(self.target.shared_bytes // shared_bytes, _REGISTERS // (registers * kernel.threads))
+            if self.maps:  # Such a kernel stays, one block to a multiprocessor.
+                blocks = 1
             header += f' "nvvm.minctasm"="{max(1, blocks)}"'
         return Module(
             self.architecture, name, code.function(header), kernel.threads, shared_bytes, self.scratch_bytes

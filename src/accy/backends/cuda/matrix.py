@@ -10,7 +10,7 @@ from accy.backends.llvm.emitter import Emitter
 from accy.base import dtypes
 from accy.kernel import ir
 from accy.kernel.ir import Address, Op
-from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP, product_depth
+from accy.kernel.matrix import TILE_WIDTH, WARP, product_depth
 
 _NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32", dtypes.float64: "f64"}
 _ROW_BYTES = 2 * TILE_WIDTH
@@ -214,10 +214,6 @@ class MatrixOps(Emitter):
 
     def op_await_products(self, op: Op) -> None:
         self.updating(op.operands[0], f"wgmma.wait_group.sync.aligned {op.attributes['pending']};")
-
-    def op_turn(self, op: Op) -> None:
-        barrier = self.code.binary("add", self.value(op.operands[0]), 1)
-        self.run(f"bar.{'sync' if op.attributes['waits'] else 'arrive'} $0, {2 * WARPGROUP};", barrier)
 
     def op_keep_registers(self, op: Op) -> None:
         direction = "inc" if op.attributes["more"] else "dec"

@@ -50,6 +50,10 @@ class Modules:
         return self._steering[kernel]
 
     def _assemble(self, ptx: bytes) -> bytes:
+        """The linker ignores `setmaxnreg`, so a kernel that has it is assembled when it is loaded."""
+        if b"setmaxnreg" in ptx:
+            return ptx + b"\0"
+
         def link() -> bytes:
             checked(cuda.cuCtxSetCurrent(self._context.handle))
             state = checked(cuda.cuLinkCreate(0, [], []))

@@ -204,9 +204,6 @@ class MatrixLockstep(Lockstep):
         while len(self.products) > op.attributes["pending"]:
             self.products.pop(0)()
 
-    def turn(self, op: Op, group: np.ndarray) -> None:
-        self.converged(op, WARPGROUP)
-
     def keep_registers(self, op: Op) -> None:
         self.converged(op, WARPGROUP)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from accy.base import dtypes, extents
 from accy.kernel.hardware import Target
-from accy.library.attention import cpu, cpu_decoding
+from accy.library.attention import cpu, cpu_decoding, gpu, gpu_decoding, gpu_sweeps, softmax
 from accy.library.attention.definition import merge
-from accy.library.attention.query import Attention, AttentionGradient, AttentionWithTotals
+from accy.library.attention.query import SHORT, Attention, AttentionGradient, AttentionWithTotals
 from accy.library.attention.softmax import Operands
 from accy.library.family import Descriptor, Family, Instance, Problem, Unused
 from accy.tensor import build
@@ -107,13 +107,32 @@ def _on_cpu(query: Attention, panels: cpu.Panels, target: Target, *operands: Nod
     return [build.convert(total, query.dtype), *rest]
 
 
+def _on_gpu(
+    query: Attention, plans: Sequence[gpu_sweeps.Plan], target: Target, *operands: Node
+) -> list[Node]:
+    if not isinstance(query, AttentionGradient):
+        return _forward(gpu.forward, query, plans[0], *operands)
+    *given, tops, totals, means = operands
+    shifts, factors = softmax.shift(tops, build.where), softmax.reciprocal(totals, query.strict, build.where)
+    if gpu_sweeps.is_folded(query):
+        shifts = factors = (build.elementwise("log", factors) - shifts) * gpu_sweeps.LOG2_E
+    of_q, of_k, of_v = query.results
+    sweeps: list[Any] = [(gpu.key_and_value_gradient, [of_k, of_v])]
+    if not extents.at_most(extents.maximum(query.dim, query.value_dim), gpu.LONGEST_FOR_BOTH):
+        sweeps = [(gpu.key_gradient, [of_k]), (gpu.value_gradient, [of_v])]
+    given += [shifts, factors, means]
+    found = _call(gpu.query_gradient, query, plans[0], [of_q], *given)
+    return found + [x for kernel, types in sweeps for x in _call(kernel, query, plans[1], types, *given)]
+
+
 def _decoding(kernel: Callable[..., None]) -> Callable[..., list[Node]]:
     return lambda query, schedule, _, *operands: _forward(kernel, query, schedule, *operands)
 
 
 def _descriptor(name: str, schedules: Any, expand: Any, device: str) -> Descriptor:
     def if_sized(query: Attention, target: Target) -> Iterator[Any]:
-        if all(isinstance(n, int) and n <= _LONGEST_DIM for n in (query.dim, query.value_dim)):
+        fixed = all(isinstance(n, int) and n <= _LONGEST_DIM for n in (query.dim, query.value_dim))
+        if fixed and max(map(extents.estimate, (query.queries, query.keys))) > SHORT:
             yield from schedules(query, target)
 
     return Descriptor(name, 1, dtypes.FLOATS, if_sized, expand, [device])
@@ -130,5 +149,7 @@ FAMILY = Family(
     [
         _descriptor("streamed_attention", cpu_decoding.schedules, _decoding(cpu_decoding.forward), "cpu"),
         _descriptor("panel_attention", cpu.schedules, _on_cpu, "cpu"),
+        _descriptor("team_attention", gpu_decoding.schedules, _decoding(gpu_decoding.forward), "gpu"),
+        _descriptor("swept_attention", gpu.schedules, _on_gpu, "gpu"),
     ],
 )

@@ -146,14 +146,13 @@ def _backward(variant: Variant, *nodes: Node) -> list[Node]:
     ]
 
 
-def merge(parts: int, strict: bool, outs: Node, tops: Node, totals: Node) -> list[Node]:
+def merge(parts: int, strict: bool, outs: Node, *per_query: Node) -> list[Node]:
     """Joins the results for parts of the keys, which are stacked along the batch axis."""
-    outs, tops, totals = (
-        build.reshape(x, (parts, x.shape[0] // parts, *x.shape[1:])) for x in (outs, tops, totals)
-    )
+    shape = (parts, outs.shape[0] // parts, *outs.shape[1:])
+    # Repeated for each element of the output, the tops and totals are joined by the same kernel as it is.
+    outs, tops, totals = (build.reshape(_along_rows(x, outs), shape) for x in (outs, *per_query))
     top = build.reduce(tops, "maximum", [0])
-    shares = totals * build.elementwise(
-        "exp", tops - build.broadcast(softmax.shift(top, build.where), tops.shape)
-    )
-    total, sums = build.reduce(shares, "add", [0]), build.reduce(outs * _along_rows(shares, outs), "add", [0])
-    return [sums * _along_rows(softmax.reciprocal(total, strict, build.where), sums), top, total]
+    shares = totals * build.elementwise("exp", tops - build.broadcast(softmax.shift(top, build.where), shape))
+    total, sums = build.reduce(shares, "add", [0]), build.reduce(outs * shares, "add", [0])
+    once = (build.reshape(build.slice_axis(x, 3, 0, 1), shape[1:-1]) for x in (top, total))
+    return [sums * softmax.reciprocal(total, strict, build.where), *once]

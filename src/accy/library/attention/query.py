@@ -9,6 +9,9 @@ from accy.base.extents import Extent
 from accy.library.family import Query
 from accy.tensor.node import Type
 
+SHORT = 16
+"""With no more queries or keys than this, ordinary products are as fast, and their scores are small."""
+
 
 @dataclass(frozen=True)
 class Attention(Query):

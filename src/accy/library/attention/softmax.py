@@ -101,16 +101,18 @@ def share(part: Scalar, parts: int, length: Scalar, unit: int) -> tuple[Scalar, 
 class Rows:
     """The queries of all the heads that share one key head, as rows of one matrix, in order of position."""
 
-    def __init__(self, query: Attention, item: Scalar, key_head: Scalar) -> None:
-        self.item, self.key_head, self.group = item, key_head, k.lift(query.group)
-        self.count = k.lift(query.group * query.queries)
+    def __init__(self, query: Attention, item: Scalar, head: Scalar, group: Any = None) -> None:
+        """With a smaller `group`, the rows come from only so many heads, and `head` counts such groups."""
+        self.item, self.head, self.group = item, head, k.lift(group or query.group)
+        self.key_head = head // k.lift(query.group // (group or query.group))
+        self.count = self.group * k.lift(query.queries)
 
     def position(self, row: Scalar) -> Scalar:
         return row // self.group
 
     def at(self, row: Scalar, *rest: Scalar, before: Scalar = 0) -> tuple[Scalar, ...]:
         """A row's index in `q` and its like, in an array that has some items `before` the first."""
-        return before + self.item, self.key_head * self.group + row % self.group, self.position(row), *rest
+        return before + self.item, self.head * self.group + row % self.group, self.position(row), *rest
 
     def key(self, *rest: Scalar) -> tuple[Scalar, ...]:
         return self.item, self.key_head, *rest

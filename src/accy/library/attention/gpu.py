@@ -1,0 +1,181 @@
+"""Chooses the engine and the tiles for each of the GPU's sweeps."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from accy import kernel as k
+from accy.base import dtypes
+from accy.base.extents import estimate
+from accy.kernel.hardware import Target
+from accy.library.attention import gpu_sweeps
+from accy.library.attention.gpu_engine import Engine, Fragments, Scalars, Tiling
+from accy.library.attention.gpu_hopper import LaggingWarpgroups, Warpgroups, turn_of
+from accy.library.attention.gpu_sweeps import Plan
+from accy.library.attention.query import Attention, AttentionGradient
+from accy.library.attention.softmax import Operands
+from accy.library.family import Sink
+from accy.library.matmul.gpu_maps import is_mappable
+
+
+@dataclass(frozen=True)
+class Candidate:
+    engine: type[Engine]
+    tiling: Tiling
+    longest: int
+    """The longest head for which its sums fit the registers."""
+    speed: int
+    """In TFLOP/s on Hopper, with such heads. Only the ratios matter, so they serve other cards too."""
+
+
+_SMALL = [
+    Candidate(Fragments, Tiling(64, 32, 2), 256, 190),
+    Candidate(Fragments, Tiling(32, 16, 2), 256, 80),
+    Candidate(Scalars, Tiling(64, 32, 2), 128, 34),
+    Candidate(Scalars, Tiling(128, 32, 2), 128, 31),
+    Candidate(Scalars, Tiling(32, 32, 2, warp_rows=8), 256, 24),
+    Candidate(Scalars, Tiling(16, 16, 2, warp_rows=4), 256, 10),
+]
+CANDIDATES = {
+    "forward": [
+        Candidate(LaggingWarpgroups, Tiling(192, 128, 3), 64, 620),
+        Candidate(LaggingWarpgroups, Tiling(256, 64, 4), 64, 570),
+        Candidate(LaggingWarpgroups, Tiling(128, 128, 2), 128, 560),
+        Candidate(LaggingWarpgroups, Tiling(128, 64, 2), 256, 430),
+        Candidate(Fragments, Tiling(64, 64, 2), 128, 240),
+        *_SMALL,
+    ],
+    "queries": [
+        Candidate(Warpgroups, Tiling(192, 64, 4), 64, 680),
+        Candidate(Warpgroups, Tiling(128, 64, 3), 128, 600),
+        Candidate(Warpgroups, Tiling(64, 64, 2), 256, 400),
+        Candidate(Fragments, Tiling(64, 64, 2), 128, 260),
+        *_SMALL,
+    ],
+    "keys": [
+        Candidate(Warpgroups, Tiling(128, 64, 3), 128, 600),
+        Candidate(Warpgroups, Tiling(64, 64, 2), 256, 400),
+        Candidate(Fragments, Tiling(64, 64, 2), 64, 250),
+        *_SMALL,
+    ],
+}
+
+LONGEST_FOR_BOTH = 128
+"""For longer heads, the cotangents of the keys and of the values have a sweep each."""
+
+# A second kernel, to merge parts, takes as long as a sweep over so many keys.
+_PART_KEYS = 256
+
+# More warps than this have no registers to spare for a mask, and fewer leave a multiprocessor waiting.
+_ROOMY_WARPS = 8
+
+# Sweeps of this many heads can run together, and still read most of their keys from the cache.
+_BANDS = (16, 12, 14, 18, 20, 24, 8, 10, 28, 32)
+
+
+def schedules(query: Attention, target: Target) -> Iterator[tuple[Plan, ...]]:
+    """A plan for the forward sweep, or one for that of the queries and one for that of the keys."""
+    if query.dtype == dtypes.float64:
+        return
+    kinds = ("queries", "keys") if isinstance(query, AttentionGradient) else ("forward",)
+    candidates = [_plans(kind, query, target) for kind in kinds]
+    if all(candidates):
+        for rank in range(max(map(len, candidates))):
+            yield tuple(plans[min(rank, len(plans) - 1)] for plans in candidates)
+
+
+def _plans(kind: str, query: Attention, target: Target, mappable: bool = True) -> list[Plan]:
+    """Those that fit, the likeliest first."""
+    engines: list[type[Engine]] = [Scalars]
+    if query.dtype in dtypes.HALVES and "warp_product" in target.features:
+        engines = [
+            Fragments,
+            *[Warpgroups, LaggingWarpgroups] * (mappable and "copy_tile" in target.features),
+        ]
+    dims = [estimate(query.dim), estimate(query.value_dim)]
+    held, times = dims[:1] if kind == "forward" else dims, {}
+    for c in CANDIDATES[kind]:
+        needed = c.engine.shared_bytes(c.tiling, query.dtype, held, dims)
+        warps = c.tiling.rows // c.tiling.warp_rows
+        crowded = warps > _ROOMY_WARPS and not (gpu_sweeps.is_folded(query) and query.mask_dtype is None)
+        if c.engine in engines and max(dims) <= c.longest and needed <= target.shared_bytes and not crowded:
+            plan = _planned(kind, query, target, c.engine, c.tiling)
+            alone = target.shared_bytes // needed * warps < _ROOMY_WARPS and not c.engine.whole_tiles
+            times[plan] = _work(kind, query, target, plan) / c.speed * (1.6 if alone else 1)
+    return sorted(times, key=times.__getitem__)
+
+
+def _work(kind: str, query: Attention, target: Target, plan: Plan) -> float:
+    """The scores that the busiest multiprocessor computes. Starting and ending a sweep count as some more."""
+    (heads, length), rows = _held(kind, query, plan), plan.tiling.rows
+    waves = math.ceil(heads * math.ceil(length / rows) * plan.parts / target.cores)
+    streamed = estimate(query.queries if kind == "keys" else query.keys)
+    if query.causal and query.queries == query.keys:
+        streamed = max(streamed // waves, (streamed + rows) // 2)
+    return waves * rows * (streamed / plan.parts + 2 * plan.tiling.columns)
+
+
+def _held(kind: str, query: Attention, plan: Plan) -> tuple[int, int]:
+    """How many matrices have their rows held, and how many rows each has."""
+    if kind == "keys":
+        return estimate(query.batch * query.key_heads), estimate(query.keys)
+    group = query.group if plan.folds else 1
+    return estimate(query.batch * query.heads // group), estimate(group * query.queries)
+
+
+def _planned(kind: str, query: Attention, target: Target, engine: type[Engine], tiling: Tiling) -> Plan:
+    plan = Plan(
+        engine,
+        tiling,
+        folds=kind != "keys" and not engine.whole_tiles and estimate(query.queries) < tiling.rows,
+    )
+    heads, length = _held(kind, query, plan)
+    tiles = math.ceil(length / tiling.rows)
+    if kind == "forward" and not engine.whole_tiles:
+        wanted = target.cores * 2 // (heads * tiles)
+        plan = replace(plan, parts=max(1, min(wanted, estimate(query.keys) // _PART_KEYS)))
+    if not query.causal:
+        return plan
+
+    def longest_share(band: int) -> float:
+        turns = np.arange(math.ceil(heads * tiles / target.cores))[:, None]
+        numbers = turn_of(np.arange(target.cores), turns, target.cores)
+        _, ranks = replace(plan, band=band).order(
+            np.minimum(numbers, heads * tiles - 1), heads, tiles, np.minimum
+        )
+        return np.sum((tiles + 1 - ranks) * (numbers < heads * tiles), axis=0).max()
+
+    small = heads * tiles <= 4 * target.cores
+    return replace(
+        plan, band=heads if small else min(_BANDS, key=longest_share) if engine.whole_tiles else _BANDS[0]
+    )
+
+
+def _adapted(kind: str, plan: Plan, x: Operands) -> Plan:
+    """Only now is it known how the operands lie, and so whether the copy engine can read them."""
+    sources = [x.q, x.k, x.v, *([] if kind == "forward" else [x.cotangent])]
+    if not plan.engine.whole_tiles or all(is_mappable(s, 2, 3) for s in sources):
+        return plan
+    return replace(_plans(kind, x.query, k.target(), mappable=False)[0], parts=plan.parts)
+
+
+def forward(plan: Plan, x: Operands, *sinks: Sink) -> None:
+    gpu_sweeps.forward(_adapted("forward", plan, x), x, *sinks)
+
+
+def query_gradient(plan: Plan, x: Operands, of_q: Sink, *_: Sink) -> None:
+    gpu_sweeps.query_gradient(_adapted("queries", plan, x), x, of_q)
+
+
+def key_and_value_gradient(plan: Plan, x: Operands, of_k: Sink | None, of_v: Sink | None, *_: Sink) -> None:
+    gpu_sweeps.key_gradient(_adapted("keys", plan, x), x, of_k, of_v)
+
+
+def key_gradient(plan: Plan, x: Operands, of_k: Sink, *_: Sink) -> None:
+    key_and_value_gradient(plan, x, of_k, None)
+
+
+def value_gradient(plan: Plan, x: Operands, of_v: Sink, *_: Sink) -> None:
+    key_and_value_gradient(plan, x, None, of_v)
