@@ -68,17 +68,16 @@ def _pooled(x: Array, reduce: Callable[..., Array], windows: tuple[Window, ...],
 
 
 def as_product(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> Array:
-    """With the channels last, a window's elements are long runs in memory, whatever the stride."""
+    """Convolution's definition. With the channels last, windows are long runs in memory at any stride."""
     x, w = accy.moveaxis(x, 1, -1), accy.moveaxis(w, 1, -1)
     pointwise = all(window.size == 1 for window in windows)
     if groups == 1 and not pointwise and isinstance(channels := w.shape[-1], int):
         x, w = (accy.pad(y, [(0, 0)] * (y.ndim - 1) + [(0, -channels % _CHANNEL_UNIT)]) for y in (x, w))
     images = padded(node_of(x), 1, windows, 0)
-    patches = wrap(
-        p.materialize(unfolded(images, 1, windows))
-        if pointwise
-        else unfolded(p.materialize(images), 1, windows)
-    )
+    if pointwise:  # What a stride skips need not be stored.
+        patches = _materialized(wrap(unfolded(images, 1, windows)))
+    else:
+        patches = wrap(unfolded(p.materialize(images), 1, windows))
     places, taps = patches.shape[: x.ndim - 1], math.prod(w.shape[1:-1])
     patches = patches.reshape(math.prod(places), taps, groups, w.shape[-1])
     if w.shape[-1] == 1 and groups != 1:
@@ -105,12 +104,9 @@ def _convolved(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> 
         (x, w), shares = operands, accy.vjp(definition, *operands)[1](change)
         if any(v.stride > 1 or max(v.before, v.after) > v.reach for v in windows):
             return shares
-        turned = accy.flip(w, axis=tuple(range(2, w.ndim))).reshape(
-            groups, w.shape[0] // groups, *w.shape[1:]
-        )
-        turned = _materialized(accy.moveaxis(turned, 1, 2)).reshape(
-            x.shape[1], w.shape[0] // groups, *w.shape[2:]
-        )
+        filters, taps = w.shape[0] // groups, w.shape[2:]
+        turned = accy.flip(w, axis=tuple(range(2, w.ndim))).reshape(groups, filters, *w.shape[1:])
+        turned = _materialized(accy.moveaxis(turned, 1, 2)).reshape(x.shape[1], filters, *taps)
         mirrored = tuple(v._replace(before=v.reach - v.before, after=v.reach - v.after) for v in windows)
         return _convolved(change, turned, mirrored, groups), shares[1]
 

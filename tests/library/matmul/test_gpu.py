@@ -11,6 +11,7 @@ from accy.backends.cuda.architecture import A100, H100
 from accy.backends.plan import Launch, Plan, Slot
 from accy.base import extents
 from accy.base.dtypes import bfloat16, float16, float32, float64, int8, int64
+from accy.compiler.pipeline import plan_program
 from accy.kernel.hardware import Target
 from accy.kernel.simulator import simulate
 from accy.library.matmul import gpu
@@ -228,3 +229,14 @@ def test_tiny_matrices(gpu_device, shape):
     np.testing.assert_allclose(
         accy.jit(accy.matmul)(accy.asarray(a, device=gpu_device), b), a @ b, atol=1e-13
     )
+
+
+def test_only_the_ends_of_a_network_are_transposed():
+    def network(x, w, bias):
+        for _ in range(3):
+            x = accy.nn.relu(accy.nn.conv(accy.nn.max_pool(accy.nn.conv(x, w), 2), w, bias))
+        return x
+
+    specs = (accy.spec(bfloat16, shape) for shape in ((32, 64, 64, 64), (64, 64, 1, 1), (64,)))
+    plan = plan_program(accy.trace(network, *specs)._recorded.program, H100.target)
+    assert sum(isinstance(step, Launch) for step in plan.steps) == 1 + 3 * 3 + 1

@@ -18,7 +18,10 @@ from accy.tensor import build
 from accy.tensor.node import Node
 from accy.tensor.windows import Window, padded, shifted
 
+# A larger window is left to its definition, which loops over it.
 _MOST_SLICES = 49
+
+_EXAMPLE = Convolution(dtypes.float32, 8, 64, 64, (56, 56), (Window(3, before=1, after=1),) * 2)
 
 
 def _pose(node: Node, x: Node, w: Node, *, windows: tuple[Window, ...], groups: Extent, **_: Any) -> Problem:
@@ -30,7 +33,7 @@ def _pose(node: Node, x: Node, w: Node, *, windows: tuple[Window, ...], groups: 
 
 def _pose_pool(node: Node, x: Node, *, name: str, windows: tuple[Window, ...], **_: Any) -> Problem | None:
     query = Pool(x.dtype, name, x.shape[0], x.shape[1], x.shape[2:], windows)
-    return Problem(query, [x]) if query.results == node.types else None
+    return Problem(query, [x]) if query.results == node.types else None  # Integers average to floats.
 
 
 def _if_few_slices(query: Convolution | Pool, target: Target) -> Iterator[str]:
@@ -59,7 +62,7 @@ FAMILY = Family(
     Convolution,
     {"conv": _pose},
     [
-        Descriptor("slab_convolution", 1, dtypes.FLOATS, cpu.schedules, cpu.expand, ["cpu"]),
+        Descriptor("slab_convolution", 1, dtypes.FLOATS, cpu.schedules, cpu.expand, ["cpu"], _EXAMPLE),
         Descriptor("sliced_convolution", 1, dtypes.FLOATS, _if_few_slices, _depthwise),
     ],
 )

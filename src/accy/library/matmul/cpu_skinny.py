@@ -50,6 +50,7 @@ class Streaming:
 @dataclass(frozen=True)
 class Strips:
     flipped: bool
+    """Whether it is the columns that are few."""
     streams: int
     width: Extent
     depth: Extent
@@ -136,10 +137,10 @@ def _product(strips: Strips, out: Sink, a: Source, b: Source) -> None:
     tallest, widest, deepest = (extents.bounds(x)[1] for x in (m, strips.width, strips.depth))
     usual = max(1, estimate(m))
     shapes = [(min(rows, 8), vectors) for rows, vectors in tile_shapes(k.target().vector_registers)]
-    if by_rows:
+    if by_rows:  # Every turn takes about as many of the few rows.
         shapes = [(-(-usual // -(-usual // rows)), vectors) for rows, vectors in shapes]
         rows, vectors = best_shape(m, -(-estimate(extents.minimum(n, strips.width)) // lanes), shapes)
-    else:
+    else:  # The tile lies the other way: its rows are columns of `b`.
         vectors, rows = best_shape(strips.width, usual, shapes)
     padded, passes = -(-tallest // rows) * rows, k.lift(ceil_div(m, rows))
     few, sums = k.shared((padded, deepest + lanes), dtype), k.shared((padded, widest + 5 * lanes), dtype)
@@ -196,15 +197,11 @@ def _add_rows(
 ) -> None:
     """For `b` stored by rows: a few at a time are scaled and added to the sums, panel by panel.
 
-    If the few rows take several turns, the later ones read a copy: the rows of `b` may all share one cache set.
+    If the few rows take several turns, later ones read a copy: rows of `b` may all share one cache set.
     """
     rows, vectors, lanes = shape
-    wide, line, turns = (
-        vectors * lanes,
-        _LINE_BYTES // b.source.dtype.itemsize,
-        max(1, estimate(k.index(passes))),
-    )
-    ahead = -(-wide // (line * turns))
+    wide, line = vectors * lanes, _LINE_BYTES // b.source.dtype.itemsize
+    ahead = -(-wide // (line * max(1, estimate(k.index(passes)))))
     stash = k.shared((streams, wide), sums.dtype)
 
     def panel(first: Scalar, left: Scalar, count: Scalar) -> None:
