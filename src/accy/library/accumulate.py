@@ -87,9 +87,8 @@ def _reuse(updates: Updates, target: Target) -> int:
 
 def schedules(updates: Updates, dtype: DType, target: Target) -> Iterator[Tables]:
     size = updates.rows * updates.width * dtypes.widened(dtype).itemsize
-    pays = updates.combine is not None and estimate(updates.count) >= _reuse(updates, target) * estimate(
-        updates.rows
-    )
+    reused = estimate(updates.count) >= _reuse(updates, target) * estimate(updates.rows)
+    pays = reused and updates.combine is not None
     if target.gpu:
         most = extents.bounds(size)[1]
         if pays and most <= min(_GPU_TABLE_BYTES, target.shared_bytes):
@@ -116,17 +115,14 @@ def accumulated(
     if schedule.copies and not target.gpu:
         assert updates.combine
         size = updates.rows * updates.width
-        parts = _at_most_cores(
-            updates.count * updates.width // extents.maximum(_reuse(updates, target) * size, CPU_BLOCK),
-            target,
-        )
-        stride = size + CACHE_LINE // table.dtype.itemsize
-        tables = Type(table.dtype, (parts * schedule.copies, stride))
+        worthwhile = extents.maximum(_reuse(updates, target) * size, CPU_BLOCK)
+        parts = _at_most_cores(updates.count * updates.width // worthwhile, target)
+        tables = Type(table.dtype, (parts * schedule.copies, size + CACHE_LINE // table.dtype.itemsize))
         (own,) = call(_fill_own_tables, plan, [tables], *sources, buffers=1)
-        joined = build.reduce(build.slice_axis(own, 1, 0, size), updates.combine, [0])
-        return build.convert(
-            build.elementwise(updates.combine, table, build.reshape(joined, table.shape)), dtype
+        joined = build.reshape(
+            build.reduce(build.slice_axis(own, 1, 0, size), updates.combine, [0]), table.shape
         )
+        return build.convert(build.elementwise(updates.combine, table, joined), dtype)
     kernel = _update_atomically if target.gpu else _update_own_rows
     return build.convert(call(kernel, plan, [table.type], table, *sources, buffers=1, updated=1)[0], dtype)
 
@@ -196,6 +192,7 @@ def _apply(
         fillers = k.convert(-1, row_dtype), k.convert(0, payload_dtype)
         return [vector_of(element, lanes, count, x) for element, x in zip(elements, fillers, strict=True)]
 
+    # Updates are listed a vector at a time. One whose lanes all go to one row is listed as its total.
     turn = _TURN if narrow else 1
     for first in range(*numbers, _BATCH):
         end = k.convert(0, dtypes.int64)

@@ -25,8 +25,6 @@ from accy.tensor.node import Node, Type
 
 # A shorter line gets one lane or thread, even if its own elements are the neighbours in memory.
 _CPU_LONG_LINE, _GPU_LONG_LINE = 8, 128
-# Elements enough to outweigh handing a block to a core.
-_CPU_BLOCK = 1 << 15
 # Lines that a core advances together: a page of each row, with totals that stay in its first cache.
 _CPU_COLUMNS = 1024
 # A GPU thread scans an odd number of neighbours in shared memory, which keeps threads on different banks.
@@ -101,7 +99,7 @@ def _schedules(query: Scan, target: Target) -> Iterator[Lines]:
     along = query.inner == 1 and length >= (_GPU_LONG_LINE if target.gpu else _CPU_LONG_LINE)
     if not target.gpu:  # Reading everything twice pays only if most cores would otherwise be idle.
         busy, wanted = outer * -(-inner // _CPU_COLUMNS), target.cores // 2
-        chunk = max(64, _CPU_BLOCK // max(1, inner))
+        chunk = max(64, 2 * pieces.CPU_BLOCK // max(1, inner))
     elif along:
         busy, wanted, chunk = outer, 2 * target.cores, 2 * _GPU_THREADS * _GPU_ITEMS
     else:
@@ -150,9 +148,7 @@ FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_SINGLE_PASS, _CHUNKED])
 
 
 def _span(query: Scan, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
-    """Where a chunk begins, and how long it is."""
-    first = chunk * k.lift(schedule.chunk)
-    return first, k.minimum(k.lift(schedule.chunk), k.lift(query.length) - first)
+    return pieces.span(chunk, schedule.chunk, query.length)
 
 
 @k.inline
@@ -235,12 +231,10 @@ def _write_tile(
 @k.loop
 def _cpu_rows(query: Scan, schedule: Chunking, width: Extent) -> Iterator[tuple[Scalar, ...]]:
     """Shares out `(row, chunk, strip of columns)`, with several rows to a block if they are small."""
-    together = max(
-        1, _CPU_BLOCK // max(1, extents.estimate(schedule.chunk * extents.minimum(width, query.inner)))
-    )
-    grid = extents.ceil_div(query.outer, together), schedule.chunks, extents.ceil_div(query.inner, width)
-    group, chunk, strip = k.blocks(*grid)
-    for row in k.serial(group * together, k.minimum((group + 1) * together, k.lift(query.outer))):
+    work, strips = schedule.chunk * extents.minimum(width, query.inner), extents.ceil_div(query.inner, width)
+    for row, chunk, strip in pieces.cpu_rows(
+        query.outer, extents.estimate(work) // 2, schedule.chunks, strips
+    ):
         yield row, chunk, strip * width
 
 
@@ -265,14 +259,11 @@ def _cpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
     neutral = k.pack([query.neutral()] * lanes)
 
     def advance(carry: Value, row: Scalar, first: Scalar, count: Scalar) -> Value:
-        staged = k.local(lanes, query.working)
-        staged[0] = neutral
-        for lane in k.lanes(lanes, count):
-            staged[lane] = x[row, first + lane, 0]
-        vector = staged.vector(0, lanes)
+        vector = pieces.vector_of(lambda lane: x[row, first + lane, 0], lanes, count, query.neutral())
         for step in k.unrolled(lanes.bit_length() - 1):
             earlier = k.permute(neutral, vector, [lanes + lane - (1 << step) for lane in k.unrolled(lanes)])
             vector = query.join(earlier, vector)
+        staged = k.local(lanes, query.working)
         staged[0] = query.join(carry, vector)
         for lane in k.lanes(lanes, count):
             out[row, first + lane, 0] = staged[lane]
@@ -280,6 +271,5 @@ def _cpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
 
     for row, chunk, _ in _cpu_rows(query, schedule, 1):
         (first, count), carry = _span(query, schedule, chunk), _start(query, totals, row, chunk, 0)
-        for whole in range(count // lanes):
-            carry = advance(carry, row, first + whole * lanes, lanes)
-        advance(carry, row, first + count - count % lanes, count % lanes)
+        for start, present in pieces.vectors(count, lanes):
+            carry = advance(carry, row, first + start, present)

@@ -29,6 +29,8 @@ from accy.transforms import control
 _CPU_TILE_BYTES, _GPU_TILE_BYTES = 1 << 18, 1 << 15
 # A smaller tile is not worth a core of its own, nor a smaller block a multiprocessor's time.
 _CPU_LEAST_TILE, _GPU_LEAST_BLOCK = 1 << 12, 1 << 9
+# The vectors in a CPU's network: enough to hide the latency of its permutations.
+_REGISTERS = 8
 # Where a merge reads depends on its last step, so it asks for memory this many steps ahead.
 _AHEAD = 4
 
@@ -55,8 +57,7 @@ def schedules(rows: Extent, length: Extent, word: int, words: int, target: Targe
     )
     if target.cores > 1 and tiles > 1:
         tile = min(tile, max(_CPU_LEAST_TILE, usual // power_of_two(tiles)))
-    registers = max(2, target.vector_registers // (4 * words))
-    for size in (registers, max(2, registers // 2)):
+    for size in (_REGISTERS // words, _REGISTERS // (2 * words)):
         step = max(4, min(usual, size * target.lanes(word)))
         yield Merging(max(tile, step), step, min(target.lanes(word), step // 2))
 

@@ -125,12 +125,12 @@ def _move(plan: _Pass, outs: Sequence[Sink], shift: Value, ends: Source, arrays:
     zero, last = k.convert(0, ends.dtype), ends.extents[1] - 1
     own = [counts[g, t] if t < _DIGITS else k.convert(0, dtypes.int32) for g in k.unrolled(groups)]
     in_row, _ = k.block_scan(ends[row, last, t] if t < _DIGITS else zero)
-    start, _ = k.block_scan(k.convert(sum(own), dtypes.int32))
+    in_tile, _ = k.block_scan(k.convert(sum(own), dtypes.int32))
     if t < _DIGITS:
-        offsets[t] = in_row + (ends[row, number - 1, t] if number > 0 else zero) - start
+        offsets[t] = in_row + (ends[row, number - 1, t] if number > 0 else zero) - in_tile
         for g, amount in enumerate(own):
-            counts[g, t] = start
-            start += amount
+            counts[g, t] = in_tile
+            in_tile += amount
     k.barrier()
 
     tiles = [k.shared(tile, x.dtype) for x in arrays[-len(outs) :]]
