@@ -32,8 +32,8 @@ from accy.tensor import primitives as p
 
 __all__ = ["COO", "CSR", "ELL", "SELL", "Matrix", "from_scipy"]
 
-SLICE_ROWS = 32
-"""The rows in a slice that `from_scipy` makes: a GPU's warp, or a few SIMD registers."""
+SLICE_ROWS = 16
+"""The rows in a slice that `from_scipy` makes: a cache line of float32. More would add padding."""
 
 _STATIC = {"static": True}
 

@@ -102,25 +102,43 @@ def _first_segments(path: Path, firsts: Sink, offsets: Source) -> None:
         firsts[chunk] = pieces.bisect(0, path.segments, lambda s: path.row(offsets[s]) + s < start)
 
 
-def _segments_of(path: Path, firsts: Source, chunk: Scalar) -> list[Scalar]:
-    return [k.assume(firsts[chunk + n], 0, path.segments) for n in (0, 1)]
+class _Chunk:
+    """A chunk of the path, in which the segments `first:end` begin."""
 
+    def __init__(
+        self, path: Path, number: Scalar, terms: Source, offsets: Source, firsts: Source, spills: Any = None
+    ) -> None:
+        self.path, self.number, self.terms, self.offsets, self.spills = path, number, terms, offsets, spills
+        self.first, self.end = (k.assume(firsts[number + n], 0, path.segments) for n in (0, 1))
 
-def _spill(path: Path, offsets: Source, firsts: Source, chunk: Scalar) -> tuple[Scalar, Scalar]:
-    """The rows in a chunk that belong to the segment before its first."""
-    first = _segments_of(path, firsts, chunk)[0]
-    start, stop = (k.minimum(path.edge(chunk + n, first - 1), path.row(offsets[first])) for n in (0, 1))
-    return start, k.where(first > 0, stop, start)
+    def start(self, segment: Scalar) -> Scalar:
+        return self.path.row(self.offsets[segment])
 
+    def spill(self) -> tuple[Scalar, Scalar]:
+        """Its rows that belong to the segment before `first`."""
+        edges = (self.path.edge(self.number + n, self.first - 1) for n in (0, 1))
+        start, stop = (k.minimum(edge, self.start(self.first)) for edge in edges)
+        return start, k.where(self.first > 0, stop, start)
 
-@k.inline
-def _with_spills(
-    path: Path, total: Value, spills: Source, chunk: Scalar, last: Scalar, column: Scalar
-) -> Value:
-    """Completes the total of a segment that begins in `chunk`, and has its marker at `last` on the path."""
-    for later in range(chunk + 1, min((last - 1) // path.chunk + 1, k.lift(path.chunks))):
-        total = path.join(total, spills[later, column])
-    return total
+    def own_rows(self) -> tuple[Scalar, Scalar]:
+        """The first of its other rows, and how many they are."""
+        path, start = self.path, self.start(self.first)
+        stop = k.minimum(self.start(self.end), path.edge(self.number + 1, self.end - 1))
+        return k.assume(start, 0, path.rows), k.minimum(k.maximum(stop - start, 0), path.chunk)
+
+    @k.inline
+    def with_spills(self, total: Value, segment: Scalar, column: Scalar = 0) -> Value:
+        """Adds what later chunks hold of a segment."""
+        path, last = self.path, self.start(segment + 1) + segment - 1
+        for later in range(self.number + 1, min(last // path.chunk + 1, k.lift(path.chunks))):
+            total = path.join(total, self.spills[later, column])
+        return total
+
+    def total(self, segment: Scalar, column: Scalar = 0) -> Value:
+        stop = k.minimum(self.start(segment + 1), self.path.edge(self.number + 1, segment))
+        return self.with_spills(
+            _total(self.path, self.terms, self.start(segment), stop, column), segment, column
+        )
 
 
 # Rows of many columns, which go across the lanes or threads
@@ -151,42 +169,24 @@ def _total(path: Path, terms: Source, start: Scalar, stop: Scalar, column: Scala
     return total
 
 
-def _segment(
-    path: Path, terms: Source, offsets: Source, spills: Source, chunk: Scalar, segment: Scalar, column: Scalar
-) -> Value:
-    start, stop = path.row(offsets[segment]), path.row(offsets[segment + 1])
-    total = _total(path, terms, start, k.minimum(stop, path.edge(chunk + 1, segment)), column)
-    return _with_spills(path, total, spills, chunk, stop + segment, column)
-
-
 @k.inline
-def _wide_spills(path: Path, spills: Sink, terms: Source, offsets: Source, firsts: Source) -> None:
-    for chunk, columns in _workers(path, terms.extents[1]):
-        start, stop = _spill(path, offsets, firsts, chunk)
+def _wide_spills(path: Path, spills: Sink, terms: Source, *sources: Source) -> None:
+    for number, columns in _workers(path, terms.extents[1]):
+        start, stop = _Chunk(path, number, terms, *sources).spill()
         for column in columns:
-            spills[chunk, column] = _total(path, terms, start, stop, column)
+            spills[number, column] = _total(path, terms, start, stop, column)
 
 
 @k.inline
-def _wide_segments(
-    path: Path, out: Sink, terms: Source, offsets: Source, firsts: Source, spills: Source
-) -> None:
-    for chunk, columns in _workers(path, terms.extents[1]):
-        for segment in range(*_segments_of(path, firsts, chunk)):
+def _wide_segments(path: Path, out: Sink, terms: Source, *sources: Source) -> None:
+    for number, columns in _workers(path, terms.extents[1]):
+        chunk = _Chunk(path, number, terms, *sources)
+        for segment in range(chunk.first, chunk.end):
             for column in columns:
-                out[segment, column] = _segment(path, terms, offsets, spills, chunk, segment, column)
+                out[segment, column] = chunk.total(segment, column)
 
 
 # Single terms. A chunk first computes them all into a tile, with no branch to hold up its loads.
-
-
-def _own_rows(
-    path: Path, offsets: Source, chunk: Scalar, first: Scalar, end: Scalar
-) -> tuple[Scalar, Scalar]:
-    """The first row in a chunk of the segments `first:end`, and how many follow."""
-    start = path.row(offsets[first])
-    stop = k.minimum(path.row(offsets[end]), path.edge(chunk + 1, end - 1))
-    return k.assume(start, 0, path.rows), k.minimum(k.maximum(stop - start, 0), path.chunk)
 
 
 def _in_tile(offset: Value, base: Scalar, count: Scalar) -> Value:
@@ -195,33 +195,30 @@ def _in_tile(offset: Value, base: Scalar, count: Scalar) -> Value:
 
 
 @k.inline
-def _cpu_spills(path: Path, spills: Sink, terms: Source, offsets: Source, firsts: Source) -> None:
+def _cpu_spills(path: Path, spills: Sink, terms: Source, *sources: Source) -> None:
     lanes = k.target().lanes(4)
-    for (chunk,) in pieces.cpu_rows(path.chunks, path.chunk // 4):
-        (start, stop), totals = _spill(path, offsets, firsts, chunk), k.local(lanes, path.dtype)
+    for (number,) in pieces.cpu_rows(path.chunks, path.chunk // 4):
+        (start, stop), totals = _Chunk(path, number, terms, *sources).spill(), k.local(lanes, path.dtype)
         totals[0] = k.pack([path.nothing()] * lanes)
         for i, lane in k.strips(max(stop - start, 0), lanes):
             totals[lane] = path.join(totals[lane], terms[start + i, 0])
-        spills[chunk, 0] = lane_sums([totals.vector(0, lanes)], path.combine)[0]
+        spills[number, 0] = lane_sums([totals.vector(0, lanes)], path.combine)[0]
 
 
 @k.inline
-def _cpu_segments(
-    path: Path, out: Sink, terms: Source, offsets: Source, firsts: Source, spills: Source
-) -> None:
-    chunk = k.blocks(path.chunks)
-    first, end = _segments_of(path, firsts, chunk)
-    arguments = path, out, terms, offsets, spills, chunk, first, end
+def _cpu_segments(path: Path, out: Sink, *sources: Source) -> None:
+    chunk = _Chunk(path, k.blocks(path.chunks), *sources)
     regular = isinstance(path.rows + path.segments, int) and 0 < path.typical <= _LONGEST_UNROLLED
-    if regular and (_are_typical(path, offsets, first) or _are_typical(path, offsets, (first + end) // 2)):
-        _one_by_one(*arguments)
+    if regular and (_are_typical(chunk, chunk.first) or _are_typical(chunk, (chunk.first + chunk.end) // 2)):
+        _one_by_one(chunk, out)
     else:
-        _through_tile(*arguments)
+        _through_tile(chunk, out)
 
 
 @k.inline
-def _are_typical(path: Path, offsets: Source, first: Scalar) -> Scalar:
+def _are_typical(chunk: _Chunk, first: Scalar) -> Scalar:
     """Whether a group of segments all have the typical length, as most do in a mesh or a stencil."""
+    path, offsets = chunk.path, chunk.offsets
     if first + _GROUP > path.segments:
         return False
     base, nothing = offsets[first], _int32(0)
@@ -231,50 +228,31 @@ def _are_typical(path: Path, offsets: Source, first: Scalar) -> Scalar:
 
 
 @k.inline
-def _one_by_one(
-    path: Path,
-    out: Sink,
-    terms: Source,
-    offsets: Source,
-    spills: Source,
-    chunk: Scalar,
-    first: Scalar,
-    end: Scalar,
-) -> None:
+def _one_by_one(chunk: _Chunk, out: Sink) -> None:
     """With no branch to guess, scalar code is the fastest."""
-    for group in range(first, end, _GROUP):
-        members = min(end - group, _GROUP)
-        if _are_typical(path, offsets, group):
-            base = k.lift(k.index(offsets[group]))
+    path, length = chunk.path, chunk.path.typical
+    for group in range(chunk.first, chunk.end, _GROUP):
+        members = min(chunk.end - group, _GROUP)
+        if _are_typical(chunk, group):
+            base = k.lift(k.index(chunk.offsets[group]))
             for i in range(members):
-                own = [
-                    terms[base + i * path.typical + j, 0].astype(path.dtype) for j in k.unrolled(path.typical)
-                ]
+                own = [chunk.terms[base + i * length + j, 0].astype(path.dtype) for j in k.unrolled(length)]
                 out[group + i, 0] = functools.reduce(path.join, own)
         else:
             for segment in range(group, group + members):
-                out[segment, 0] = _segment(path, terms, offsets, spills, chunk, segment, 0)
+                out[segment, 0] = chunk.total(segment)
 
 
 @k.inline
-def _through_tile(
-    path: Path,
-    out: Sink,
-    terms: Source,
-    offsets: Source,
-    spills: Source,
-    chunk: Scalar,
-    first: Scalar,
-    end: Scalar,
-) -> None:
+def _through_tile(chunk: _Chunk, out: Sink) -> None:
     """Each segment is summed into a vector, and then as many vectors as there are lanes into one."""
+    path, offsets, (base, count) = chunk.path, chunk.offsets, chunk.own_rows()
     lanes = k.target().lanes(max(4, path.dtype.itemsize))
-    base, count = _own_rows(path, offsets, chunk, first, end)
     # As many vectors as hold most segments are read whatever its length: a branch on that would be a guess.
     reach = lanes * min(3 * path.typical // (2 * lanes) + 1, _CPU_VECTORS)
     tile, lane_ids = k.shared(path.chunk + reach, path.dtype), k.pack([*map(_int32, k.unrolled(lanes))])
     for i in k.vectorized(count, lanes):
-        tile[i] = terms[base + i, 0]
+        tile[i] = chunk.terms[base + i, 0]
 
     def head(start: Value, length: Value) -> Value:
         parts = (
@@ -283,8 +261,8 @@ def _through_tile(
         )
         return functools.reduce(path.join, parts)
 
-    for group in range(first, end, lanes):
-        members = min(end - group, lanes)
+    for group in range(chunk.first, chunk.end, lanes):
+        members = min(chunk.end - group, lanes)
         starts, lengths = k.local(lanes, dtypes.int32), k.local(lanes, dtypes.int32)
         sums = k.local((lanes, lanes), path.dtype)
         starts[0] = lengths[0] = lane_ids * 0
@@ -302,9 +280,8 @@ def _through_tile(
                 total = path.join(total, head(starts[own] + done, lengths[own] - _int32(done)))
             sums[own, 0] = total
         sums[0, 0] = lane_sums([sums.vector((lane, 0), lanes) for lane in k.unrolled(lanes)], path.combine)
-        if group + members == end:
-            last = path.row(offsets[end]) + end - 1
-            sums[0, members - 1] = _with_spills(path, sums[0, members - 1], spills, chunk, last, 0)
+        if group + members == chunk.end:
+            sums[0, members - 1] = chunk.with_spills(sums[0, members - 1], chunk.end - 1)
         for lane in k.lanes(lanes, members):
             out[group + lane, 0] = sums[0, lane]
 
@@ -314,23 +291,20 @@ def _int32(x: Scalar) -> Value:
 
 
 @k.inline
-def _gpu_spills(path: Path, spills: Sink, terms: Source, offsets: Source, firsts: Source) -> None:
+def _gpu_spills(path: Path, spills: Sink, terms: Source, *sources: Source) -> None:
     threads = _THREADS // 4
-    chunk, thread = k.blocks(path.chunks), k.threads(threads)
-    start, stop = _spill(path, offsets, firsts, chunk)
+    number, thread = k.blocks(path.chunks), k.threads(threads)
+    start, stop = _Chunk(path, number, terms, *sources).spill()
     total = k.block_reduce(_total(path, terms, start + thread, stop, 0, threads), path.combine)
     if thread == 0:
-        spills[chunk, 0] = total
+        spills[number, 0] = total
 
 
 @k.inline
-def _gpu_segments(
-    path: Path, out: Sink, terms: Source, offsets: Source, firsts: Source, spills: Source
-) -> None:
+def _gpu_segments(path: Path, out: Sink, terms: Source, offsets: Source, *sources: Source) -> None:
     """A thread takes each segment. It steps over whole runs of terms, whose totals are found first."""
-    chunk, thread = k.blocks(path.chunks), k.threads(_THREADS)
-    first, end = _segments_of(path, firsts, chunk)
-    base, count = _own_rows(path, offsets, chunk, first, end)
+    chunk, thread = _Chunk(path, k.blocks(path.chunks), terms, offsets, *sources), k.threads(_THREADS)
+    base, count = chunk.own_rows()
     tile, runs = k.shared((path.chunk, 1), path.dtype), k.shared((_THREADS, 1), path.dtype)
     if count > 0:  # Reading the last term again spares a branch between the loads.
         for i in k.unrolled(0, path.chunk, _THREADS):
@@ -341,13 +315,11 @@ def _gpu_segments(
             path.join, [tile[thread * _ITEMS + i, 0] for i in k.unrolled(_ITEMS)]
         )
     k.barrier()
-    for segment in range(first + thread, end, _THREADS):
+    for segment in range(chunk.first + thread, chunk.end, _THREADS):
         start, stop = (k.assume(_in_tile(offsets[segment + n], base, count), 0, path.chunk) for n in (0, 1))
         low = (start + _ITEMS - 1) // _ITEMS
         high = max(stop // _ITEMS, low)
         total = _total(path, tile, start, min(low * _ITEMS, stop), 0)
         total = path.join(total, _total(path, runs, low, high, 0))
         total = path.join(total, _total(path, tile, high * _ITEMS, stop, 0))
-        if segment == end - 1:
-            total = _with_spills(path, total, spills, chunk, path.row(offsets[end]) + segment, 0)
-        out[segment, 0] = total
+        out[segment, 0] = chunk.with_spills(total, segment) if segment == chunk.end - 1 else total

@@ -130,19 +130,27 @@ class _Group:
             lambda lane: source[self.item, self.first + lane, *rest], self.lanes, self.count, last
         )
 
-    def is_near(self, offsets: Sequence[Value]) -> Value:
-        if self.query.periodic:
+    def is_near(self, other: Sequence[Value], wraps: bool = False) -> Value:
+        offsets = [x - y for x, y in zip(self.centres, other, strict=True)]
+        if wraps:
             sizes = zip(map(abs, offsets), self.box, strict=True)
             offsets = [k.where(side - size < size, side - size, size) for size, side in sizes]
-        return (
-            functools.reduce(lambda total, d: k.fma(d, d, total), offsets[1:], offsets[0] * offsets[0])
-            <= self.reach
-        )
+        first, *rest = offsets
+        return functools.reduce(lambda total, d: k.fma(d, d, total), rest, first * first) <= self.reach
 
-    def meets(self, candidate: Scalar) -> Value:
-        return self.is_near(
-            [x - self.points[self.item, candidate, axis] for axis, x in enumerate(self.centres)]
-        )
+    @k.inline
+    def tally(self, total: Value, base: int, start: Scalar, stop: Scalar) -> Value:
+        """Appends a digit for each candidate, 1 where it is near. Base 1 counts them, and base 2 marks them."""
+
+        def swept(total: Value, wraps: bool) -> Value:
+            for candidate in range(start, stop):
+                other = [self.points[self.item, candidate, axis] for axis in k.unrolled(self.query.rank)]
+                total = k.where(self.is_near(other, wraps), total * base + 1, total * base)
+            return total
+
+        if self.query.periodic and (k.target().gpu or self.faces != 0):  # Threads would part at this branch.
+            return swept(total, wraps=True)
+        return swept(total, wraps=False)
 
     @k.inline
     def search(self, state: Any, visit: Any) -> Any:
@@ -180,26 +188,24 @@ class _Group:
 
 
 @k.loop
-def _groups(query: Neighbors, lanes: int, sources: Sequence[Source]) -> Iterator[_Group]:
+def _groups(query: Neighbors, lanes: int, out: Sink, sources: Sequence[Source]) -> Iterator[_Group]:
     each = _THREADS if k.target().gpu else _CPU_VECTORS
     vectors = extents.ceil_div(query.points, lanes)
     item, block = k.blocks(query.batch, extents.ceil_div(vectors, each))
     for own in [k.threads(each)] if k.target().gpu else k.serial(each):
         for vector in k.below(block * each + own, vectors):
-            yield _Group(query, lanes, item, vector * lanes, sources)
+            group = _Group(query, lanes, item, vector * lanes, sources)
+            for lane in () if k.target().gpu else k.serial(group.count):  # Its results lie anywhere.
+                for slot in k.serial(0, min(query.listed or 1, _QUEUE), 16):
+                    out.prefetch((item, group.index(lane), slot))
+            yield group
 
 
 @k.inline
 def _count(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
-    for group in _groups(*schedule, sources):
-
-        def visit(total: Value, start: Scalar, stop: Scalar) -> Value:
-            for candidate in range(start, stop):
-                total = k.where(group.meets(candidate), total + 1, total)
-            return total
-
-        totals = k.local(group.lanes, dtypes.int32)
-        totals[0] = group.search(-_int32(group.is_near([x - x for x in group.centres])), visit)
+    for group in _groups(*schedule, out, sources):
+        totals, itself = k.local(group.lanes, dtypes.int32), _int32(group.is_near(group.centres))
+        totals[0] = group.search(-itself, lambda total, *edges: group.tally(total, 1, *edges))
         for lane in range(group.count):
             out[group.item, group.index(lane), 0] = totals[lane]
 
@@ -219,9 +225,8 @@ def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
     def visit(group: _Group, state: tuple[Value, ...], start: Scalar, stop: Scalar) -> tuple[Value, ...]:
         totals, waiting, filled = state
         for top in range(start, stop, _WORD):
-            marks, end = nothing, min(top + _WORD, stop)
-            for candidate in range(top, end):
-                marks = k.where(group.meets(candidate), marks + marks + 1, marks + marks)
+            end = min(top + _WORD, stop)
+            marks = group.tally(nothing, 2, top, end)
             for _ in range(_over_lanes("maximum", k.count_ones(marks))):
                 rest = marks & marks - 1
                 found = group.indices_at(_int32(end) - 1 - k.count_ones(marks - rest - 1), marks != 0)
@@ -231,7 +236,7 @@ def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
                 waiting, filled = _int32(0), _sort_in(lists, filled, queue, waiting, totals, length)
         return totals, waiting, filled
 
-    for group in _groups(query, lanes, sources):
+    for group in _groups(query, lanes, out, sources):
         totals, waiting, filled = group.search(
             (nothing, _int32(0), _int32(0)), functools.partial(visit, group)
         )
