@@ -3,6 +3,7 @@ import pytest
 
 import accy
 from accy.backends.plan import Launch, Repeat, While, walk
+from accy.base.errors import CheckError
 
 RNG = np.random.default_rng(0)
 
@@ -52,7 +53,23 @@ def scalar(table):
     return accy.fori_loop(0, 30, lambda i, total: total / 2 + table[i], 0.0)
 
 
+def lookups(table, turn, x):
+    def step(x, _):
+        inside = abs(x[0]) < 0.5
+        place = (100 * x[0] + 50).astype(accy.int64)
+        return accy.cond(inside, lambda: turn @ x + table[place], lambda: x / 2), None
+
+    return accy.vmap(lambda x: accy.scan(step, x, length=5)[0])(x)
+
+
+def bounded_halvings(x):
+    return accy.vmap(
+        lambda x: accy.while_loop(lambda x: abs(x) > 0.01, lambda x: x / 2, x, max_steps=10**12)
+    )(x)
+
+
 RESIDENT = {
+    lookups: [(100,), (2, 2), (80, 2)],
     oscillators: [(70, 2), (9, 70)],
     sensitivity: [(2,), (100,)],
     halvings: [(20, 30)],
@@ -139,3 +156,29 @@ def test_a_check_inside_a_resident_loop_raises_only_if_it_fails(compiled):
     assert compiled(function, np.arange(20.0), np.int64(20)) == 190
     with pytest.raises(IndexError, match=r"test_loops\.py"):
         compiled(function, np.arange(20.0), np.int64(2**60))
+
+
+def test_a_bounded_loop_stops_when_it_is_done(compiled):
+    def coupled(x, most=10**12):
+        return accy.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x, max_steps=most)
+
+    x = np.arange(100.0)
+    np.testing.assert_array_equal(compiled(coupled, x), x / 2**13)
+    np.testing.assert_array_equal(compiled(lambda x: coupled(x, 13), x), x / 2**13)
+    with pytest.raises(CheckError, match="max_steps"):
+        compiled(lambda x: coupled(x, 12), x)
+    np.testing.assert_array_equal(
+        compiled(bounded_halvings, np.tile([0.0, 1, 3], 30))[:3], [0, 2**-7, 3 / 512]
+    )
+
+
+def test_a_branch_updates_a_carry_in_place(planned, compiled):
+    def function(x):
+        def step(i, x):
+            return accy.cond(x[i] > 0, lambda: x.at[i + 1].add(1), lambda: x)
+
+        return accy.fori_loop(0, 3, step, x)
+
+    plan, _ = planned(function, (10**6,), donated=(0,))
+    assert plan.arena_bytes < 10**4
+    np.testing.assert_array_equal(compiled(function, 1 - np.arange(200.0))[:5], [1, 1, 0, -2, -3])

@@ -11,7 +11,7 @@ from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.extents import estimate
-from accy.compiler.resident import resident
+from accy.compiler.resident import comes_to_rest, resident, with_flag
 from accy.compiler.simplify import simplify
 from accy.compiler.stages import own_cost
 from accy.kernel.hardware import Target
@@ -51,7 +51,18 @@ class _Loops(Rewriter):
         loop = _hoisted(node, operands)
         if results := self.in_one_kernel(loop) or _with_sums_spread(loop, self.in_one_kernel):
             return results
+        if comes_to_rest(loop):
+            return self.until_rest(loop)
         return _with_products_outside(loop, self.stepwise)
+
+    def until_rest(self, loop: Node) -> Nodes:
+        body, (init, _, whole) = loop.params["body"], scan_groups(loop, loop.operands)
+        body = self.rewrite(body if init[0].ndim else simplify(with_flag(body, True), self.target))
+        return control.while_loop(
+            lambda state: (state[0] > 0) & build.reduce(state[1], "maximum", range(state[1].ndim)),
+            lambda state: [state[0] - 1, *inline(body, [*state[1:], *whole])],
+            [p.extent(value=loop.params["length"]), *init],
+        )[1:]
 
     def while_loop(self, node: Node, *operands: Node, **_: Any) -> Nodes:
         if is_ordered(node):

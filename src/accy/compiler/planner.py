@@ -71,6 +71,14 @@ def _with_slots(item: Any) -> Any:
     return item
 
 
+def _origin(arm: Program, position: int) -> int:
+    """The position of the parameter that a result is, but for scatters into it; or else -1."""
+    x = underlying(arm.results[position])
+    while x.op == "scatter":
+        x = underlying(x.operands[0])
+    return arm.parameters.index(x) if x.op == "parameter" else -1
+
+
 class _Planner:
     """What all the regions of one plan share."""
 
@@ -250,11 +258,14 @@ class _Region:
             for stage, read in reads
         )
 
+    def may_change(self, place: Place, others: Sequence[Place]) -> bool:
+        shared = any(other.allocation is place.allocation for other in others)
+        return place.allocation in self.owned and self.is_spent(place) and not shared
+
     def changeable(self, value: Node, others: Sequence[Node]) -> Place:
         """The value, at a place that the current group may change while it reads `others`."""
         place = self.place(value)
-        shared = any(self.place(x).allocation is place.allocation for x in others)
-        if place.allocation in self.owned and self.is_spent(place) and not shared:
+        if self.may_change(place, list(map(self.place, others))):
             return place
         return self.planner.copy(value.type, place, self.fresh(value.type))
 
@@ -343,9 +354,17 @@ class _Region:
             self.whole(node.operands[0]),
             list(map(self.place, node.operands[1:])),
         )
-        results = list(map(self.fresh, if_true.result_types))
+        free = {
+            position: place
+            for position, place in enumerate(arguments)
+            if self.may_change(place, [*arguments[:position], *arguments[position + 1 :], holds])
+        }
+        results = [
+            free.pop(_origin(if_true, n), None) or free.pop(_origin(if_false, n), None) or self.fresh(type_)
+            for n, type_ in enumerate(if_true.result_types)
+        ]
         arms = [
-            planner.nested(functools.partial(planner.run_into, arm, arguments, [], results))
+            planner.nested(functools.partial(planner.run_into, arm, arguments, results, results))
             for arm in (if_true, if_false)
         ]
         self.add(Branch(holds.allocation, *arms), holds, *arguments, *results)  # type: ignore[arg-type]

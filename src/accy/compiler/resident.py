@@ -21,6 +21,7 @@ from accy.base.extents import Extent, Shape, ceil_div, estimate
 from accy.compiler import indexing
 from accy.compiler.elements import Elements, within
 from accy.compiler.indexing import Index
+from accy.compiler.simplify import simplify
 from accy.compiler.stages import contractible
 from accy.kernel import Scalar, control
 from accy.kernel.hardware import Target
@@ -28,8 +29,9 @@ from accy.kernel.schedules import power_of_two
 from accy.library.family import Instance, Sink
 from accy.tensor import build
 from accy.tensor import primitives as p
+from accy.tensor.interpreter import inline
 from accy.tensor.node import Node, Type
-from accy.tensor.program import Program, subprograms
+from accy.tensor.program import Program, record, subprograms
 from accy.transforms.control import is_lanewise, scan_groups
 
 # Axes up to each of these lengths in turn are tried as short ones.
@@ -115,6 +117,22 @@ def resident(node: Node, target: Target) -> list[Node] | None:
             if loop.is_possible(target):
                 return loop.results()
     return None
+
+
+def comes_to_rest(scan: Node) -> bool:
+    """Whether its steps change nothing once its first carry is false, as in a bounded while_loop."""
+    body, carries = scan.params["body"], scan.params["carries"]
+    if scan.params["mapped"] or not 0 < carries == len(body.results) or body.results[0].dtype != dtypes.bool_:
+        return False
+    idle = simplify(with_flag(body, False))
+    return build.scalar_value(idle.results[0]) == 0 and idle.results[1:] == idle.parameters[1:carries]
+
+
+def with_flag(body: Program, value: bool) -> Program:
+    """The body for a first carry that is known."""
+    return record(
+        lambda flag, *rest: inline(body, [build.full_like(flag, value), *rest]), body.parameter_types
+    )
 
 
 def _width(batch: _Batch, held: int, target: Target) -> int:
@@ -336,7 +354,8 @@ class _Place:
         self, node: Node, carry: Sequence[_Held], operands: Sequence[Any], stacks: Sequence[Any]
     ) -> None:
         body, length, (_, xs, whole) = node.params["body"], node.params["length"], scan_groups(node, operands)
-        for step in k.serial(length):
+
+        def advance(step: Scalar) -> None:
             at = length - 1 - k.index(step) if node.params["reverse"] else k.index(step)
             rows = [_Lookup(lambda index, x=x, at=at: x[at, *index]) for x in xs]
             values = self.evaluate(body, [*carry, *rows, *whole])
@@ -347,14 +366,30 @@ class _Place:
                 for index, value in elements.items():
                     stack.put((at, *index), value, y.shape)
 
+        if not comes_to_rest(node):
+            for step in k.serial(length):
+                advance(step)
+            return
+        done = k.local((), dtypes.int64)
+        done[()] = 0
+
+        def count() -> None:
+            advance(0)
+            done[()] += 1
+
+        control.repeat_while(lambda: self.any(carry[0]) & (done[()] < k.lift(length)), count)
+
+    def any(self, flags: _Held) -> Scalar:
+        return functools.reduce(
+            k.maximum, (flags[i] for i in self.batch.indices(flags.type.shape, self.index))
+        )
+
     def goes_on(self, node: Node, arguments: Sequence[Any]) -> Scalar:
         """Where finished lanes no longer change, each place may stop by itself."""
-        active: _Held = arguments[0]
         if is_lanewise(node):
-            tests = [active[index] for index in self.batch.indices(active.type.shape, self.index)]
+            holds = self.any(arguments[0])
         else:
-            tests = list(self.evaluate(node.params["test"], arguments)[0].values())
-        holds = functools.reduce(k.maximum, tests)
+            holds = self.evaluate(node.params["test"], arguments)[0][()]
         return functools.reduce(lambda holds, flag: holds & ~flag[()], self.flags.values(), holds)
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from accy.base import dtypes
 from accy.base.elementwise import ELEMENTWISE
-from accy.base.extents import Extent, Shape
+from accy.base.extents import Extent, Shape, estimate
 from accy.tensor import build
 from accy.tensor import primitives as p
-from accy.tensor.interpreter import inline, rebuild
+from accy.tensor.interpreter import Copier, inline, rebuild
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
 from accy.tensor.program import Program, is_ordered, record, subprograms
@@ -24,6 +24,9 @@ _CAN_FAIL = frozenset({"check", "custom_call", "while_loop"})
 
 _SHARE_OPERANDS = frozenset({"dot_general", "gather", "scan"})
 """Ops that cost much more when each lane has its own copy of an operand."""
+
+_MOST_COPIED = 256
+"""So few elements are cheap to copy even so."""
 
 
 class Lanes(NamedTuple):
@@ -195,20 +198,18 @@ class Batcher(Lifting):
     def _branch(self, active: Node, branch: Program, operands: Sequence[Lanes]) -> Nodes:
         """The results of `branch` in the active lanes. The others raise nothing and add no gradient."""
 
-        def run(arguments: Sequence[Lanes]) -> Nodes:
-            return [self.full(y) for y in self.run(branch, arguments)]
-
-        if _contains(branch, _CAN_FAIL | _SHARE_OPERANDS):
+        tables = _tables(branch)
+        copied = (x for x, given in zip(branch.parameters, operands, strict=True) if not given.batched)
+        cheap = sum(estimate(x.type.size) for x in copied if x not in tables) <= _MOST_COPIED
+        if not _can_be_masked(branch) or (_contains(branch, _SHARE_OPERANDS) and not cheap):
             return control.cond(
                 _any(active),
-                lambda: run(self._standing_in(active, operands)),
+                lambda: [self.full(y) for y in self.run(branch, self._standing_in(active, operands))],
                 lambda: [build.full((self.size, *y.shape), 0, y.dtype) for y in branch.results],
             )
-        smooth = floats(x.node for x in operands)
-        shielded = [
-            Lanes(_choose(active, x, stop_gradient(x)), True) for x in map(self.full, pick(operands, smooth))
-        ]
-        return run(merge(smooth, shielded, drop(operands, smooth)))
+        types = [Type(active.dtype, ()), *branch.parameter_types]
+        masked = record(lambda on, *xs: _Masker(on, tables).call(branch, xs), types)
+        return [self.full(y) for y in self.run(masked, [Lanes(active, True), *operands])]
 
     def cond(
         self, node: Node, predicate: Lanes, *operands: Lanes, if_true: Program, if_false: Program
@@ -304,3 +305,38 @@ def batch(program: Program, size: Extent, batched: Flags, results: Flags | None 
         lambda *nodes: batcher.pack(batcher.run(program, batcher.unpack(nodes, batched)), flags),
         _batched_types(program, size, batched),
     )
+
+
+def _tables(branch: Program) -> set[Node]:
+    """The parameters that are only gathered from."""
+    other = (x for node in branch.nodes for x in node.operands[node.op == "gather" :])
+    return set(branch.parameters).difference(other, branch.results)
+
+
+def _can_be_masked(branch: Program) -> bool:
+    """Whether all that may go wrong in an idle lane is a check of the branch's own."""
+    nested = (body for node in branch.nodes for body in subprograms(node))
+    return not _contains(branch, _CAN_FAIL - {"check"}) and not any(_contains(x, _CAN_FAIL) for x in nested)
+
+
+class _Masker(Copier):
+    """Copies a branch so that, unless it is `active`, it raises nothing and passes no gradient back."""
+
+    def __init__(self, active: Node, tables: set[Node]) -> None:
+        self.active, self.tables = active, tables
+
+    def call(self, branch: Program, arguments: Nodes) -> Nodes:
+        pairs = zip(branch.parameters, arguments, strict=True)
+        return self.run(
+            branch, [x if parameter in self.tables else self.shielded(x) for parameter, x in pairs]
+        )
+
+    def shielded(self, x: Node) -> Node:
+        return build.where(self.active, x, stop_gradient(x)) if floats([x])[0] else x
+
+    def gather(self, node: Node, *operands: Node, **_: Any) -> Node:
+        found = rebuild(node, *operands)
+        return self.shielded(found) if node.operands[0] in self.tables else found
+
+    def check(self, node: Node, x: Node, holds: Node, **_: Any) -> Node:
+        return rebuild(node, x, holds | ~self.active)
