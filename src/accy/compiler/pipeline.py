@@ -12,12 +12,13 @@ from accy.compiler.planner import make_plan
 from accy.compiler.select import select
 from accy.compiler.simplify import simplify
 from accy.kernel.hardware import Target
+from accy.library.attention.recognition import recognise
 from accy.tensor.program import Program
 from accy.transforms.rewrite import prune
 
 
 def plan_program(program: Program, target: Target, donated: Collection[int] = ()) -> Plan:
-    simple = prune(simplify(program, target))
+    simple = prune(simplify(recognise(program), target))
     improved = reduce_pairs(improve_loops(simple, target), target)
     selected = simplify(choose_layouts(select(improved, target)))
     plan = make_plan(selected, program.symbols, target, donated)  # Fuses, lowers and plans memory.

@@ -58,8 +58,11 @@ class _Call:
 
     def linear(self, backward: bool) -> tuple[Any, LinearMap, Any]:
         """The output, the derivative or its transpose, and the auxiliary value."""
+        from accy.library.attention.recognition import recognise
+
+        # Once it has been differentiated, attention that is written by hand can no longer be told.
         first, second = (reverse.vjp if backward else reverse.linearize)(
-            self.program, self.moving, self.wanted
+            recognise(self.program) if backward else self.program, self.moving, self.wanted
         )
         nodes = inline(first, self.operands)
         sides = (self.outputs, self.inputs) if backward else (self.inputs, self.outputs)
