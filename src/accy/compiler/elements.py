@@ -9,7 +9,7 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
-from accy.base.elementwise import ELEMENTWISE
+from accy.base.elementwise import ELEMENTWISE, identity
 from accy.base.extents import Shape
 from accy.compiler import indexing
 from accy.compiler.indexing import Index, Range
@@ -183,10 +183,10 @@ class Elements:
         return k.branch(all_hold([Range(0, n) for n in lengths]), element, lambda: k.convert(0, node.dtype))
 
     def reduce(self, node: Node, index: Index, x: Node) -> Scalar:
-        first, *rest = indexing.through_reduce(node, index)
-        total = k.convert(self.get(x, first), dtypes.widened(x.dtype))
-        for term in rest:
-            total = self.accumulate(total, node.params["combine"], x, term)
+        combine, dtype = node.params["combine"], dtypes.widened(x.dtype)
+        total = k.convert(identity(combine, dtype), dtype)
+        for term in indexing.through_reduce(node, index):
+            total = self.accumulate(total, combine, x, term)
         return k.convert(total, node.dtype)
 
 

@@ -17,7 +17,7 @@ from accy.base import dtypes, extents
 from accy.base.elementwise import identity
 from accy.base.extents import estimate
 from accy.compiler.elements import within
-from accy.compiler.mappings.protocol import SEGMENT_STEPS, share
+from accy.compiler.mappings.protocol import SEGMENT_STEPS
 from accy.compiler.simplify import POINTWISE
 from accy.kernel import Scalar
 from accy.kernel.collectives import SUBGROUP, fold
@@ -215,7 +215,7 @@ def _kernel(tiling: _Tiling, *hooks: Any) -> None:
     sources: Sequence[Source] = hooks[len(sinks) :]
     (batch, rows, columns), gpu = sources[0].extents, k.target().gpu
     item, down, across = k.blocks(batch, -(-rows // tiling.height), -(-columns // tiling.span))
-    (top, height), (left, length) = share(down, tiling.height, rows), share(across, tiling.span, columns)
+    (top, height), (left, length) = k.piece(down, tiling.height, rows), k.piece(across, tiling.span, columns)
     thread = k.threads(SUBGROUP) if gpu else 0
     lanes, cells = (1, tiling.span // SUBGROUP) if gpu else (tiling.width, tiling.span)
 

@@ -27,7 +27,19 @@ from accy.kernel.collectives import (
     subgroup_reduce,
     subgroup_scan,
 )
-from accy.kernel.control import below, branch, chunk, lanes, loop, serial, strips, unrolled, vectorized, when
+from accy.kernel.control import (
+    below,
+    branch,
+    chunk,
+    lanes,
+    loop,
+    piece,
+    serial,
+    strips,
+    unrolled,
+    vectorized,
+    when,
+)
 from accy.kernel.definition import Definition, In, Out, define
 from accy.kernel.frontend import inline
 from accy.kernel.schedules import Schedule, blocks, thread_blocks, threads

@@ -10,10 +10,22 @@ from typing import Any
 import numpy as np
 
 from accy.base import dtypes, extents
+from accy.base.extents import Extent
 from accy.kernel import buffers
 from accy.kernel.builder import current, error
 from accy.kernel.ir import OPS, For, If, Op, Statement, While
-from accy.kernel.values import Scalar, Value, assume, convert, index, lift, natural_dtype, operand, where
+from accy.kernel.values import (
+    Scalar,
+    Value,
+    assume,
+    convert,
+    index,
+    lift,
+    minimum,
+    natural_dtype,
+    operand,
+    where,
+)
 
 # Branches with this few pure ops between them are both computed: a select is cheaper than the jump.
 _SPECULATED_OPS = 8
@@ -179,6 +191,14 @@ def _counted(count: Scalar, lanes: int) -> Iterator[Scalar]:
         with builder.collecting() as statements, builder.within(loops=builder.loops + 1):
             yield Value(counter)
         builder.statements.append(For(counter, count, tuple(statements), lanes))
+
+
+def piece(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
+    """Where piece `number` starts, and its length, when `total` is cut into pieces of `size`."""
+    if extents.at_most(total, size):
+        return 0, lift(total)
+    start = number * lift(size)
+    return start, minimum(lift(size), lift(total) - start)
 
 
 def trip_count(start: Scalar, stop: Scalar, step: Scalar) -> extents.Extent:

@@ -14,6 +14,9 @@ from accy.kernel.values import Scalar, index, lift
 
 MOST_THREADS = 1024
 
+BLOCK_WORK = 2**17
+"""Operations times elements for a CPU block: a few microseconds, which outweighs handing it to a core."""
+
 _POWERS_OF_TWO = [1 << n for n in range(7)]
 
 

@@ -18,14 +18,12 @@ from accy.kernel import buffers, ir, sharing
 from accy.kernel.builder import current, error, target
 from accy.kernel.control import loop, serial, when
 from accy.kernel.ir import Address, Op, Register, Statement
-from accy.kernel.schedules import MOST_THREADS, coordinates, power_of_two, schedule, team
+from accy.kernel.schedules import BLOCK_WORK, MOST_THREADS, coordinates, power_of_two, schedule, team
 from accy.kernel.sharing import Body, Point, Span, plain, within
 from accy.kernel.values import Scalar, index, lift
 
 # Operations for a CPU block: a few microseconds, which outweighs handing it to another core. Where the body
-# is not known beforehand, a point is taken to cost eight.
-_BLOCK_WORK = 2**17
-_CPU_POINTS = _BLOCK_WORK // 8
+_CPU_POINTS = BLOCK_WORK // 8
 # A GPU starts blocks more slowly than it streams this many points.
 _GPU_POINTS = 1024
 _THREADS = 256
@@ -42,7 +40,7 @@ def parallel(*shape: Scalar) -> Iterator[Any]:
     if target().gpu and not schedule().tile and current().outline is None:
         yield from map(plain, _flattened(lengths, body))
         return
-    points = max(power_of_two(_BLOCK_WORK // max(4, body.cost)), target().lanes(body.itemsize))
+    points = max(power_of_two(BLOCK_WORK // max(4, body.cost)), target().lanes(body.itemsize))
     height = max(1, points // max(1, estimate(lengths[-1])))
     usual = (_CPU_SIDE, _CPU_SIDE) if body.transposes else (height, points)
     for spans in _each_tile(lengths, _tile(lengths, *usual), _THREADS):

@@ -9,30 +9,44 @@ import llvmlite.binding as llvm
 
 from accy.backends.llvm.machine import Machine
 
+# A linker grows with every library that it has ever held, so it is replaced after this many.
+_LIBRARIES_EACH = 256
+
 _numbers = itertools.count()
-_loaded: weakref.WeakValueDictionary[tuple[Machine, str], llvm.ResourceTracker] = (
-    weakref.WeakValueDictionary()
-)
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
+class Library(dict[str, int]):
+    """The addresses of some native functions, which are good for as long as this lives."""
+
+
+_loaded: weakref.WeakValueDictionary[tuple[Machine, str], Library] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
 
 
-def load(machine: Machine, text: str, *names: str, optimize: bool = True) -> llvm.ResourceTracker:
-    """A mapping from `names` to addresses, which are good while it lives. Equal modules are loaded once."""
+def load(machine: Machine, text: str, *names: str, optimize: bool = True) -> Library:
+    """The functions `names` of a module. Equal modules are loaded once."""
     library = _loaded.get((machine, text))
     if library is None:
-        builder = (
-            llvm.JITLibraryBuilder().add_object_img(machine.compile(text, optimize)).add_current_process()
-        )
+        builder = llvm.JITLibraryBuilder().add_object_img(machine.compile(text, optimize))
         for name in names:
             builder.export_symbol(name)
-        library = _loaded[machine, text] = builder.link(_linker(), f"accy{next(_numbers)}")
+        number = next(_numbers)
+        linker = _linker(number // _LIBRARIES_EACH)
+        code = builder.add_current_process().link(linker, f"accy{number}")
+        library = _loaded[machine, text] = Library((name, code[name]) for name in names)
+        weakref.finalize(library, _unload, code, linker).atexit = False
     return library
+
+
+def _unload(code: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
+    """The linker is an argument so that it outlives the code."""
+    code.close()
 
 
 def keep_forever(item: object) -> None:

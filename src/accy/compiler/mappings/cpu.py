@@ -9,14 +9,11 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.compiler.domain import Axis, Domain
 from accy.compiler.indexing import SHORT_RUN
-from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined, share
+from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined
 from accy.kernel import Scalar
 from accy.kernel.collectives import fold
 from accy.kernel.hardware import Target
-from accy.kernel.schedules import power_of_two
-
-# Operations times elements for a block: a few microseconds, which outweighs handing it to another core.
-_BLOCK_WORK = 2**17
+from accy.kernel.schedules import BLOCK_WORK, power_of_two
 
 # Bytes of one accumulator for each row of a tile. Several of these stay in the first-level cache.
 _TILE_BYTES = 4096
@@ -41,11 +38,7 @@ def _for_lanes(axis: Axis, domain: Domain, target: Target) -> Axis:
 
 def _per_block(elements: Extent, domain: Domain) -> Extent:
     """How many pieces of work, each of so many elements, make a block."""
-    return extents.maximum(_BLOCK_WORK // max(4, domain.cost) // extents.maximum(elements, 1), 1)
-
-
-def _pieces(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
-    return (0, k.lift(total)) if extents.at_most(total, size) else share(number, size, total)
+    return extents.maximum(BLOCK_WORK // max(4, domain.cost) // extents.maximum(elements, 1), 1)
 
 
 class Across:
@@ -67,7 +60,7 @@ class Across:
             self.width = min(self.width, _SQUARE)
             self.span = _SQUARE
         else:
-            self.span = power_of_two(_BLOCK_WORK // max(4, domain.cost) // self.width) * self.width
+            self.span = power_of_two(BLOCK_WORK // max(4, domain.cost) // self.width) * self.width
         self.height = _per_block(extents.minimum(self.span, self.axis.inner) * self.terms, domain)
         self.own_rows = self.slots = min(
             self.span, -(-extents.bounds(self.axis.inner)[1] // self.width) * self.width
@@ -76,7 +69,7 @@ class Across:
     def _reducing_span(self, domain: Domain, target: Target) -> int:
         """As wide as streams well, yet with a tile for each core if there is the work for it."""
         outer, inner = map(estimate, self.axis)
-        busy = min(target.cores, outer * inner * estimate(self.terms) * domain.cost // _BLOCK_WORK)
+        busy = min(target.cores, outer * inner * estimate(self.terms) * domain.cost // BLOCK_WORK)
         tiles = max(-(-inner * domain.itemsize // _TILE_BYTES), 1)
         if 0 < outer * tiles < 4 * busy:
             tiles = -(-outer * tiles // busy) * busy // outer or 1
@@ -85,9 +78,9 @@ class Across:
     def tiles(self) -> Iterator[Any]:
         outer, inner = self.axis
         down, across = k.blocks(ceil_div(outer, self.height), ceil_div(inner, self.span))
-        top, height = _pieces(down, self.height, outer)
+        top, height = k.piece(down, self.height, outer)
         for run in k.serial(height):
-            yield top + run, *_pieces(across, self.span, inner)
+            yield top + run, *k.piece(across, self.span, inner)
 
     def rows(self, tile: Any) -> Iterator[Point]:
         run, start, length = tile
@@ -100,7 +93,7 @@ class Across:
     def segments(self) -> Iterator[Any]:
         size = SEGMENT_STEPS if self.segmented else self.terms
         for number in k.serial(ceil_div(self.terms, size) if self.segmented else 1):
-            yield _pieces(number, size, self.terms)
+            yield k.piece(number, size, self.terms)
 
     def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
         for step in k.serial(segment[1]):
@@ -138,7 +131,7 @@ class Along:
         )
 
     def tiles(self) -> Iterator[Any]:
-        top, height = _pieces(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)
+        top, height = k.piece(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)
         for row in k.serial(height):
             yield k.assume(top + row, 0, self.count - 1)
 
@@ -158,7 +151,7 @@ class Along:
         runs = extents.maximum(SEGMENT_STEPS // ceil_div(inner, self.slots), 1)
         for down in k.serial(ceil_div(outer, runs)):
             for across in k.serial(ceil_div(inner, span)):
-                yield _pieces(down, runs, outer), _pieces(across, span, inner)
+                yield k.piece(down, runs, outer), k.piece(across, span, inner)
 
     def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
         (top, height), (start, length) = segment

@@ -55,12 +55,6 @@ class Mapping(Protocol):
         """Room for a value at every point of a sweep, if that is cheap."""
 
 
-def share(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
-    """The start and the length of piece `number`, when `total` is cut into pieces of `size`."""
-    start = number * k.lift(size)
-    return start, k.minimum(k.lift(size), k.lift(total) - start)
-
-
 def joined(outer: Scalar, inner: Scalar, axis: tuple[Extent, Extent]) -> Scalar:
     """A position on an axis, in a form from which indexing can take its two parts back."""
     outers, inners = map(k.lift, axis)
