@@ -359,10 +359,10 @@ class _Region:
             for position, place in enumerate(arguments)
             if self.may_change(place, [*arguments[:position], *arguments[position + 1 :], holds])
         }
-        results = [
-            free.pop(_origin(if_true, n), None) or free.pop(_origin(if_false, n), None) or self.fresh(type_)
-            for n, type_ in enumerate(if_true.result_types)
-        ]
+        results = []
+        for n, type_ in enumerate(if_true.result_types):
+            origins = [at for arm in (if_true, if_false) if (at := _origin(arm, n)) in free]
+            results.append(free.pop(origins[0]) if origins else self.fresh(type_))
         arms = [
             planner.nested(functools.partial(planner.run_into, arm, arguments, results, results))
             for arm in (if_true, if_false)
