@@ -357,7 +357,7 @@ def _operands(data: Array, x: Array, columns: Size) -> tuple[Array, Array]:
 def _terms(data: Array, indices: Array, x: Array, padded: bool = True) -> Array:
     """Each value times its row of `x`, in at least float32. Padding gives 0, even beside an infinity."""
     each, dtype = (..., *(None,) * (x.ndim - 1)), dtypes.widened(x.dtype)
-    unsigned = indices.dtype == dtypes.int32 and not padded  # Then the gather has only one end to clamp.
+    unsigned = indices.dtype == dtypes.int32 and x.ndim == 1 and not padded  # It has one end to clamp.
     places = accy.bitcast(indices, dtypes.uint32) if unsigned else indices
     factors = [data[each], wrap(p.gather(node_of(x), node_of(places), axes=(0,)))]
     a, b = (converted(accy.where(indices[each] >= 0, y, 0) if padded else y, dtype) for y in factors)

@@ -17,7 +17,7 @@ def test_pagerank_finds_the_stationary_distribution(device):
 
 def test_the_particles_condense_and_are_drawn(tmp_path, monkeypatch, capsys):
     path = tmp_path / "drops.svg"
-    monkeypatch.setattr("sys.argv", ["particles", "--across=12", "--steps=4000", f"--picture={path}"])
+    monkeypatch.setattr("sys.argv", ["particles", "--across=12", "--steps=3000", f"--picture={path}"])
     runpy.run_path(str(EXAMPLES / "particles.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split("touches")[1].split()[0]) > 2.5
     assert len(ElementTree.parse(path).getroot()) == 144

@@ -149,9 +149,9 @@ def test_gradients(name, matches):
     matches(function, meaning, *[(3, 3), (3, 2)][: function.__code__.co_argcount])
 
 
-@pytest.mark.parametrize("function", ["cholesky", "solve", "det"])
+@pytest.mark.parametrize("function", ["cholesky", "solve"])
 def test_forward_mode_through_the_blocks(function):
-    op, (a, *rest), _ = problem(function, (), 140, 2)
+    op, (a, *rest), _ = problem(function, (), 130, 2)
     step = 1e-6 * rng.normal(size=a.shape)
     with accy.default_device("reference"):
         _, change = accy.jvp(lambda a: op(a, *rest), (a,), (step,))

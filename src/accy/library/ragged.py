@@ -86,9 +86,8 @@ def schedules(query: Any, target: Target) -> Iterator[int]:
 def expand(query: Any, chunk: int, target: Target, terms: Node, offsets: Node) -> list[Node]:
     path = Path(query.combine, dtypes.widened(query.dtype), query.rows, query.segments, chunk)
     (firsts,) = pieces.call(_first_segments, path, [Type(dtypes.int64, (path.chunks + 1,))], offsets)
-    spill, finish = (_gpu_spills, _gpu_segments) if target.gpu else (_cpu_spills, _cpu_segments)
-    if query.width != 1:
-        spill, finish = _wide_spills, _wide_segments
+    narrow: Any = (_gpu_spills, _gpu_segments) if target.gpu else (_cpu_spills, _cpu_segments)
+    spill, finish = narrow if query.width == 1 else (_wide_spills, _wide_segments)
     operands, spilt = (terms, offsets, firsts), Type(path.dtype, (path.chunks, query.width))
     (spills,) = pieces.call(spill, path, [spilt], *operands, reads=(0, 0, 1))
     return pieces.call(finish, path, query.results, *operands, spills)

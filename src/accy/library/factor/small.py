@@ -133,11 +133,11 @@ def _groups(query: Factor, group: Group) -> Iterator[tuple[Scalar, Scalar, Any]]
     """The first matrix of each group, how many it has, and a loop over this core's or thread's lanes."""
     size, groups = group.matrices, extents.ceil_div(query.batch, group.matrices)
     if k.target().gpu:
-        first, count = pieces.span(k.blocks(groups), size, query.batch)
+        first, count = k.piece(k.blocks(groups), size, query.batch)
         yield first, count, k.below(k.threads(size), count)
         return
     for (number,) in pieces.cpu_rows(groups, size * query.order * (query.order + _columns(query))):
-        yield *pieces.span(number, size, query.batch), k.lanes(size)
+        yield *k.piece(number, size, query.batch), k.lanes(size)
 
 
 # The algorithms, for one matrix. `steps` is the `range` of all their loops.

@@ -55,7 +55,7 @@ def _substitution(schedule: tuple[Factor, int], out: Sink, a: Source, b: Source)
         def entry(i: Scalar, j: Scalar) -> Value:
             return a[item, _row(query, i), _row(query, j)].astype(dtype)
 
-        singular, (left, count) = k.convert(False, dtypes.bool_), pieces.span(strip, width, query.columns)
+        singular, (left, count) = k.convert(False, dtypes.bool_), k.piece(strip, width, query.columns)
         for i in range(n):
             singular |= entry(i, i) == 0
             for j in k.lanes(width):

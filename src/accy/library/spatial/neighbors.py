@@ -117,7 +117,7 @@ class _Group:
     ) -> None:
         self.query, self.lanes, self.item, self.first = query, lanes, item, first
         self.points, self.indices, buckets, faces, self.starts, self.steps, self.needs, reach, box = sources
-        self.count = pieces.span(first // lanes, lanes, query.points)[1] if lanes > 1 else 1
+        self.count = k.piece(first // lanes, lanes, query.points)[1] if lanes > 1 else 1
         self.centres = [self.own(self.points, axis) for axis in range(query.rank)]
         self.reach, self.box = reach[item], [box[item, axis] for axis in range(query.rank)]
         self.numbers, own = self.own(self.indices), self.own(buckets)
@@ -140,7 +140,7 @@ class _Group:
 
     @k.inline
     def tally(self, total: Value, base: int, start: Scalar, stop: Scalar) -> Value:
-        """Appends a digit for each candidate, 1 where it is near. Base 1 counts them, and base 2 marks them."""
+        """Appends a digit for each candidate, 1 where it is near. Base 1 counts, and base 2 marks."""
 
         def swept(total: Value, wraps: bool) -> Value:
             for candidate in range(start, stop):
