@@ -15,6 +15,7 @@ from accy.backends.plan import ALIGNMENT
 from accy.base import dtypes, extents
 from accy.kernel.emulation import emulate
 from accy.kernel.hardware import Target
+from accy.kernel.interior import split_interior
 from accy.kernel.ir import Address, Block, Kernel, Memory, Op, dtype_of, walk
 from accy.kernel.schedules import power_of_two
 from accy.kernel.serialize import serialize
@@ -98,7 +99,7 @@ class CpuEmitter(Emitter):
                 extents.bounds(extents.ceil_div(memory.size * memory.dtype.itemsize, ALIGNMENT))[1]
                 * ALIGNMENT
             )
-        body = vectorize(kernel).body
+        body = vectorize(split_interior(kernel)).body
         self.streamed = _only_written(kernel, body)
 
         def run(block: Value) -> None:
