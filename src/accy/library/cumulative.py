@@ -148,7 +148,7 @@ FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_SINGLE_PASS, _CHUNKED])
 
 
 def _span(query: Scan, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
-    return pieces.span(chunk, schedule.chunk, query.length)
+    return k.piece(chunk, schedule.chunk, query.length)
 
 
 @k.inline
@@ -186,7 +186,7 @@ def _gpu_single_pass(plan: tuple[Scan, Tiles], out: Sink, boards: k.Buffer, x: S
     query, shape = plan
     tiles = extents.ceil_div(query.length, shape.size)
     (row, number), tile = k.blocks(query.outer, tiles), k.shared(shape.size, query.working)
-    place, carry = (row, *pieces.span(number, shape.size, query.length)), k.shared(1, query.working)
+    place, carry = (row, *k.piece(number, shape.size, query.length)), k.shared(1, query.working)
     whole = _scan_tile(query, shape, tile, x, *place)
     if k.threads(shape.threads) < SUBGROUP:
         carry[0] = lookback.total_before(pieces.part(boards, row), number, tiles, whole, query.combine)

@@ -25,7 +25,6 @@ from accy.library.pieces import (
     part,
     position_dtype,
     share,
-    span,
     vector_of,
     vectors,
     votes_before,
@@ -122,7 +121,7 @@ def _filter_vectors(
     """`ends` has how many elements are kept up to the end of each chunk, if there are several."""
     (chunk, size), blocks = plan, ends.extents[0] if ends else 1
     block, lanes = k.blocks(blocks), k.target().lanes(max(4, x.dtype.itemsize))
-    first, length = span(block, chunk, x.extents[0])
+    first, length = k.piece(block, chunk, x.extents[0])
     kept, no = k.shared(_BATCH + lanes, x.dtype), k.convert(False, dtypes.bool_)
 
     def both(start: Scalar, present: Scalar) -> tuple[list[Value], Value]:
@@ -159,7 +158,7 @@ def _filter_by_votes(
     (chunk, size), (rows,), t = plan, x.extents, k.threads(_GPU_THREADS)
     blocks, dtype = extents.maximum(extents.ceil_div(rows, chunk), 1), position_dtype(rows)
     block, items = k.blocks(blocks), chunk // _GPU_THREADS
-    (first, length), group = span(block, chunk, rows), t // SUBGROUP
+    (first, length), group = k.piece(block, chunk, rows), t // SUBGROUP
 
     # Each subgroup packs what it keeps into its own part of shared memory.
     packed, kept = k.shared((_GPU_THREADS // SUBGROUP, items * SUBGROUP), x.dtype), k.convert(0, dtypes.int32)

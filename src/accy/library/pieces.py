@@ -8,12 +8,13 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
+from accy.kernel.schedules import BLOCK_WORK
 from accy.library.family import Instance, Source
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 
-CPU_BLOCK = 1 << 14
+CPU_BLOCK = BLOCK_WORK // 8
 """Elements enough to outweigh handing a block to a core."""
 
 CACHE_LINE = 64
@@ -39,14 +40,6 @@ def part(buffer: k.Buffer, *at: Scalar) -> k.Buffer:
     return k.Buffer(buffer.memory, rest, buffer.address((*at, *(0,) * len(rest))).offset)
 
 
-def span(number: Scalar, size: Scalar, length: Scalar) -> tuple[Scalar, Scalar]:
-    """Where a piece of `length` begins, and how long it is."""
-    size, length = (k.lift(k.index(x)) for x in (size, length))
-    if extents.at_most(k.index(length), k.index(size)):
-        return 0, length
-    return number * size, k.minimum(size, length - number * size)
-
-
 def share(number: Scalar, parts: Extent, length: Extent) -> tuple[Scalar, Scalar]:
     """The start and stop of one of `parts` even shares."""
     length, each = k.lift(length), k.lift(extents.ceil_div(length, parts))
@@ -69,7 +62,7 @@ def cpu_rows(rows: Extent, work: Extent, *inner: Extent) -> Iterator[tuple[Scala
     """Shares out a grid whose every point touches `work` elements, several rows to a block if that is few."""
     together = extents.maximum(CPU_BLOCK // extents.maximum(work, 1), 1)
     group, *place = k.blocks(extents.ceil_div(rows, together), *inner, 1)[:-1]
-    first, count = span(group, together, rows)
+    first, count = k.piece(group, together, rows)
     for row in k.serial(count):
         yield k.assume(first + row, 0, k.lift(rows) - 1), *place
 

@@ -17,7 +17,7 @@ from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Sink, Source
-from accy.library.pieces import CACHE_LINE, bisect, call, cpu_rows, how_many, part, row_vector, span
+from accy.library.pieces import CACHE_LINE, bisect, call, cpu_rows, how_many, part, row_vector
 from accy.library.sorting import network
 from accy.library.sorting.network import Entry, Registers
 from accy.tensor import build
@@ -135,7 +135,7 @@ def _sort_cpu_tiles(schedule: Merging, out: Sink | k.Buffer, *words: Source) -> 
     sides = k.shared((2, len(words), tile + step), words[0].dtype)
     unsorted, whole = _words(sides, 0), extents.at_most(length, tile)
     for row, number in cpu_rows(rows, 4 * extents.minimum(length, tile), ceil_div(length, tile)):
-        first, count = span(number, tile, length)
+        first, count = k.piece(number, tile, length)
         padded, side = (count + step - 1) // step * step, 0
         runs = [] if whole else _words(out, k.lift(_passes(length, tile) % 2), row)  # type: ignore[arg-type]
         for start in range(0, padded, step):
@@ -182,7 +182,7 @@ def _merge_runs(plan: tuple[Merging, Extent], sides: k.Buffer, turn: Source) -> 
     for row, piece in _pieces(rows, ceil_div(length, size)):
         run, side = schedule.tile << turn[()], (k.lift(_passes(length, schedule.tile)) - turn[()]) & 1
         source, merged = _words(sides, side, row), _words(sides, 1 - side, row)
-        place, count = span(piece, size, length)
+        place, count = k.piece(piece, size, length)
         start = place & -2 * run
         middle, stop = min(start + run, k.lift(length)), min(start + 2 * run, k.lift(length))
 

@@ -17,7 +17,7 @@ from accy.base.dtypes import DType
 from accy.kernel import Scalar, Value
 from accy.kernel.buffers import SUBGROUP
 from accy.library.family import Sink, Source
-from accy.library.pieces import call, position_dtype, span, votes_before
+from accy.library.pieces import call, position_dtype, votes_before
 from accy.library.sorting import keys
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -73,7 +73,7 @@ def radix_sort(x: Node, descending: bool, schedule: Radix, values: bool) -> Node
 def _count_digits(plan: _Pass, table: Sink, shift: Source, bits: Source) -> None:
     (rows, length), tile = bits.extents, plan.schedule.tile
     (row, number), t = k.blocks(rows, extents.ceil_div(length, tile)), k.threads(_DIGITS)
-    counts, (first, count) = k.shared(_DIGITS, dtypes.int32), span(number, tile, length)
+    counts, (first, count) = k.shared(_DIGITS, dtypes.int32), k.piece(number, tile, length)
     counts[t] = 0
     places = [start + t for start in k.unrolled(0, tile, _DIGITS)]
     held = _loaded(bits, row, first, places, count)
@@ -106,7 +106,7 @@ def _move(plan: _Pass, outs: Sequence[Sink], shift: Value, ends: Source, arrays:
         plan.schedule.tile,
     )
     (row, number), t = k.blocks(rows, extents.ceil_div(length, tile)), k.threads(threads)
-    (first, count), group, groups = span(number, tile, length), t // SUBGROUP, threads // SUBGROUP
+    (first, count), group, groups = k.piece(number, tile, length), t // SUBGROUP, threads // SUBGROUP
     counts, offsets = k.shared((groups, _DIGITS), dtypes.int32), k.shared(_DIGITS, ends.dtype)
     for start in k.unrolled(0, _DIGITS, SUBGROUP):
         counts[group, start + k.lane()] = 0
