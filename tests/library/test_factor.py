@@ -70,6 +70,11 @@ def test_a_block_for_each_matrix(function, kernels):
     check(function, (2,), 37, 19, kernels, np.float64 if function in ("unit", "det") else np.float32)
 
 
+@pytest.mark.parametrize("function", ["cho_solve", "upper"])
+def test_one_long_right_hand_side(function, device):
+    check(function, (2,), 133, 1, device)
+
+
 @pytest.mark.parametrize("function", ["cholesky", "solve"])
 def test_large_matrices_are_cut_into_blocks(function, device):
     check(function, (), 203, 3, device)

@@ -134,13 +134,11 @@ def _cholesky_by_blocks(a: Array) -> Array:
 def substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:
     options = {"lower": lower, "unit_diagonal": unit_diagonal}
 
-    def solved(method: Callable[..., Array], a: Array, b: Array) -> Array:
-        x = method(a, b, **options)
+    def definition(a: Array, b: Array) -> Array:
+        x = (_substitute_by_columns if _is_whole(a.shape[-1]) else _substitute_by_blocks)(a, b, **options)
         return x if unit_diagonal else _unless(diagonals(a) == 0, x)
 
-    if _is_whole(a.shape[-1]):
-        return composite("solve_triangular", lambda *ab: solved(_substitute_by_columns, *ab), a, b, **options)
-    return solved(_substitute_by_blocks, a, b)
+    return composite("solve_triangular", definition, a, b, **options)
 
 
 def _substitute_by_columns(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
