@@ -1,4 +1,4 @@
-"""The programs of `cases/programs.py` as explicit parallel loops for Numba, with derivatives done by hand."""
+"""The whole programs among the cases, as explicit parallel loops for Numba, with derivatives done by hand."""
 
 import numpy as np
 from numba import njit, prange
@@ -217,3 +217,119 @@ def conjugate_gradients(data, indices, indptr, b, steps):
         for i in prange(len(b)):
             p[i] = r[i] + ratio * p[i]
     return x
+
+
+def gravity(positions, masses, steps):
+    r, v = positions.T.copy(), np.zeros(positions.shape, f32)
+    for _ in range(steps):
+        x, y, z = r[0], r[1], r[2]
+        for i in prange(len(masses)):
+            ax = ay = az = f32(0)
+            for j in range(len(masses)):
+                dx, dy, dz = x[j] - x[i], y[j] - y[i], z[j] - z[i]
+                square = dx * dx + dy * dy + dz * dz + f32(0.01)
+                pull = masses[j] / (square * np.sqrt(square))
+                ax, ay, az = ax + pull * dx, ay + pull * dy, az + pull * dz
+            v[i, 0], v[i, 1], v[i, 2] = v[i, 0] + 0.01 * ax, v[i, 1] + 0.01 * ay, v[i, 2] + 0.01 * az
+        for i in range(len(masses)):
+            x[i], y[i], z[i] = x[i] + 0.01 * v[i, 0], y[i] + 0.01 * v[i, 1], z[i] + 0.01 * v[i, 2]
+    return v
+
+
+@serial
+def means_of(x, nearest, clusters):
+    sums, counts = np.zeros((clusters, x.shape[1])), np.zeros((clusters, 1))
+    for i in range(len(x)):
+        counts[nearest[i], 0] += 1
+        for d in range(x.shape[1]):
+            sums[nearest[i], d] += x[i, d]
+    return (sums / counts).astype(f32)
+
+
+def k_means(centres, x, numbers):
+    nearest = np.empty(len(x), np.uint32)
+    for _ in range(5):
+        for i in prange(len(x)):
+            least = f32(1e30)
+            for c in range(len(numbers)):
+                square = f32(0)
+                for d in range(x.shape[1]):
+                    square += (x[i, d] - centres[c, d]) * (x[i, d] - centres[c, d])
+                if square < least:
+                    least, nearest[i] = square, c
+        centres = means_of(x, nearest, len(numbers))
+    return centres
+
+
+def ray_marching(rays, centres):
+    out, c = np.empty(rays.shape[:2], f32), centres.T.copy()
+    for i in prange(len(rays)):
+        for j in range(len(rays)):
+            depth = f32(0)
+            for _ in range(24):
+                x, y, z = depth * rays[i, j, 0], depth * rays[i, j, 1], depth * rays[i, j, 2]
+                nearness = f32(1) / (f32(6) - depth)
+                for ball in range(len(centres)):
+                    dx, dy, dz = x - c[0, ball], y - c[1, ball], z - c[2, ball]
+                    gap = np.sqrt(dx * dx + dy * dy + dz * dz) - f32(0.5)
+                    nearness += f32(1) / (gap * gap + f32(0.5))
+                depth += f32(0.1) / nearness
+            out[i, j] = depth
+    return out
+
+
+def viterbi(start, emitted, moves):
+    out = start.copy()
+    for item in prange(len(out)):
+        best, reached = out[item], np.empty(len(moves), f32)
+        for t in range(len(emitted)):
+            for j in range(len(moves)):
+                reached[j] = -1e30
+            for i in range(len(moves)):
+                score, row = best[i], moves[i]
+                for j in range(len(moves)):
+                    reached[j] = max(reached[j], score + row[j])
+            for j in range(len(moves)):
+                best[j] = reached[j] + emitted[t, item, j]
+    return out
+
+
+def life(start, steps):
+    n, grids = len(start), (start.copy(), start.copy())
+    for step in range(steps):
+        cells, after = grids[step % 2], grids[1 - step % 2]
+        for i in prange(n):
+            above, row, below, out = cells[(i + n - 1) % n], cells[i], cells[(i + 1) % n], after[i]
+            sums = np.empty(n + 2, np.uint8)
+            for j in range(n):
+                sums[j + 1] = above[j] + row[j] + below[j]
+            sums[0], sums[n + 1] = sums[n], sums[1]
+            for j in range(n):
+                total = np.uint8(sums[j] + sums[j + 1] + sums[j + 2])
+                out[j] = (total == 3) | (total == 4) & row[j]
+    return grids[steps % 2]
+
+
+@serial
+def soft_minimum(costs, potential):
+    least, total = f32(1e30), f32(0)
+    for j in range(len(costs)):
+        least = min(least, costs[j] - potential[j])
+    for j in range(len(costs)):
+        total += np.exp(least - costs[j] + potential[j])
+    return least - np.log(total / f32(len(costs)))
+
+
+def sinkhorn(x, y, steps):
+    n = len(x)
+    costs, f, g = np.empty((2, n, n), f32), np.empty(n, f32), np.zeros(n, f32)
+    for i in prange(n):
+        for j in range(n):
+            costs[0, i, j] = (x[i, 0] - y[j, 0]) ** 2 + (x[i, 1] - y[j, 1]) ** 2
+            costs[1, i, j] = (x[j, 0] - y[i, 0]) ** 2 + (x[j, 1] - y[i, 1]) ** 2
+    for _ in range(steps):
+        for i in prange(n):
+            f[i] = soft_minimum(costs[0, i], g)
+        for j in prange(n):
+            g[j] = soft_minimum(costs[1, j], f)
+    return g

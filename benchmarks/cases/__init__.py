@@ -12,6 +12,7 @@ from benchmarks.cases import (
     images,
     kernels,
     limits,
+    more_programs,
     parallel,
     products,
     programs,
@@ -32,6 +33,7 @@ __all__ = [
     "images",
     "kernels",
     "limits",
+    "more_programs",
     "parallel",
     "products",
     "programs",
@@ -51,4 +53,5 @@ USUAL_GROUPS = [
     "training",
     "decoding",
     "programs",
+    "more_programs",
 ]
