@@ -182,3 +182,26 @@ def test_a_branch_updates_a_carry_in_place(planned, compiled):
     plan, _ = planned(function, (10**6,), donated=(0,))
     assert plan.arena_bytes < 10**4
     np.testing.assert_array_equal(compiled(function, 1 - np.arange(200.0))[:5], [1, 1, 0, -2, -3])
+
+
+def test_a_stack_is_stored_once(planned):
+    def function(xs):
+        _, stacks = accy.scan(lambda c, x: (y := x + c.mean(), (x, y, y)), xs[0], xs)
+        return sum(stack.max() for stack in stacks)
+
+    assert planned(function, (100, 1000))[0].arena_bytes < 1.1 * 4 * 100 * 1000
+
+
+def test_a_resident_loop_writes_its_results_where_they_belong(planned):
+    def path(s):
+        return accy.scan(lambda s, _: (s[:, ::-1] / 2, s), s, length=9)[1]
+
+    assert len(planned(path, (100, 2))[1]) == 1
+
+
+def test_rolls_of_a_stencil_step_are_not_stored(planned):
+    def step(_, u):
+        return accy.tanh(sum(accy.roll(u, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1)))
+
+    (two_steps,) = loops(planned(lambda u: accy.fori_loop(0, 8, step, u), (2048, 2048))[0])
+    assert len(two_steps.body) == 2

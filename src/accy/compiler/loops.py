@@ -41,6 +41,11 @@ def improve_loops(program: Program, target: Target) -> Program:
 class _Loops(Rewriter):
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.returned: set[tuple[Node, int]] = set()
+
+    def rewrite(self, program: Program) -> Program:
+        self.returned |= {(y.operands[0], y.params["index"]) for y in program.results if y.op == "projection"}
+        return super().rewrite(program)
 
     def composite(self, node: Node, *operands: Node, **_: Any) -> Nodes:
         return rebuild(node, *operands)
@@ -49,11 +54,12 @@ class _Loops(Rewriter):
         if node.params["length"] == 0 or is_ordered(node):
             return self.default(node, *operands)
         loop = _hoisted(node, operands)
-        if results := self.in_one_kernel(loop) or _with_sums_spread(loop, self.in_one_kernel):
+        returned = tuple(n for n in range(len(node.params["body"].results)) if (node, n) in self.returned)
+        if results := self.in_one_kernel(loop, returned) or _with_sums_spread(loop, self.in_one_kernel):
             return results
         if comes_to_rest(loop):
             return self.until_rest(loop)
-        return _with_products_outside(loop, self.stepwise)
+        return _with_products_outside(loop, lambda loop: _with_stacks_shared(loop, self.stepwise))
 
     def until_rest(self, loop: Node) -> Nodes:
         body, (init, _, whole) = loop.params["body"], scan_groups(loop, loop.operands)
@@ -70,11 +76,11 @@ class _Loops(Rewriter):
         loop = _hoisted(node, operands)
         return self.in_one_kernel(loop) or self.default(loop, *loop.operands)
 
-    def in_one_kernel(self, loop: Node) -> Nodes | None:
+    def in_one_kernel(self, loop: Node, returned: tuple[int, ...] = ()) -> Nodes | None:
         if _contains(loop, may_be_registered):
             return None
         plain = {key: simplify(body) for key, body in loop.params.items() if isinstance(body, Program)}
-        return resident(p.apply(loop.op, *loop.operands, **{**loop.params, **plain}), self.target)
+        return resident(p.apply(loop.op, *loop.operands, **{**loop.params, **plain}), self.target, returned)
 
     def stepwise(self, loop: Node) -> Nodes:
         body, (init, xs, whole) = self.rewrite(loop.params["body"]), scan_groups(loop, loop.operands)
@@ -128,7 +134,7 @@ def _invariants(program: Program, changing: int) -> list[Node]:
     for x in pending:
         if x in stay or x not in from_data or x.op == "parameter" or x in found:
             continue
-        if x.op != "constant" and x.op != "projection" and own_cost(x) == 0:
+        if x.op == "bitcast" or (x.op not in ("constant", "projection") and own_cost(x) == 0):
             pending += x.operands  # A view costs nothing where it is.
         else:
             found[x] = None
@@ -151,6 +157,17 @@ def _hoisted(node: Node, operands: Sequence[Node]) -> Node:
     if test := node.params.get("test"):
         programs["test"] = _with_inputs(test, test.parameters, invariants, test.results)
     return p.apply(node.op, *operands, *values, **{**node.params, **programs})
+
+
+def _with_stacks_shared(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes:
+    """A value is stacked only once, and not at all if it is a slice of a mapped array."""
+    body, carries = loop.params["body"], loop.params["carries"]
+    known = dict(zip(scan_groups(loop, body.parameters)[1], scan_groups(loop, loop.operands)[1], strict=True))
+    stacked = list(dict.fromkeys(y for y in body.results[carries:] if y not in known))
+    step = Program(body.parameters, body.nodes, (*body.results[:carries], *stacked))
+    results = finish(p.scan(*loop.operands, **{**loop.params, "body": step}))
+    known |= zip(stacked, results[carries:], strict=True)
+    return [*results[:carries], *(known[y] for y in body.results[carries:])]
 
 
 # Products

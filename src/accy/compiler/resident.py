@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,8 +98,11 @@ def _terms_of(node: Node) -> Shape:
     return ()
 
 
-def resident(node: Node, target: Target) -> list[Node] | None:
-    """The results of a scan or while_loop from one kernel, if that can be done."""
+def resident(node: Node, target: Target, returned: Container[int] = ()) -> list[Node] | None:
+    """The results of a scan or while_loop from one kernel, if that can be done.
+
+    Those at the positions `returned` leave the Program, and so are stored in their own order of axes.
+    """
     assert isinstance(node.types, tuple)
     carried = node.types[: node.params.get("carries", len(node.types))]
     for short in _SHORT:
@@ -113,7 +116,7 @@ def resident(node: Node, target: Target) -> list[Node] | None:
             sum(math.prod(batch.short_shape(x.shape)) for x in carried),
         )
         if work <= (_MOST_WORK if batch.shape else _MOST_SERIAL_WORK) and held <= _MOST_CARRIED:
-            loop = _Loop(node, batch, _width(batch, held, target), tuple(_checks(node)))
+            loop = _Loop(node, batch, _width(batch, held, target), tuple(_checks(node)), returned)
             if loop.is_possible(target):
                 return loop.results()
     return None
@@ -162,6 +165,7 @@ class _Loop:
     batch: _Batch
     width: int
     checks: tuple[Node, ...]
+    returned: Container[int]
 
     def __repr__(self) -> str:
         return f"({self.node.op} over {self.batch.shape}, {self.width} at a time)"
@@ -173,7 +177,7 @@ class _Loop:
         carries = self.node.params.get("carries", len(self.node.types))
         orders = [tuple(range(len(x.shape))) for x in self.node.types]
         for position, y in enumerate(self.node.params["body"].results[carries:], carries):
-            long = [axis + 1 for axis in self.batch.long_axes(y.shape)]
+            long = [axis + 1 for axis in self.batch.long_axes(y.shape) if position not in self.returned]
             orders[position] = (*p.other_axes(y.ndim + 1, long), *long)
         return orders
 

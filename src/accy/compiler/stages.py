@@ -207,10 +207,12 @@ class _Finder:
         if max(demand.depth for demand in demands.values()) > _DEEPEST:
             return True
         times = sum(demand.times for demand in demands.values())
-        if own_cost(node) == 0:
-            return False
+        if own_cost(node) == 0:  # A repeated scalar, as the gradient of a sum is, has no rows to copy.
+            return math.isinf(times) and node.op == "broadcast" and node.operands[0].ndim == 0
         if len(demands) > _MOST_DEMANDS or math.isinf(times):
             return True
+        if _is_rotation(node):
+            return False
         stages = {stage for stage, _ in demands}
         if cone.rides and cone.inputs and any(stage.node.op == "custom_call" for stage in stages):
             return True
@@ -286,6 +288,12 @@ def _stays_in_a_row(node: Node, demands: Iterable[tuple[Stage, Index]]) -> bool:
     reads = [(stage, Read(node, indexing.flatten(index, node.shape))) for stage, index in demands]
     sweeps_rows = (stage.reduces and len(stage.domain) - 1 in stage.node.params["axes"] for stage, _ in reads)
     return any(sweeps_rows) and all(stage.is_aligned(read) for stage, read in reads)
+
+
+def _is_rotation(node: Node) -> bool:
+    """Whether it only puts slices of one array in another order, so that storing that array would do."""
+    sources = {x.operands[0] if x.op == "slice" else x for x in node.operands}
+    return node.op == "concatenate" and len(sources) == 1 and sources.pop().shape == node.shape
 
 
 def _operand_indices(node: Node, index: Index) -> Iterator[tuple[Node, Index]]:
