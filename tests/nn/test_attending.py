@@ -145,3 +145,13 @@ def test_a_named_offset_for_each_head():
     result = nn.attention(queries, keys, keys, causal=True, query_offset=named)
     visible = np.arange(5) <= offsets[:, None, None] + np.arange(5)[:, None]
     np.testing.assert_allclose(result.unnamed("head", "query", "dim"), attend(q, k, k, visible))
+
+
+@pytest.mark.parametrize(
+    "shapes", [((2, 20, 4), (2, 0, 4)), ((0, 20, 4), (2, 30, 4)), ((2, 0, 4), (1, 30, 4))], ids=str
+)
+def test_empty_axes(device, shapes):
+    q, k = arrays_on(device, *shapes)
+    y, backward = accy.vjp(lambda q, k: nn.attention(q, k, k), q, k)
+    for found, like in zip((y, *backward(accy.ones_like(y))), (q, q, k), strict=True):
+        np.testing.assert_array_equal(found, np.zeros(like.shape), strict=True)

@@ -28,7 +28,7 @@ class Case(NamedTuple):
     lengths: tuple[int, int]
     dims: tuple[int, int]
     options: str = ""
-    """Any of causal, offset, bools, floats, and symbolic."""
+    """Any of causal, offset, bools, floats, symbolic, and filler (by hand, with -2 for what bools hide)."""
 
     def __str__(self):
         return " ".join(map(str, self))
@@ -57,6 +57,8 @@ class Case(NamedTuple):
 
     def attend(self, arrays):
         def op(q, k, v):
+            if "filler" in self.options:
+                return nn.softmax(accy.where(arrays["mask"], q @ k.mT * self.dims[0] ** -0.5, -2)) @ v
             causal = "causal" in self.options or "offset" in self.options
             return nn.attention(
                 q, k, v, mask=arrays.get("mask"), causal=causal, query_offset=arrays.get("offsets")
@@ -69,9 +71,9 @@ class Case(NamedTuple):
         group, scale = self.heads[0] // self.heads[1], self.dims[0] ** -0.5
         q, cotangent = q.astype(float), cotangent.astype(float)
         k, v = (np.nan_to_num(x.astype(float)).repeat(group, 1) for x in (k, v))
-        scores = q @ k.mT * scale
+        scores, hidden = q @ k.mT * scale, -2 if "filler" in self.options else -np.inf
         if mask is not None:
-            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(float)
+            scores = np.where(mask, scores, hidden) if mask.dtype == bool else scores + mask.astype(float)
         if offsets is not None or "causal" in self.options:
             last = np.arange(self.lengths[0])[:, None] + (
                 0 if offsets is None else offsets[:, None, None, None]
@@ -81,6 +83,7 @@ class Case(NamedTuple):
         weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
         changes = cotangent @ v.mT
         slopes = weights * (changes - (weights * changes).sum(-1, keepdims=True)) * scale
+        slopes *= mask if "filler" in self.options else 1
         of_k, of_v = (
             x.reshape(self.batch, -1, group, *x.shape[2:]).sum(2)
             for x in (slopes.mT @ q, weights.mT @ cotangent)
@@ -165,6 +168,7 @@ def on_gpu(request, monkeypatch):
         (Case(float16, 2, (2, 1), (37, 101), (17, 5), "offset bools"), H100.target.features),
         (Case(bfloat16, 1, (8, 1), (1, 520), (32, 32), "offset"), A100.target.features),
         (Case(float32, 2, (2, 1), (41, 70), (17, 40), "offset floats symbolic"), frozenset({"fma"})),
+        (Case(float16, 1, (1, 1), (120, 40), (16, 16), "bools filler"), H100.target.features),
         (Case(float32, 3, (1, 1), (1, 70), (64, 64), "offset symbolic"), H100.target.features),
         (Case(float16, 1, (2, 1), (1, 50), (40, 33), "offset bools"), H100.target.features),
     ],

@@ -44,10 +44,10 @@ def _pose(
         return build.broadcast(x, shape, [*gained, *range(len(batched), len(shape))])
 
     operands = [x if position == 3 else spread(position, x) for position, x in enumerate(given)]
-    q, _k, v = operands[:3]
+    q, v = operands[0], operands[2]
     lengths = extents.size(batch), heads, v.shape[-3], queries, v.shape[-2], q.shape[-1], v.shape[-1]
     query = kind(q.dtype, *lengths, causal, operands[4].dtype if masked else None, hidden, strict)
-    if len(operands) < len(query.operands):
+    if len(operands) < len(query.operands):  # The composite leaves out offsets of 0.
         operands.insert(4 + masked, build.full((query.batch,), 0, dtypes.int64))
     return Problem(query, operands)
 
@@ -73,13 +73,9 @@ def _call(
     *operands: Node,
     buffers: int = 0,
 ) -> list[Node]:
-    name, reads = (
-        f"attention_{kernel.__name__}",
-        (schedule.reads(query) + (1,) * len(operands))[: len(operands)],
-    )
-    instance = Instance(
-        name, _Body(kernel, query), schedule, tuple(results), reads, writes_rows=True, buffers=buffers
-    )
+    reads, body = (schedule.reads(query) + (1,) * len(operands))[: len(operands)], _Body(kernel, query)
+    name = f"attention_{kernel.__name__}"
+    instance = Instance(name, body, schedule, tuple(results), reads, writes_rows=True, buffers=buffers)
     return build.results(p.custom_call(*operands, instance=instance))
 
 

@@ -5,29 +5,28 @@ softmax never looks across lanes, and keys need no transposing. Keys and values 
 which deals with layouts, half types and prologues, and each tile then serves several panels.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from accy import kernel as k
 from accy.base.extents import ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import BLOCK_WORK
 from accy.library.attention import softmax
 from accy.library.attention.query import Attention, AttentionGradient
 from accy.library.attention.softmax import Operands, Rows, Sight
 from accy.library.family import Sink
 from accy.library.matmul import cpu_tiles
 
-# The rows of every register tile divide this. Matrices have as many to spare, for the last tile to run into.
+# The rows of every register tile divide this, so that none reaches from one tile of keys into the next.
 _UNIT = 48
 
 # A panel wastes half its width of keys at the causal edge, so it is narrower for lengths up to this.
 _SHORT = 256
-
-# Multiply-adds that are worth a block of their own.
-_BLOCK_WORK = 2**18
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,9 @@ class Panels:
     """A panel is this many registers wide."""
     keys: int
     """In a tile."""
-    held: int
+    held: int = field(repr=False)
     """The panels that a block holds while the keys go by; in the backward pass, the tiles of keys."""
-    parts: int = 1
+    parts: int = field(repr=False)
     """The keys are split among this many blocks."""
 
     def reads(self, query: Attention) -> tuple[float, ...]:
@@ -49,34 +48,28 @@ class Panels:
         return self.parts, blocks, blocks
 
 
+def even_parts(items: int, blocks: int) -> int:
+    """Into how many parts to cut each of some items, so that `blocks` cores get about equal shares."""
+    return min(blocks // math.gcd(blocks, items), -(-4 * blocks // items))
+
+
 def schedules(query: Attention, target: Target) -> Iterator[Panels]:
-    itemsize, rows, keys = (
-        query.per_query.dtype.itemsize,
-        estimate(query.group * query.queries),
-        estimate(query.keys),
-    )
-    lanes, items, dims = (
-        target.lanes(itemsize),
-        estimate(query.batch * query.key_heads),
-        estimate(query.dim + query.value_dim),
-    )
+    items, rows = estimate(query.batch * query.key_heads), estimate(query.group * query.queries)
+    keys, dims = estimate(query.keys), estimate(query.dim + query.value_dim)
+    lanes = target.lanes(query.per_query.dtype.itemsize)
+    room = target.shared_bytes // (4 * dims * query.per_query.dtype.itemsize)  # For so many rows of a block.
+    blocks = min(target.cores, max(1, items * rows * keys * dims // (2 * BLOCK_WORK)))
     widest = 4 if target.vector_registers > 16 and not (query.causal and keys <= _SHORT) else 2
     widths = sorted((n for n in (4, 2, 1) if n <= widest), key=lambda n: -(-rows // (n * lanes)) * (n + 0.25))
-    blocks = min(target.cores, max(1, items * rows * keys * dims // _BLOCK_WORK))
-    for vectors in widths:
-        panels = -(-rows // (vectors * lanes))
-        for tile in (2 * _UNIT, 4 * _UNIT):
-            tiles = -(-keys // tile)
-            if isinstance(query, AttentionGradient):
-                parts = min(tiles, blocks // math.gcd(blocks, items)) if items < 4 * blocks else 1
-                most = target.shared_bytes // (4 * tile * dims * itemsize)
-                yield Panels(
-                    vectors, tile, max(1, min(most, tiles // (1 if parts == 1 else 4 * parts))), parts
-                )
-            else:
-                most = target.shared_bytes // (4 * vectors * lanes * dims * itemsize)
-                held = max(1, min(most, panels, items * panels // (4 * blocks)))
-                yield Panels(vectors, tile, held, min(tiles, max(1, blocks // (items * panels))))
+    for vectors, tile in itertools.product(widths, (2 * _UNIT, 4 * _UNIT)):
+        panels, tiles = -(-rows // (vectors * lanes)), -(-keys // tile)
+        if isinstance(query, AttentionGradient):
+            parts = min(tiles, even_parts(items, blocks))
+            held = min(room // tile, tiles if parts == 1 else tiles // (4 * parts))
+        else:
+            parts = min(tiles, max(1, blocks // (items * panels)))
+            held = min(room // (vectors * lanes), panels, items * panels // (4 * blocks))
+        yield Panels(vectors, tile, max(1, held), parts)
 
 
 def _shape(rows: int, columns: int, lanes: int) -> tuple[int, int]:
@@ -88,7 +81,7 @@ def _shape(rows: int, columns: int, lanes: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Scratch space that register tiles of one `shape` cover."""
+    """Scratch space that register tiles of one `shape` cover. It has room for the last ones to overrun."""
 
     cells: k.Buffer
     columns: int
@@ -131,11 +124,8 @@ class Matrix:
 
     @k.loop
     def places(self, rows: Scalar) -> Iterator[tuple[Scalar, Scalar]]:
-        for i in k.serial(rows):
-            for j in k.vectorized(
-                self.columns, self.lanes * (2 if self.columns % (2 * self.lanes) == 0 else 1)
-            ):
-                yield i, j
+        width = self.lanes * (2 if self.columns % (2 * self.lanes) == 0 else 1)
+        return ((i, j) for i in k.serial(rows) for j in k.vectorized(self.columns, width))
 
     def fill(self, rows: Scalar, element: Callable[[Scalar, Scalar], Scalar]) -> None:
         for i, j in self.places(rows):
@@ -266,6 +256,7 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
     It adds up the queries' cotangents in a copy of its own, so no two blocks write one element.
     """
     query, chunk = x.query, panels.held * panels.keys
+    chunks = k.lift(ceil_div(query.keys, chunk))
     item, key_head, part = k.blocks(query.batch, query.key_heads, panels.parts)
     rows, sight = Rows(query, item, key_head), Sight(x, item)
     scores = _Scores(panels, x, rows, sight)
@@ -307,9 +298,7 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
             sums.below(first).multiply(count, height, lambda j, i: table[j, i], factors.vector, True)
         query_sums.multiply(height, count, lambda i, j: slopes[j, i], own_keys.vector, first > 0)
 
-    for turn in range(
-        max((cpu_tiles.pieces(query.keys, chunk) - part + panels.parts - 1) // panels.parts, 1)
-    ):
+    for turn in range(max((chunks - part + panels.parts - 1) // panels.parts, 1)):
         base = (turn * panels.parts + part) * chunk
         length, visible = (max(min(chunk, stop - base), 0) for stop in (sight.keys, sight.limit))
         keys.fill(visible, lambda j, d: x.k[rows.key(base + j, d)])
@@ -321,9 +310,8 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
             if seen > 0:
                 take_panel(row, height)
                 for first in range(0, seen, panels.keys):
-                    add_tile(
-                        base, first, k.assume(min(panels.keys, seen - first), 1, panels.keys), row, height
-                    )
+                    count = k.assume(min(panels.keys, seen - first), 1, panels.keys)
+                    add_tile(base, first, count, row, height)
             elif turn == 0:
                 query_sums.fill(height, lambda i, d: 0)
             if seen > 0 or turn == 0:

@@ -2,33 +2,34 @@
 
 Each key is used so little that copying it would not pay. The lanes run along a key as it lies in memory, and
 one transposing sum turns the products with a register's worth of keys into their scores.
+
+One query just streams long tiles. Several take short ones, and fetch the values while they use the keys, and
+the next keys while they use the values.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from accy import kernel as k
 from accy.base import extents
 from accy.base.extents import estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import BLOCK_WORK
 from accy.library.attention import softmax
-from accy.library.attention.cpu import Matrix
+from accy.library.attention.cpu import Matrix, even_parts
 from accy.library.attention.query import Attention, AttentionGradient
 from accy.library.attention.softmax import Operands, Rows, Sight
 from accy.library.family import Sink
 from accy.library.matmul.cpu_tiles import lane_sums, vector_of
-
-# Elements of the keys and values that are worth a block of their own.
-_BLOCK_ELEMENTS = 2**17
 
 
 @dataclass(frozen=True)
 class Stream:
     keys: int
     """In a tile."""
-    parts: int
+    parts: int = field(repr=False)
 
     def reads(self, query: Attention) -> tuple[float, ...]:
         return self.parts, estimate(query.group * query.queries), 1
@@ -38,9 +39,10 @@ def schedules(query: Attention, target: Target) -> Iterator[Stream]:
     lanes, items = target.lanes(query.per_query.dtype.itemsize), estimate(query.batch * query.key_heads)
     if isinstance(query, AttentionGradient) or not extents.at_most(query.group * query.queries, lanes // 2):
         return
-    worth = estimate(query.keys * (query.dim + query.value_dim)) // _BLOCK_ELEMENTS
-    parts = target.cores // math.gcd(target.cores, items) if items < 4 * target.cores else 1
-    yield from (Stream(keys, max(1, min(parts, worth))) for keys in (64, 32, 128, 256))
+    worth = estimate(query.keys * (query.dim + query.value_dim)) // BLOCK_WORK
+    parts = even_parts(items, target.cores)
+    tiles = (1024, 256, 64) if query.group * query.queries == 1 else (32, 64, 256)
+    yield from (Stream(keys, max(1, min(parts, worth))) for keys in tiles)
 
 
 def _of_lanes(vector: k.Value, combine: Callable[[k.Value, k.Value], k.Value]) -> k.Value:
@@ -59,9 +61,11 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
     sums = Matrix.make(most, x.value_dim, x)
     top, total = k.shared(most, x.dtype), k.shared(most, x.dtype)
 
-    def dot(row: Scalar, key: Scalar) -> k.Value:
+    def dot(row: Scalar, key: Scalar, fetches: bool) -> k.Value:
         found = k.convert(0, x.dtype)
         for d in k.unrolled(0, x.dim, lanes):
+            if fetches:
+                x.v.prefetch(rows.key(key + row, d))
             piece = vector_of(
                 lambda lane: x.k[rows.key(key, d + lane)], x.dtype, lanes, min(lanes, x.dim - d)
             )
@@ -69,13 +73,20 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
         return found
 
     def values(key: Scalar, d: Scalar) -> k.Value:
+        if most > 1:
+            x.k.prefetch(rows.key(key + stream.keys, d))
         count = max(min(lanes, x.value_dim - d), 0)
         return vector_of(lambda lane: x.v[rows.key(key, d + lane)], x.dtype, lanes, count)
 
     def weigh(row: Scalar, first: Scalar, count: Scalar) -> None:
         greatest = k.pack([k.convert(-math.inf, x.dtype)] * lanes)
         for j in range(0, count, lanes):
-            scores[row, j] = lane_sums([dot(row, first + min(j + n, count - 1)) for n in k.unrolled(lanes)])
+            scores[row, j] = lane_sums(
+                [
+                    dot(row, first + min(j + n, count - 1), most > 1 and n % most == 0)
+                    for n in k.unrolled(lanes)
+                ]
+            )
             for lane in k.lanes(lanes):
                 score, key = scores[row, j + lane], first + j + lane
                 if key < min(first + count, sight.stop(rows.position(row))):

@@ -73,7 +73,8 @@ class _Scores:
 
         if offsets:  # What lies beyond the last query, as in an unfilled cache, may be anything.
             k, v = (build.where(positions(x, -2) - q.shape[-2] < offset(x), x, 0) for x in (k, v))
-        self.k, self.v, self.dots = k, v, self.product(q, k, -1)
+        self.k, self.v = k, v
+        self.dots = self.product(q, k, -1)
         scores = self.dots * scale
         if self.mask is not None and self.mask.dtype == dtypes.bool_:
             scores = build.where(self.mask, scores, variant.hidden)
@@ -91,9 +92,7 @@ class _Scores:
 
     def _folded(self, x: Node) -> Node:
         """The heads that share a key head become more rows of one product, so keys are never repeated."""
-        return build.reshape(
-            x, (*x.shape[:-3], x.shape[-3] // self.group, self.group * x.shape[-2], x.shape[-1])
-        )
+        return build.reshape(x, (*self.k.shape[:-2], self.group * x.shape[-2], x.shape[-1]))
 
     def _dot(self, a: Node, b: Node, of_a: int, of_b: int) -> Node:
         batch, contract = tuple(range(b.ndim - 2)), ((a.ndim + of_a,), (b.ndim + of_b,))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from accy import kernel as k
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.base.extents import estimate
 from accy.kernel.hardware import Target
 from accy.library.attention import gpu_sweeps
@@ -73,6 +73,7 @@ _ROOMY_WARPS = 8
 
 # Sweeps of this many heads can run together, and still read most of their keys from the cache.
 _BANDS = (16, 12, 14, 18, 20, 24, 8, 10, 28, 32)
+_FEW_TURNS, _MANY_TURNS = 4, 256
 
 
 def schedules(query: Attention, target: Target) -> Iterator[tuple[Plan, ...]]:
@@ -90,10 +91,8 @@ def _plans(kind: str, query: Attention, target: Target, mappable: bool = True) -
     """Those that fit, the likeliest first."""
     engines: list[type[Engine]] = [Scalars]
     if query.dtype in dtypes.HALVES and "warp_product" in target.features:
-        engines = [
-            Fragments,
-            *[Warpgroups, LaggingWarpgroups] * (mappable and "copy_tile" in target.features),
-        ]
+        mappable &= "copy_tile" in target.features and extents.at_most(1, query.queries * query.keys)
+        engines = [Fragments, Warpgroups, LaggingWarpgroups] if mappable else [Fragments]
     dims = [estimate(query.dim), estimate(query.value_dim)]
     held, times = dims[:1] if kind == "forward" else dims, {}
     for c in CANDIDATES[kind]:
@@ -126,31 +125,31 @@ def _held(kind: str, query: Attention, plan: Plan) -> tuple[int, int]:
 
 
 def _planned(kind: str, query: Attention, target: Target, engine: type[Engine], tiling: Tiling) -> Plan:
-    plan = Plan(
-        engine,
-        tiling,
-        folds=kind != "keys" and not engine.whole_tiles and estimate(query.queries) < tiling.rows,
-    )
+    folds = kind != "keys" and not engine.whole_tiles and estimate(query.queries) < tiling.rows
+    plan = Plan(engine, tiling, folds=folds)
     heads, length = _held(kind, query, plan)
     tiles = math.ceil(length / tiling.rows)
     if kind == "forward" and not engine.whole_tiles:
         wanted = target.cores * 2 // (heads * tiles)
         plan = replace(plan, parts=max(1, min(wanted, estimate(query.keys) // _PART_KEYS)))
-    if not query.causal:
-        return plan
+    return replace(plan, band=_band(plan, heads, tiles, target.cores)) if query.causal else plan
 
-    def longest_share(band: int) -> float:
-        turns = np.arange(math.ceil(heads * tiles / target.cores))[:, None]
-        numbers = turn_of(np.arange(target.cores), turns, target.cores)
-        _, ranks = replace(plan, band=band).order(
-            np.minimum(numbers, heads * tiles - 1), heads, tiles, np.minimum
-        )
-        return np.sum((tiles + 1 - ranks) * (numbers < heads * tiles), axis=0).max()
 
-    small = heads * tiles <= 4 * target.cores
-    return replace(
-        plan, band=heads if small else min(_BANDS, key=longest_share) if engine.whole_tiles else _BANDS[0]
-    )
+def _band(plan: Plan, heads: int, tiles: int, cores: int) -> int:
+    """Blocks that stay are dealt their sweeps beforehand, so for them the band decides how even that is."""
+    turns = math.ceil(heads * tiles / cores)
+    if turns <= _FEW_TURNS:
+        return heads
+    if turns > _MANY_TURNS or not plan.engine.whole_tiles:
+        return _BANDS[0]
+    numbers = turn_of(np.arange(cores), np.arange(turns)[:, None], cores)
+    exists = numbers < heads * tiles
+
+    def longest_share(band: int) -> int:
+        _, ranks = replace(plan, band=band).order(numbers * exists, heads, tiles, np.minimum)
+        return np.sum((tiles + 1 - ranks) * exists, axis=0).max()
+
+    return min(_BANDS, key=longest_share)
 
 
 def _adapted(kind: str, plan: Plan, x: Operands) -> Plan:

@@ -7,7 +7,7 @@ keys that fall to it. Each thread has several loads in flight. At the end the te
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 from accy import kernel as k
@@ -35,7 +35,7 @@ class Teams:
     threads: int
     keys: int
     """That a team reads at a time."""
-    parts: int
+    parts: int = field(repr=False)
 
     def reads(self, query: Attention) -> tuple[float, ...]:
         return self.threads, 1, 1

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accy.base import dtypes, extents
+from accy.base.extents import Extent
 from accy.library.attention.definition import Variant, attend
 from accy.library.attention.query import SHORT
 from accy.tensor import build
@@ -67,7 +68,7 @@ class _Term(NamedTuple):
     def operands(self) -> list["_Term"]:
         return [_Term(x, self.labels) for x in self.node.operands]
 
-    def arranged(self, order: Sequence[Hashable], lengths: dict[Any, Any]) -> Node:
+    def arranged(self, order: Sequence[Hashable], lengths: dict[Any, Extent]) -> Node:
         """With an axis for each label of `order`, along which it is repeated if it has none."""
         own = [x for x in self.labels if x is not None]
         x = build.reshape(self.node, [lengths[x] for x in own])
@@ -130,6 +131,9 @@ class _Mask:
 
 class _Match:
     """The parts of one attention. `inner` has the nodes that they replace."""
+
+    lengths: dict[Any, Extent]
+    masks: list[_Mask]
 
     @classmethod
     def of(cls, product: Node, *operands: Node) -> "_Match | None":
@@ -212,7 +216,7 @@ class _Match:
         return scores
 
     def masked(self, scores: _Term) -> _Term:
-        self.masks: list[_Mask] = []
+        self.masks = []
         while scores.node.op in ("add", "select"):
             *condition, a, b = scores.operands
             swapped = not _is_from_product(a)
@@ -258,7 +262,7 @@ class _Match:
         return (terms[1], terms[0]) if self.key in terms[0].labels else (terms[0], terms[1])
 
     def built(self, product: Node) -> Node:
-        def size(labels: Sequence[Hashable]) -> Any:
+        def size(labels: Sequence[Hashable]) -> Extent:
             return extents.size([self.lengths[label] for label in labels])
 
         def shaped(term: _Term, *groups: Sequence[Hashable]) -> Node:
