@@ -90,7 +90,7 @@ def _substitution(schedule: tuple[Factor, int], out: Sink, a: Source, b: Source)
 
 @k.inline
 def _one_column(schedule: tuple[Factor, int], out: Sink, a: Source, b: Source) -> None:
-    """Lanes lie along the matrix as it is stored: its rows are dot products, or its columns are subtracted."""
+    """Lanes lie along the matrix as it is stored: rows are dot products, or columns are subtracted."""
     query, n, dtype = schedule[0], a.extents[1], dtypes.widened(a.dtype)
     assert isinstance(n, int)
     x, lanes, by_rows = k.shared(n, dtype), max(k.target().lanes(dtype.itemsize), _ROWS), is_row_major(a)
