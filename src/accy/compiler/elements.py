@@ -178,9 +178,13 @@ class Elements:
             clamped = tuple(
                 extents.minimum(extents.maximum(i, 0), n - 1) for i, n in zip(wanted, lengths, strict=True)
             )
-            return self.get(x, indexing.merged(axes, within(clamped, lengths), index[rank:]))
+            return self.looked_up(x, indexing.merged(axes, within(clamped, lengths), index[rank:]), axes)
 
         return k.branch(all_hold([Range(0, n) for n in lengths]), element, lambda: k.convert(0, node.dtype))
+
+    def looked_up(self, x: Node, index: Index, axes: Sequence[int]) -> Scalar:
+        """The element at an index that comes from data on these axes."""
+        return self.get(x, index)
 
     def reduce(self, node: Node, index: Index, x: Node) -> Scalar:
         combine, dtype = node.params["combine"], dtypes.widened(x.dtype)

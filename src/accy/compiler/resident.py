@@ -41,6 +41,9 @@ _SHORT = (8, 32, 64)
 _MOST_WORK, _MOST_SERIAL_WORK = 6000, 600
 _MOST_CARRIED = 160
 
+# So many elements are chosen among rather than indexed, and an inner loop of so many steps is written out.
+_FEW = 4
+
 _UNSUPPORTED = frozenset({"composite", "custom_call", "print"})
 
 
@@ -76,12 +79,19 @@ class _Batch:
             if node.op in _UNSUPPORTED or (node.op == "dot_general" and self.long_axes(_terms_of(node))):
                 return math.inf
             if isinstance(node.types, tuple):
-                return sum(map(self.work, subprograms(node)))
+                return _copies(node) * sum(map(self.work, subprograms(node)))
             if node.op in p.VIEWS or node.op == "projection":
                 return 0
             return math.prod(self.short_shape(node.shape + _terms_of(node)))
 
         return sum(map(of, program.nodes))
+
+
+def _copies(inner: Node) -> int:
+    """How often the body of an inner loop or branch is written out."""
+    return (
+        inner.params["length"] if inner.op == "scan" and inner.params["length"] in range(2, _FEW + 1) else 1
+    )
 
 
 def _terms_of(node: Node) -> Shape:
@@ -345,7 +355,7 @@ class _Place:
             ],
         )
         if node.op == "scan":
-            self.scan(node, carry, operands, (outputs or results)[carries:])
+            self.scan(node, carry, operands, (outputs or results)[carries:], nested=not outputs)
         else:
             arguments = [*carry, *operands[carries:]]
             control.repeat_while(
@@ -355,7 +365,7 @@ class _Place:
         return results
 
     def scan(
-        self, node: Node, carry: Sequence[_Held], operands: Sequence[Any], stacks: Sequence[Any]
+        self, node: Node, carry: Sequence[_Held], operands: Sequence[Any], stacks: Sequence[Any], nested: bool
     ) -> None:
         body, length, (_, xs, whole) = node.params["body"], node.params["length"], scan_groups(node, operands)
 
@@ -371,7 +381,7 @@ class _Place:
                     stack.put((at, *index), value, y.shape)
 
         if not comes_to_rest(node):
-            for step in k.serial(length):
+            for step in range(length) if nested and _copies(node) > 1 else k.serial(length):
                 advance(step)
             return
         done = k.local((), dtypes.int64)
@@ -417,6 +427,19 @@ class _Unrolled(Elements):
             if index
             else super().constant(node, index)
         )
+
+    def looked_up(self, x: Node, index: Index, axes: Sequence[int]) -> Scalar:
+        """Chooses among a few elements, as registers have no addresses."""
+        for axis in axes:
+            if not isinstance(index[axis], int) and x.shape[axis] in range(1, _FEW + 1):
+                chosen, *rest = (
+                    k.convert(self.looked_up(x, build.replaced(index, axis, i), axes), x.dtype)
+                    for i in range(estimate(x.shape[axis]))
+                )
+                for i, value in enumerate(rest, 1):
+                    chosen = k.where(k.lift(index[axis]) == i, value, chosen)
+                return chosen
+        return self.get(x, index)
 
     def reduce(self, node: Node, index: Index, x: Node) -> Scalar:
         self.terms(p.lengths(x, node.params["axes"]))
