@@ -62,6 +62,18 @@ def test_a_nan_reaches_only_its_own_window(device):
     np.testing.assert_array_equal(found, correlated(x, np.ones((27, 1)), "zero"))
 
 
+def test_in_a_loop_that_reuses_its_carry(device):
+    x, weights = drawn((40, 200), (3, 3), dtype=np.int32)
+
+    def steps(x):
+        return accy.fori_loop(0, 3, lambda _, x: x + accy.stencil(x, weights, mode="wrap") % 3, x)
+
+    found = accy.jit(steps, donate_argnums=0)(accy.asarray(x, device=device))
+    for _ in range(3):
+        x = x + correlated(x, weights, "wrap") % 3
+    np.testing.assert_array_equal(found, x)
+
+
 def test_under_vmap(device):
     x, weights = drawn((3, 9, 11), (3, 3, 2))
     x_there = accy.asarray(x, device=device)

@@ -1,5 +1,6 @@
 """Filters on the two neighbouring axes of an image."""
 
+import bisect
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -146,6 +147,8 @@ def _on_cpu(task: Task, target: Target) -> Iterator[Bands]:
     # Turning is fastest in the first-level cache, but a wider strip has less margin, and streams better.
     widths = (200, 1600) if not across.slides and task.dtype.itemsize == 1 else (1600, 200)
     turning = [Bands("turning", max(lanes, 8), n, *shape) for n in (*widths, 400, 6400)]
+    if estimate(task.down.new) > estimate(task.down.old) and 2 * task.down.taps <= turning[0].rows:
+        yield from (Bands("enlarging", turning[0].rows, n, *shape) for n in (200, 400, 1600))
     yield from sliding + turning if across.taps <= _LONGEST_SLIDING else turning + sliding
     yield gathering
 
@@ -158,7 +161,10 @@ def _tiling(task: Task, bands: Bands) -> Tiling:
     most = max(unit, most // unit * unit)
     longest = extents.bounds(across.new)[1]
     pixels = unit * -(-longest // (unit * -(-longest // most)))
-    return Tiling(bands.rows, pixels, bands.run, bands.lanes)
+    rows = bands.rows
+    if bands.kernel == "enlarging":  # As many new rows as so many old ones make.
+        rows = bisect.bisect(range(1, estimate(task.down.new) + 1), rows, key=task.down.reach)
+    return Tiling(rows, pixels, bands.run, bands.lanes)
 
 
 def _serves(task: Task, bands: Bands, target: Target) -> bool:
@@ -186,7 +192,9 @@ def _expand(query: Image, bands: Bands, target: Target, x: Node) -> list[Node]:
     result = Type(query.dtype, (query.batch, task.down.new, task.across.new * query.channels))
     reads = task.down.reach(bands.run) / bands.run if task.down.slides else task.down.taps
     reads *= estimate(task.down.new) / estimate(task.down.old)
-    if bands.kernel == "gathering":
+    if bands.kernel == "enlarging":
+        reads = 1
+    elif bands.kernel == "gathering":
         reads *= task.across.taps * estimate(task.across.new) / estimate(task.across.old)
     body = functools.partial(getattr(separable, bands.kernel), task)
     instance = Instance(query.function, body, _tiling(task, bands), (result,), (reads, 1, 1, 1, 1))

@@ -5,8 +5,10 @@ filters a band of rows that way, turns it on its side in its own memory, filters
 turns it back. No step gathers, whatever the filters and the number of channels.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
@@ -165,12 +167,47 @@ def _down_columns(
 
 
 def turning(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -> None:
-    down, across, channels = _Taps(task.down, *tables[:2]), _Taps(task.across, *tables[2:]), task.channels
+    down, across = _Taps(task.down, *tables[:2]), _Taps(task.across, *tables[2:])
     image, top, left, height, width = _tile(task, tiling)
-    rows, (start, span) = tiling.rows, _strip(task, tiling, across.tap(left, 0)[1])
+    filtered = functools.partial(_down_columns, down, tiling, x, image, top)
+    band = _along_rows(task, tiling, across, left, width, tiling.rows, filtered)
+    for row, column in spread(height, width * task.channels, tiling.lanes):
+        out[image, top + row, left * task.channels + column] = task.rounded(band[row, column])
+
+
+def enlarging(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -> None:
+    """The filters in the other order, so that it is the few old rows that are turned."""
+    down, across = _Taps(task.down, *tables[:2]), _Taps(task.across, *tables[2:])
+    image, top, left, height, width = _tile(task, tiling)
+    first, rows = down.tap(top, 0)[1], power_of_two(task.down.reach(tiling.rows))
+
+    def copied(start: Scalar, span: Extent) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
+        for row, column in spread(rows, span, tiling.lanes, repeatable=True):
+            yield row, column, x[image, clamped(first + row, task.down.old), start + column]
+
+    band = _along_rows(task, tiling, across, left, width, rows, copied)
+    for row, column in spread(height, width * task.channels, tiling.lanes):
+
+        def element(old: Scalar, column: Scalar = column) -> Scalar:
+            return band[old - first, column]
+
+        out[image, top + row, left * task.channels + column] = task.rounded(*down.sums(top + row, 1, element))
+
+
+def _along_rows(
+    task: Task,
+    tiling: Tiling,
+    across: _Taps,
+    left: Scalar,
+    width: Scalar,
+    rows: int,
+    elements: Callable[..., Any],
+) -> "_Band":
+    """So many rows, filtered. `elements(start, span)` gives the row, column and value of each old element."""
+    channels, (start, span) = task.channels, _strip(task, tiling, across.tap(left, 0)[1])
     old, new = (_Band(rows, n, task.working) for n in (extents.bounds(span)[1], tiling.pixels * channels))
-    for row, column, total in _down_columns(down, tiling, x, image, top, start, span):
-        old.by_rows[old.at(row, column)] = total
+    for row, column, value in elements(start, span):
+        old[row, column] = value
     old.turn(span, back=False)
 
     gpu = k.target().gpu
@@ -187,9 +224,7 @@ def turning(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -
             for offset, total in enumerate(across.sums(left + first, run, element)):
                 new.by_columns[(first + offset) * channels + channel, row] = total
     new.turn(width * channels, back=True)
-
-    for row, column in spread(height, width * channels, tiling.lanes):
-        out[image, top + row, left * channels + column] = task.rounded(new.by_rows[new.at(row, column)])
+    return new
 
 
 class _Band:
@@ -200,16 +235,18 @@ class _Band:
     """
 
     def __init__(self, rows: int, columns: int, dtype: DType) -> None:
-        self.rows, self.side = rows, max(4, k.target().lanes(dtype.itemsize))
+        self.rows, self.side = rows, min(rows, max(4, k.target().lanes(dtype.itemsize)))
         if k.target().gpu:
             self.by_rows = self.by_columns = k.shared((columns, rows + 1), dtype)
         else:
             columns = pitch(columns)
             self.by_rows, self.by_columns = k.shared((rows, columns), dtype), k.shared((columns, rows), dtype)
 
-    def at(self, row: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
-        """The index in `by_rows`."""
-        return (column, row) if k.target().gpu else (row, column)
+    def __getitem__(self, at: tuple[Scalar, Scalar]) -> Value:
+        return self.by_rows[at[::-1] if k.target().gpu else at]
+
+    def __setitem__(self, at: tuple[Scalar, Scalar], value: Scalar) -> None:
+        self.by_rows[at[::-1] if k.target().gpu else at] = value
 
     def turn(self, columns: Scalar, back: bool) -> None:
         if k.target().gpu:
