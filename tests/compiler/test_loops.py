@@ -103,7 +103,17 @@ def until_all_are_small(x):
     return accy.while_loop(lambda x: (abs(x) > 0.01).any(), lambda x: x / 2, x)
 
 
+def gated(w, h, c):
+    def step(carry, _):
+        h, c = carry
+        gate, value = accy.split(h @ w, 2, axis=1)
+        return (accy.tanh(gate * value), c / 2), (h, c, c / 2)
+
+    return accy.scan(step, (h, c), length=5)
+
+
 COUPLED = {
+    gated: [(80, 160), (20, 80), (20, 80)],
     wave: [(70, 80)],
     recurrent: [(80, 80), (80, 80), (6, 5, 80)],
     centred: [(100,)],
@@ -205,3 +215,8 @@ def test_rolls_of_a_stencil_step_are_not_stored(planned):
 
     (two_steps,) = loops(planned(lambda u: accy.fori_loop(0, 8, step, u), (2048, 2048))[0])
     assert len(two_steps.body) == 2
+
+
+def test_copies_and_small_updates_share_a_kernel(planned):
+    for loop in loops(planned(gated, *COUPLED[gated])[0]):
+        assert len(loop.body) == 2

@@ -29,6 +29,9 @@ _MOST_READS = 96
 _MOST_REDUCTIONS = 8
 _MOST_VISITS = 256
 
+# Over so few elements, a kernel takes about as long to launch as to run.
+_SMALL_ON_CPU, _SMALL_ON_GPU = 2**13, 2**20
+
 
 class Space(NamedTuple):
     """The axes of a group's wide stages, with neighbours of one kind merged, and which are reduced."""
@@ -108,6 +111,7 @@ def fuse(program: Program, target: Target) -> list[Group]:
     fuser = _Fuser()
     for stage in find_stages(program, target):
         fuser.add(stage)
+    fuser.share_launches(_SMALL_ON_GPU if target.gpu else _SMALL_ON_CPU)
     groups = _in_order(set(fuser.groups.values()))
     leaving = {x for group in groups for x in group.inputs} | set(map(underlying, program.results))
     for value in sorted(leaving, key=lambda value: value.serial):
@@ -168,6 +172,16 @@ class _Fuser:
                 if not self.groups[sibling].call and not self.groups[node].call:
                     self.join(self.groups[sibling], self.groups[node])
             siblings.append(node)
+
+    def share_launches(self, most: int) -> None:
+        """Joins small groups that have only their space in common. It comes last, so as to hinder nothing."""
+        latest: dict[Space, list[Node]] = {}
+        for group in _in_order(set(self.groups.values())):
+            if group.space and not group.call and extents.at_most(extents.size(group.space.shape), most):
+                node, peers = group.stages[0].node, latest.setdefault(group.space, [])
+                for peer in peers[-2:]:
+                    self.join(self.groups[peer], self.groups[node])
+                peers.append(node)
 
     def join(self, a: Group, b: Group) -> None:
         space = None if a is b else _common_space(a, b)

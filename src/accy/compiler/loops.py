@@ -27,9 +27,10 @@ from accy.transforms.control import Nodes, scan_groups
 from accy.transforms.dependence import downstream, replay, upstream
 from accy.transforms.rewrite import unrolled_scan
 
-# A carry with fewer elements is copied in less time than a second copy of the body takes to compile.
+# A CPU copies a carry with fewer elements in less time than a second copy of the body takes to compile.
 _WORTH_SWAPPING = 4096
 _MOST_UNROLLED_NODES = 300
+_SHIFTING = frozenset({"slice", "pad", "reverse", "broadcast", "transpose"})
 
 
 def improve_loops(program: Program, target: Target) -> Program:
@@ -84,7 +85,10 @@ class _Loops(Rewriter):
 
     def stepwise(self, loop: Node) -> Nodes:
         body, (init, xs, whole) = self.rewrite(loop.params["body"]), scan_groups(loop, loop.operands)
-        if len(body.results) > len(init) or not _copies_a_carry(body, len(init)):
+        uneven = (
+            bool(xs) and loop.params["length"] % 2 != 0
+        )  # Cutting off a step would copy the mapped arrays.
+        if len(body.results) > len(init) or uneven or not _copies_a_carry(body, len(init), self.target):
             return rebuild(loop, *loop.operands, body=body)
         step = control.step_of(lambda *nodes: inline(body, [*nodes, *whole]))
         return unrolled_scan(step, init, xs, loop.params["length"], loop.params["reverse"], 2)[0]
@@ -96,11 +100,12 @@ def _contains(node: Node, test: Callable[[Node], bool]) -> bool:
     )
 
 
-def _copies_a_carry(body: Program, carries: int) -> bool:
+def _copies_a_carry(body: Program, carries: int, target: Target) -> bool:
     """Whether a large carry moves to another's place, or is read at other elements than the one written."""
-    large = {x for x in body.parameters[:carries] if estimate(x.type.size) >= _WORTH_SWAPPING}
+    least = 2 if target.gpu else _WORTH_SWAPPING
+    large = {x for x in body.parameters[:carries] if estimate(x.type.size) >= least}
     moves = any(y in large and y is not x for x, y in zip(body.parameters, body.results, strict=False))
-    shifts = any(node.op in ("slice", "pad", "reverse") and node.operands[0] in large for node in body.nodes)
+    shifts = any(node.op in _SHIFTING and node.operands[0] in large for node in body.nodes)
     return (moves or shifts) and len(body.nodes) <= _MOST_UNROLLED_NODES
 
 

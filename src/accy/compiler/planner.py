@@ -25,6 +25,7 @@ from accy.compiler.stages import contractible, underlying
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Kernel
 from accy.tensor import build
+from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, record
 
@@ -69,6 +70,17 @@ def _with_slots(item: Any) -> Any:
     if isinstance(item, Step):
         return dataclasses.replace(item, **{name: _with_slots(value) for name, value in vars(item).items()})
     return item
+
+
+def _with_copies(program: Program, given: dict[Node, Place], destinations: Sequence[Place]) -> Program:
+    """Makes a node of each copy that the results will need, so that it can share a kernel with other work."""
+    results, copies, placed = list(program.results), [], set(given)
+    for n, x in enumerate(map(underlying, program.results)):
+        if x in placed and given.get(x) != destinations[n]:
+            results[n] = p.slice(x, start=(0,) * x.ndim, shape=x.shape, step=(1,) * x.ndim)
+            copies.append(results[n])
+        placed.add(x)
+    return Program(program.parameters, (*program.nodes, *copies), tuple(results))
 
 
 def _origin(arm: Program, position: int) -> int:
@@ -148,6 +160,7 @@ class _Planner:
         destinations: Sequence[Place],
     ) -> None:
         """Runs a body, and leaves its results at `destinations`, which may be where its arguments were."""
+        program = _with_copies(program, dict(zip(program.parameters, arguments, strict=True)), destinations)
         results = _Region(self, program, arguments, owned, destinations).run()
         moves = [
             move
