@@ -35,7 +35,7 @@ def matches(device):
     The value is compared in float64, and each operand's gradient with a central difference.
     """
 
-    def check(function, meaning, *shapes):
+    def check(function, meaning, *shapes, tolerance=1e-5):
         rng = np.random.default_rng(0)
         arrays = [rng.normal(size=shape).astype(np.float32).astype(float) for shape in shapes]
         expected = meaning(*arrays)
@@ -53,7 +53,7 @@ def matches(device):
             up, down = (meaning(*arrays[:at], arrays[at] + way, *arrays[at + 1 :]) for way in (step, -step))
             terms = np.asarray(gradient) * step
             assert np.sum((up - down) / 2 * cotangent) == pytest.approx(
-                terms.sum(), abs=1e-5 * abs(terms).sum()
+                terms.sum(), abs=tolerance * abs(terms).sum()
             )
 
     return check

@@ -113,6 +113,7 @@ def test_the_scale_has_a_gradient(matches):
         (2, 20, 8),
         (1, 30, 8),
         (),
+        tolerance=1e-4,  # One number, in which a thousand float32 terms of either sign cancel.
     )
 
 

@@ -178,4 +178,6 @@ def test_a_recurrent_network_matches_jax():
     rng = np.random.default_rng(0)
     w, xs = (rng.normal(size=shape).astype(np.float32) / 3 for shape in [(8, 7), (2, 5, 3)])
     ours = accy.vmap(accy.hessian(loss(accy, accy.scan)), (None, 0))(w, xs)
-    assert_allclose(ours, jax.vmap(jax.hessian(loss(jax.numpy, jax.lax.scan)), (None, 0))(w, xs), atol=1e-4)
+    with jax.default_matmul_precision("highest"):
+        theirs = jax.vmap(jax.hessian(loss(jax.numpy, jax.lax.scan)), (None, 0))(w, xs)
+    assert_allclose(ours, theirs, atol=1e-4)
