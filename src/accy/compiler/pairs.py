@@ -36,8 +36,8 @@ _LEAST_SIDE = 32
 # The reductions of one pass, whose accumulators should stay in registers.
 _MOST_SUMS = 6
 
-# A tile's partial results are stored, so it is as tall as leaves every core several tiles, within these.
-_LEAST_HEIGHT, _MOST_HEIGHT = 16, 512
+# This bounds the rounding error of a column's sum within a tile.
+_MOST_HEIGHT = 512
 
 # A GPU thread takes up to this many columns, over which the cost of adding up a row's threads is spread.
 _MOST_COLUMNS = 8
@@ -85,6 +85,7 @@ def _is_computed(node: Node) -> bool:
 
 class _Survey(NamedTuple):
     passes: dict[Node, list[_Sum]]
+    """For a reduction, all those of its pass."""
     levels: dict[Node, int]
     """How many passes, one after another, each node waits for."""
 
@@ -173,6 +174,20 @@ class _Tiling:
     """How each operand is combined, and whether that is along its rows."""
 
 
+def _tiling(
+    rows: int, columns: int, itemsize: int, sums: tuple[tuple[str, bool], ...], target: Target
+) -> _Tiling:
+    """A tile's partial results are stored, so it is as tall as still leaves each core several."""
+    if target.gpu:
+        width, steps = SUBGROUP, min(_MOST_COLUMNS, power_of_two(-(-columns // (_MOST_COLUMNS * SUBGROUP))))
+        tiles, least = 32 * target.cores, 4
+    else:
+        width = 2 * target.lanes(itemsize)  # Two vectors at a time hide the latency of a long formula.
+        steps, tiles, least = min(SEGMENT_STEPS // 2, -(-columns // width)), 4 * target.cores, 16
+    across = -(-columns // (width * steps))
+    return _Tiling(min(max(-(-rows * across // tiles), least), _MOST_HEIGHT), width * steps, width, sums)
+
+
 def _in_one_pass(sums: Sequence[_Sum], arrays: Sequence[Node], target: Target) -> list[Node]:
     batch, rows, columns, _ = sums[0].shape
     operands, kinds = [], []
@@ -184,20 +199,13 @@ def _in_one_pass(sums: Sequence[_Sum], arrays: Sequence[Node], target: Target) -
             build.reshape(build.slice_axis(x, 3, c, 1), x.shape[:3]) for c in range(total.components)
         ]
         kinds += [(combine, 2 in total.axes)] * total.components
-    if target.gpu:
-        width, span = SUBGROUP, SUBGROUP * min(_MOST_COLUMNS, power_of_two(-(-columns // (8 * SUBGROUP))))
-    else:
-        width = 2 * target.lanes(max(x.dtype.itemsize for x in operands))
-        span = width * min(SEGMENT_STEPS // 2, -(-columns // width))
-    across, wanted = -(-columns // span), target.cores * (32 if target.gpu else 4)
-    height = min(
-        max(-(-batch * rows * across // wanted), _LEAST_HEIGHT // (4 if target.gpu else 1)), _MOST_HEIGHT
-    )
-    shapes = {True: (batch, across, rows), False: (batch, -(-rows // height), columns)}
+    tiling = _tiling(batch * rows, columns, max(x.dtype.itemsize for x in operands), tuple(kinds), target)
+    shapes = {
+        True: (batch, -(-columns // tiling.span), rows),
+        False: (batch, -(-rows // tiling.height), columns),
+    }
     types = tuple(Type(x.dtype, shapes[along]) for x, (_, along) in zip(operands, kinds, strict=True))
-    instance = Instance(
-        "pairs", _kernel, _Tiling(height, span, width, tuple(kinds)), types, (1,) * len(types)
-    )
+    instance = Instance("pairs", _kernel, tiling, types, (1,) * len(types))
     partials = iter(build.results(p.custom_call(*operands, instance=instance)))
     results = []
     for total in sums:

@@ -88,6 +88,12 @@ class Forward(Lifting):
             return _total(*(share(x.tangent, y, *y.operands) for share, x in shares if x.tangent is not None))
         raise TracingError(f"{y.op} has no derivative; give it one with custom_jvp or custom_vjp")
 
+    def multiply(self, y: Node, a: Dual, b: Dual) -> Node | None:
+        """A square's factor of two comes last, so that reverse mode applies it before any broadcast."""
+        if a.primal is b.primal and a.tangent is b.tangent and a.tangent is not None:
+            return 2 * (a.tangent * a.primal)
+        return self.default(y, a, b)
+
     def _linear(self, y: Node, *operands: Dual, **_: Any) -> Node:
         """An op that is linear in its float operands, taken together."""
         return rebuild(y, *(x.dense if x.primal.dtype in dtypes.FLOATS else x.primal for x in operands))
