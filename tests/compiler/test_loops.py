@@ -220,3 +220,7 @@ def test_rolls_of_a_stencil_step_are_not_stored(planned):
 def test_copies_and_small_updates_share_a_kernel(planned):
     for loop in loops(planned(gated, *COUPLED[gated])[0]):
         assert len(loop.body) == 2
+
+
+def test_a_large_result_of_short_axes_is_not_written_out(planned):
+    assert loops(planned(lambda x: accy.scan(lambda c, _: (c + 1, x), 0.0, length=2), (10, 54, 43))[0])

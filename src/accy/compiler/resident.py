@@ -84,7 +84,9 @@ class _Batch:
                 return 0
             return math.prod(self.short_shape(node.shape + _terms_of(node)))
 
-        return sum(map(of, program.nodes))
+        return sum(map(of, program.nodes)) + sum(
+            math.prod(self.short_shape(y.shape)) for y in program.results
+        )
 
 
 def _copies(inner: Node) -> int:

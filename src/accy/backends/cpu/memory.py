@@ -1,6 +1,8 @@
 """Host buffers, kept for reuse: fresh pages would cost more than most kernels that fill them."""
 
 import functools
+import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -34,7 +36,9 @@ class Shelf:
         skipped = -address % ALIGNMENT
         return address + skipped, memory[skipped:]
 
-    def put_large(self, block: Block) -> None:
+    def put_large(self, block: Block, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if exiting():  # The module's names may be gone.
+            return
         if self.size + sum(shelf.size * len(shelf.blocks) for shelf in _large) > IDLE_BYTES:
             empty_cache()
         if self.size <= IDLE_BYTES:
