@@ -37,6 +37,7 @@ from accy.kernel.control import (
     serial,
     strips,
     unrolled,
+    vector_of,
     vectorized,
     when,
 )

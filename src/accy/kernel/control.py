@@ -246,6 +246,21 @@ def lanes(width: int, count: Scalar = None) -> Iterator[Scalar]:
     yield from _counted(width if count is None else count, width if width > 1 else 0)
 
 
+def vector_of(
+    element: Callable[[Scalar], Scalar],
+    dtype: dtypes.DType,
+    width: int,
+    count: Scalar = None,
+    filler: Scalar = 0,
+) -> Value:
+    """A vector with `element(lane)` in its first `count` lanes, and `filler` in the rest."""
+    register = buffers.local(width, dtype)
+    assign(register, filler)
+    for lane in lanes(width, count):
+        register[lane] = element(lane)
+    return read(register)
+
+
 @loop
 def strips(count: Scalar, width: int) -> Iterator[tuple[Scalar, Scalar]]:
     """`count` independent iterations, `width` at a time and then a masked tail; each with its lane."""

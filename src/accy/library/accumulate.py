@@ -30,7 +30,6 @@ from accy.library.pieces import (
     part,
     position_dtype,
     share,
-    vector_of,
     vectors,
 )
 from accy.tensor import build
@@ -190,7 +189,10 @@ def _apply(
             lambda lane: amounts[first + start + lane, 0] if narrow else start + lane,
         )
         fillers = k.convert(-1, row_dtype), k.convert(0, payload_dtype)
-        return [vector_of(element, lanes, count, x) for element, x in zip(elements, fillers, strict=True)]
+        return [
+            k.vector_of(element, x.dtype, lanes, count, x)
+            for element, x in zip(elements, fillers, strict=True)
+        ]
 
     # Updates are listed a vector at a time. One whose lanes all go to one row is listed as its total.
     turn = _TURN if narrow else 1

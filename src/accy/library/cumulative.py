@@ -259,7 +259,9 @@ def _cpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
     neutral = k.pack([query.neutral()] * lanes)
 
     def advance(carry: Value, row: Scalar, first: Scalar, count: Scalar) -> Value:
-        vector = pieces.vector_of(lambda lane: x[row, first + lane, 0], lanes, count, query.neutral())
+        vector = k.vector_of(
+            lambda lane: x[row, first + lane, 0], query.neutral().dtype, lanes, count, query.neutral()
+        )
         for step in k.unrolled(lanes.bit_length() - 1):
             earlier = k.permute(neutral, vector, [lanes + lane - (1 << step) for lane in k.unrolled(lanes)])
             vector = query.join(earlier, vector)

@@ -18,17 +18,7 @@ from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
 from accy.library import lookback
 from accy.library.family import Descriptor, Family, Problem, Query, Sink, Source, result_types
-from accy.library.pieces import (
-    CPU_BLOCK,
-    append,
-    call,
-    part,
-    position_dtype,
-    share,
-    vector_of,
-    vectors,
-    votes_before,
-)
+from accy.library.pieces import CPU_BLOCK, append, call, part, position_dtype, share, vectors, votes_before
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -122,11 +112,11 @@ def _filter_vectors(
     (chunk, size), blocks = plan, ends.extents[0] if ends else 1
     block, lanes = k.blocks(blocks), k.target().lanes(max(4, x.dtype.itemsize))
     first, length = k.piece(block, chunk, x.extents[0])
-    kept, no = k.shared(_BATCH + lanes, x.dtype), k.convert(False, dtypes.bool_)
+    kept = k.shared(_BATCH + lanes, x.dtype)
 
     def both(start: Scalar, present: Scalar) -> tuple[list[Value], Value]:
-        elements = vector_of(lambda lane: x[start + lane], lanes, present, k.convert(0, x.dtype))
-        return [elements], vector_of(lambda lane: mask[start + lane], lanes, present, no)
+        elements = k.vector_of(lambda lane: x[start + lane], x.dtype, lanes, present)
+        return [elements], k.vector_of(lambda lane: mask[start + lane], mask.dtype, lanes, present)
 
     place = k.convert(ends[block - 1] if ends is not None and block > 0 else 0, dtypes.int64)
     for batch in range(0, length, _BATCH):

@@ -67,17 +67,8 @@ def cpu_rows(rows: Extent, work: Extent, *inner: Extent) -> Iterator[tuple[Scala
         yield k.assume(first + row, 0, k.lift(rows) - 1), *place
 
 
-def vector_of(element: Callable[[Scalar], Scalar], lanes: int, count: Scalar, filler: Value) -> Value:
-    """A vector of `element(lane)` in its first `count` lanes, and of `filler` in the rest."""
-    staged = k.local(lanes, filler.dtype)
-    staged[0] = k.pack([filler] * lanes)
-    for lane in k.lanes(lanes, count):
-        staged[lane] = element(lane)
-    return staged.vector(0, lanes)
-
-
 def row_vector(x: Source, row: Scalar, start: Scalar, lanes: int, count: Scalar, filler: Value) -> Value:
-    return vector_of(lambda lane: x[row, start + lane], lanes, count, filler)
+    return k.vector_of(lambda lane: x[row, start + lane], filler.dtype, lanes, count, filler)
 
 
 @k.loop

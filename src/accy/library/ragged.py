@@ -220,8 +220,8 @@ def _are_typical(chunk: _Chunk, first: Scalar) -> Scalar:
     path, offsets = chunk.path, chunk.offsets
     if first + _GROUP > path.segments:
         return False
-    base, nothing = offsets[first], _int32(0)
-    ends = pieces.vector_of(lambda i: _int32(offsets[first + i + 1]) - _int32(base), _GROUP, _GROUP, nothing)
+    base = offsets[first]
+    ends = k.vector_of(lambda i: _int32(offsets[first + i + 1]) - _int32(base), dtypes.int32, _GROUP)
     wanted = k.pack([_int32(path.typical * (i + 1)) for i in k.unrolled(_GROUP)])
     return (k.lane_bits(ends != wanted) == 0) & (base >= 0) & (base <= path.rows - _GROUP * path.typical)
 

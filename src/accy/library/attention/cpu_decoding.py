@@ -22,7 +22,7 @@ from accy.library.attention.cpu import Matrix, even_parts
 from accy.library.attention.query import Attention, AttentionGradient
 from accy.library.attention.softmax import Operands, Rows, Sight
 from accy.library.family import Sink
-from accy.library.matmul.cpu_tiles import lane_sums, vector_of
+from accy.library.matmul.cpu_tiles import lane_sums
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
         for d in k.unrolled(0, x.dim, lanes):
             if fetches:
                 x.v.prefetch(rows.key(key + row, d))
-            piece = vector_of(
+            piece = k.vector_of(
                 lambda lane: x.k[rows.key(key, d + lane)], x.dtype, lanes, min(lanes, x.dim - d)
             )
             found = k.fma(piece, queries.vector(row, d), found)
@@ -76,7 +76,7 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
         if most > 1:
             x.k.prefetch(rows.key(key + stream.keys, d))
         count = max(min(lanes, x.value_dim - d), 0)
-        return vector_of(lambda lane: x.v[rows.key(key, d + lane)], x.dtype, lanes, count)
+        return k.vector_of(lambda lane: x.v[rows.key(key, d + lane)], x.dtype, lanes, count)
 
     def weigh(row: Scalar, first: Scalar, count: Scalar) -> None:
         greatest = k.pack([k.convert(-math.inf, x.dtype)] * lanes)

@@ -22,7 +22,7 @@ from accy.library.convolution.query import Convolution, Pool
 from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs
-from accy.library.matmul.cpu_tiles import Tile, even, piece, pieces, tile_shapes, tile_time
+from accy.library.matmul.cpu_tiles import Tile, even, pieces, tile_shapes, tile_time
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -157,11 +157,11 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     strip = k.shared((blocks.rows, 0 if direct else deepest * taps + lanes), packed)
 
     group, *numbers, cut = k.blocks(query.groups, *box.counts, ceil_div(query.filters, blocks.filters))
-    (corner, sizes), (top, filters) = box.placed(numbers), piece(cut, blocks.filters, query.filters)
+    (corner, sizes), (top, filters) = box.placed(numbers), k.piece(cut, blocks.filters, query.filters)
     vectors, first_out = k.lift(box.vectors(sizes)), group * k.lift(query.filters) + top
     watch = cpu_pairs.Watch(lanes) if blocks.paired else None
     for number in range(slices):
-        first, channels = piece(number, blocks.channels, x.extents[2])
+        first, channels = k.piece(number, blocks.channels, x.extents[2])
         for c in range(channels):
 
             def store(offset: Scalar, vector: k.Value) -> None:

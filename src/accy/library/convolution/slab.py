@@ -18,7 +18,7 @@ from accy.base import extents
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.library.family import Source
-from accy.library.matmul.cpu_tiles import even, piece, vector_of
+from accy.library.matmul.cpu_tiles import even
 from accy.tensor.windows import Window
 
 # Up to this stride, it is quicker to load every element and drop some than to gather.
@@ -106,7 +106,9 @@ class Box:
     def placed(self, numbers: Sequence[Scalar]) -> tuple[Sequence[Scalar], ...]:
         """The corner of the box with these numbers, and its sizes within the edges."""
         return tuple(
-            zip(*(piece(n, s.size, s.places) for n, s in zip(numbers, self.sides, strict=True)), strict=True)
+            zip(
+                *(k.piece(n, s.size, s.places) for n, s in zip(numbers, self.sides, strict=True)), strict=True
+            )
         )
 
     def position(self, place: Sequence[Scalar]) -> Scalar:
@@ -182,8 +184,8 @@ def fill(
         whole = (first >= 0) & (first + apart * (wide - 1) < length)
         found = k.branch(
             whole,
-            lambda: vector_of(inside, padding.dtype, wide),
-            lambda: vector_of(anywhere, padding.dtype, wide),
+            lambda: k.vector_of(inside, padding.dtype, wide),
+            lambda: k.vector_of(anywhere, padding.dtype, wide),
         )
         return k.permute(found, found, range(0, wide, every))
 

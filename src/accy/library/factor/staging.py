@@ -9,7 +9,7 @@ from accy.base.dtypes import DType
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.library import pieces
-from accy.library.matmul.cpu_tiles import transposed, vector_of
+from accy.library.matmul.cpu_tiles import transposed
 
 
 def tile_shape(rows: int, columns: int, dtype: DType, target: Target) -> tuple[int, int]:
@@ -29,7 +29,7 @@ def load(tile: k.Buffer, element: Callable[..., Scalar], rows: Scalar, columns: 
     for top in range(0, rows, side):
         for left, count in pieces.vectors(columns, side):
             square = [
-                vector_of(lambda j: element(min(top + i, rows - 1), left + j), tile.dtype, side, count)
+                k.vector_of(lambda j: element(min(top + i, rows - 1), left + j), tile.dtype, side, count)
                 for i in k.unrolled(side)
             ]
             for j, column in enumerate(transposed(square)[:count]):

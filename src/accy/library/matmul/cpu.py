@@ -25,7 +25,6 @@ from accy.library.matmul.cpu_tiles import (
     is_row_major,
     pack_across,
     pack_transposing,
-    piece,
     pieces,
     tile_shapes,
 )
@@ -162,10 +161,13 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
         strips = k.shared((band // tiles.rows, deepest + 2, 1 << (tiles.rows - 1).bit_length()), packed)
 
     item, down, across = k.blocks(batch, ceil_div(m, tiles.height), ceil_div(n, tiles.width))
-    (top, rows), (left, columns) = piece(down, tiles.height, m), piece(across, tiles.width, n)
+    (top, rows), (left, columns) = k.piece(down, tiles.height, m), k.piece(across, tiles.width, n)
     watch = cpu_pairs.Watch(lanes) if tiles.paired else None
     for number in range(slices):
-        (first, length), count_across = piece(number, tiles.depth, depth), (columns - 1) // tiles.columns + 1
+        (first, length), count_across = (
+            k.piece(number, tiles.depth, depth),
+            (columns - 1) // tiles.columns + 1,
+        )
         from_b = lambda step, j: b[item, first + step, left + j]  # noqa: E731
         if is_row_major(b):
             pack_across(panels, tiles.columns, from_b, length, columns)

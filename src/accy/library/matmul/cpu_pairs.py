@@ -20,7 +20,6 @@ from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
 from accy.kernel.values import emit
 from accy.library.family import Source
-from accy.library.matmul.cpu_tiles import vector_of
 from accy.tensor.build import replaced
 
 _LEAST_BITS = (127 - 56) << 7
@@ -104,7 +103,9 @@ class Watch:
         for row in k.serial(top, top + rows):
             for vector in k.serial(whole):
                 self.see(words.vector((row, vector * self.lanes), self.lanes))
-            self.see(vector_of(lambda lane: words[row, length - left + lane], words.dtype, self.lanes, left))
+            self.see(
+                k.vector_of(lambda lane: words[row, length - left + lane], words.dtype, self.lanes, left)
+            )
 
 
 def with_fma(watch: Watch | None, multiply: Callable[[Any], None]) -> None:

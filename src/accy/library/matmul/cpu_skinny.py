@@ -19,7 +19,7 @@ from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs, cpu_tiles
-from accy.library.matmul.cpu_tiles import Tile, best_shape, even, piece, pieces, tile_shapes, vector_of
+from accy.library.matmul.cpu_tiles import Tile, best_shape, even, pieces, tile_shapes
 from accy.library.matmul.query import BatchedProduct
 
 # Packing pays once an element meets more rows than this. It pays sooner for an operand that is in the
@@ -146,9 +146,9 @@ def _product(strips: Strips, out: Sink, a: Source, b: Source) -> None:
     few, sums = k.shared((padded, deepest + lanes), dtype), k.shared((padded, widest + 5 * lanes), dtype)
 
     item, across = k.blocks(batch, ceil_div(n, strips.width))
-    left, columns = piece(across, strips.width, n)
+    left, columns = k.piece(across, strips.width, n)
     for number in range(pieces(depth, strips.depth)):
-        first, length = piece(number, strips.depth, depth)
+        first, length = k.piece(number, strips.depth, depth)
         for i in range(passes * rows):  # Rows past the edge repeat the last one, and each ends in zeros.
             few[i, length // lanes * lanes] = k.pack([k.convert(0, dtype)] * lanes)
             for step in k.vectorized(length, lanes):
@@ -210,7 +210,7 @@ def _add_rows(
 
         def fetched(step: Scalar, j: int) -> k.Value:
             element = lambda lane: b[first + step, left + j + lane]  # noqa: E731
-            vector = vector_of(element, sums.dtype, lanes, min(count - j, lanes))
+            vector = k.vector_of(element, sums.dtype, lanes, min(count - j, lanes))
             if k.index(passes) != 1:
                 stash[step, j] = vector
             return vector
@@ -250,7 +250,7 @@ def _add_dots(
 
             def add(first: Scalar, count: Scalar) -> None:
                 tile.add(
-                    lambda j: vector_of(
+                    lambda j: k.vector_of(
                         lambda lane: b[first + lane, min(left + j, b.columns - 1)], sums.dtype, lanes, count
                     ),
                     lambda i: few.vector((turn * rows + i // lanes, first), lanes),

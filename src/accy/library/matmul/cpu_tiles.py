@@ -79,25 +79,9 @@ def pieces(total: Extent, size: Extent) -> Scalar:
     return 1 if extents.at_most(total, size) else k.lift(extents.maximum(ceil_div(total, size), 1))
 
 
-def piece(number: Scalar, size: Extent, total: Extent) -> tuple[Scalar, Scalar]:
-    """Where one of those pieces starts, and its length."""
-    if extents.at_most(total, size):
-        return 0, k.lift(total)
-    return number * k.lift(size), k.minimum(k.lift(size), k.lift(total) - number * k.lift(size))
-
-
 def is_row_major(x: Source) -> bool:
     _, down, across = strides(x)
     return down != 1 or across == 1
-
-
-def vector_of(element: Callable[[Scalar], Scalar], dtype: DType, lanes: int, count: Scalar = None) -> k.Value:
-    """`element(lane)` in the first `count` lanes of a register, and zeros in the others."""
-    register = k.local(lanes, dtype)
-    register[0] = k.pack([k.convert(0, dtype)] * lanes)
-    for lane in k.lanes(lanes, count):
-        register[lane] = element(lane)
-    return register.vector(0, lanes)
 
 
 @k.inline

@@ -11,7 +11,7 @@ from accy.base import dtypes
 from accy.base.extents import ceil_div
 from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul.cpu_tiles import is_row_major, piece, transposed, vector_of
+from accy.library.matmul.cpu_tiles import is_row_major, transposed
 from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -46,7 +46,7 @@ def _product(work: int, out: Sink, a: Source, b: Source) -> None:
     rows = k.unrolled if isinstance(m, int) and m <= _UNROLLED_ROWS else k.serial
 
     run, down = k.blocks(ceil_div(batch, items), ceil_div(m, height))
-    (first, count), (top, tall) = piece(run, items, batch), piece(down, height, m)
+    (first, count), (top, tall) = k.piece(run, items, batch), k.piece(down, height, m)
     for item in range(first, first + count):
         held = k.local((depth, lanes), dtype)
         for step, row in enumerate(_rows(b, item, lanes)):
@@ -63,8 +63,8 @@ def _rows(b: Source, item: k.Scalar, lanes: int) -> list[k.Value]:
     (_, depth, n), dtype = b.extents, dtypes.widened(b.dtype)
     assert isinstance(depth, int) and isinstance(n, int)
     if is_row_major(b):
-        return [vector_of(lambda j: b[item, step, j], dtype, lanes, n) for step in range(depth)]
+        return [k.vector_of(lambda j: b[item, step, j], dtype, lanes, n) for step in range(depth)]
     side = max(lanes, 1 << (depth - 1).bit_length())
-    columns = [vector_of(lambda step: b[item, step, j], dtype, side, depth) for j in range(n)]
+    columns = [k.vector_of(lambda step: b[item, step, j], dtype, side, depth) for j in range(n)]
     rows = transposed(columns + columns[-1:] * (side - n))
     return [k.permute(row, row, range(lanes)) for row in rows[:depth]]

@@ -126,8 +126,8 @@ class _Group:
 
     def own(self, source: Source, *rest: int) -> Value:
         last = source[self.item, self.first + self.count - 1, *rest]
-        return pieces.vector_of(
-            lambda lane: source[self.item, self.first + lane, *rest], self.lanes, self.count, last
+        return k.vector_of(
+            lambda lane: source[self.item, self.first + lane, *rest], last.dtype, self.lanes, self.count, last
         )
 
     def is_near(self, other: Sequence[Value], wraps: bool = False) -> Value:
