@@ -26,6 +26,7 @@ from accy.compiler.stages import contractible
 from accy.kernel import Scalar, control
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
+from accy.kernel.values import emit
 from accy.library.family import Instance, Sink
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -406,7 +407,10 @@ class _Place:
             holds = self.any(arguments[0])
         else:
             holds = self.evaluate(node.params["test"], arguments)[0][()]
-        return functools.reduce(lambda holds, flag: holds & ~flag[()], self.flags.values(), holds)
+        stops = [flag[()] for flag in self.flags.values()]
+        if "interrupted" in k.target().features:
+            stops.append(emit("interrupted", dtypes.bool_))
+        return functools.reduce(lambda holds, stop: holds & ~stop, stops, holds)
 
 
 class _Unrolled(Elements):

@@ -147,6 +147,7 @@ OPS: dict[str, Signature] = {
         "AVM", "a store whose offset differs among `lanes` lanes; the last wins", pure=False
     ),
     "atomic": Signature("AV", "indivisibly applies `combine`, and gives the old element", pure=False),
+    "interrupted": Signature("", "optional: whether the user has asked for the call to end"),
     "peek": Signature("A", "an indivisible load; as a feature, blocks may wait for earlier ones", pure=False),
     "ballot": Signature(
         "V", "optional: a uint32 with the bool of each of the subgroup's threads", pure=False

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from accy.backends import host
-from accy.backends.cpu import library, processor
+from accy.backends.cpu import interrupts, library, processor
 from accy.backends.cpu.driver import Driver
 from accy.backends.cpu.emitter import CpuEmitter
 from accy.backends.cpu.memory import PooledStorage, shelf_for
 from accy.backends.cpu.pool import Pool
 from accy.backends.device import Executable, NativeCall, Storage
 from accy.backends.llvm.machine import Machine
-from accy.backends.plan import HostCall, Plan, Slot
+from accy.backends.plan import HostCall, Launch, Plan, Slot, Step, While, walk
 from accy.base import extents
 from accy.base.extents import Extent
+from accy.kernel import ir
 from accy.kernel.ir import Kernel
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # A CFUNCTYPE call releases the GIL.
@@ -62,9 +63,29 @@ class CpuDevice(host.HostMemory):
                 case Slot("constant", int(number)):
                     owned.append(self.upload(plan.constants[number]))
                     addresses.append(owned[-1].address)
-        statics = np.array([self.pool.address, self.pool.launch, scratch_bytes, *addresses], np.int64)
         work_bytes = plan.arena_bytes + scratch_bytes * self.target.cores
-        return CpuExecutable(plan, entry["run"], statics, work_bytes, owned)
+
+        def executable(interrupt: int) -> CpuExecutable:
+            statics = [self.pool.address, self.pool.launch, scratch_bytes, interrupt, *addresses]
+            return CpuExecutable(plan, entry["run"], np.array(statics, np.int64), work_bytes, owned)
+
+        if not any(map(_may_never_end, walk(plan.steps))):
+            return executable(0)
+        watched, unwatched = (executable(interrupts.words()[word]) for word in ("pressed", "never"))
+        return functools.partial(_run_interruptibly, watched, unwatched)
+
+
+def _may_never_end(step: Step) -> bool:
+    polls = isinstance(step, Launch) and any(op.name == "interrupted" for op in ir.ops(step.kernel.body))
+    return polls or isinstance(step, While)
+
+
+def _run_interruptibly(watched: Executable, unwatched: Executable, *arguments: Any) -> list[Storage]:
+    pressed = interrupts.watch()
+    results = (unwatched if pressed is None else watched)(*arguments)
+    if pressed:  # Python has usually raised by now, but a print inside the loop may have swallowed that.
+        raise KeyboardInterrupt
+    return results
 
 
 class CpuExecutable:

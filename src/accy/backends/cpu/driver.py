@@ -3,8 +3,9 @@
     int64 run(int64 *call)
 
 `call` holds the address of the table of statics, the symbols' values, the arguments, the outputs and the
-arena. The statics are the pool, its launch function, the scratch bytes for each thread, and whatever
-`Driver.statics` lists; so the code holds no address, and can be cached. The scratch follows the arena.
+arena. The statics are the pool, its launch function, the scratch bytes for each thread, a word that ends
+While loops once it is set, and whatever `Driver.statics` lists; so the code holds no address, and can be
+cached. The scratch follows the arena.
 The result is 0, or one more than the number of the first flag that was set.
 """
 
@@ -31,7 +32,10 @@ class Driver:
             self.indices.bind(symbol, code.load(I64, code.offset(self.call, "i64", position)))
         self.scratch = code.offset(self.arena, "i8", self.indices.value(plan.arena_bytes))
         self.flags = code.variable(f"[{len(plan.errors)} x i32]")
-        self.arguments = code.variable(f"[{max(map(_words, walk(plan.steps)), default=0)} x i64]")
+        self.interrupt = self.word(self.table, 3)
+        words = code.variable(f"[{1 + max(map(_words, walk(plan.steps)), default=0)} x i64]")
+        code.store(self.interrupt, words)
+        self.arguments = code.offset(words, "i64", 1)
 
     def module(self) -> str:
         code = self.code
@@ -45,7 +49,7 @@ class Driver:
         return self.code.load(POINTER, self.code.offset(table, "i64", position))
 
     def static(self, item: Kernel | HostCall | Slot) -> Value:
-        return self.word(self.table, 3 + self.statics.setdefault(item, len(self.statics)))
+        return self.word(self.table, 4 + self.statics.setdefault(item, len(self.statics)))
 
     def address(self, slot: Slot) -> Value:
         if slot.kind == "arena":
@@ -94,7 +98,10 @@ class Driver:
 
                 def goes_on() -> Value:
                     self.steps(test)
-                    return code.binary("and", self.holds(condition), code.binary("icmp eq", self.status(), 0))
+                    stop = code.binary(
+                        "or", self.status(), code.effect(I64, f"load volatile i64, {self.interrupt}")
+                    )
+                    return code.binary("and", self.holds(condition), code.binary("icmp eq", stop, 0))
 
                 code.repeat(goes_on, lambda: self.steps(body))
             case Branch(condition, if_true, if_false):

@@ -2,8 +2,8 @@
 
     void kernel(int64 *arguments, int64 first, int64 stop, char *scratch)
 
-`arguments` holds the buffers' addresses, then the symbols' values. `scratch` is the calling thread's own,
-and stands in for shared memory.
+`arguments` holds the buffers' addresses, then the symbols' values; before them is the address of the word
+that interrupts loops. `scratch` is the calling thread's own, and stands in for shared memory.
 """
 
 import math
@@ -65,6 +65,11 @@ class CpuEmitter(Emitter):
             return super().op_store(op)
         store = f"store {self.stored(x, lanes)}, {self.pointer(address)}, align {self.target.vector_bytes}"
         return self.code.line(store + ", !nontemporal !{i32 1}")
+
+    def op_interrupted(self, op: Op) -> Value:
+        code = self.code
+        word = code.load(POINTER, code.offset(Value(POINTER, "%arguments"), "i64", -1))
+        return code.binary("icmp ne", code.effect(I64, f"load volatile i64, {word}"), 0)
 
     def op_prefetch(self, op: Op) -> None:
         assert isinstance(op.operands[0], Address)
