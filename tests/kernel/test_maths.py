@@ -172,3 +172,18 @@ def test_every_half_has_its_own_neighbour(compiled, dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     y = np.roll(x, 12345)
     np.testing.assert_array_equal(compiled(accy.nextafter, x, y).astype("f"), np.nextafter(x, y).astype("f"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_of_two(device, dtype):
+    whole = np.arange(-1100, 1100)
+    x = np.concatenate(
+        [whole, whole + np.random.default_rng(0).random(whole.size), [np.inf, -np.inf, np.nan]]
+    )
+    x = x.astype(dtype)
+    with np.errstate(over="ignore"):
+        expected = np.exp2(x.astype(float)).astype(dtype)
+    found = np.asarray(accy.exp2(accy.asarray(x, device=device)))
+    np.testing.assert_array_equal(found[: whole.size], expected[: whole.size])
+    np.testing.assert_array_max_ulp(found[whole.size : -1], expected[whole.size : -1], 4)
+    assert np.isnan(found[-1])

@@ -81,6 +81,15 @@ def exp(x: Value) -> Value:
     return power.times(_small_exp(r))
 
 
+def exp2(x: Value) -> Value:
+    form, longest = format_of(x.dtype), reach(x.dtype) / math.log(2)
+    x = at_most(at_least(x, -longest), longest)
+    shifter = form.shifter + 2 * form.bias
+    shifted = x + shifter
+    power = Power(shifted - shifter, shifted, 2 * form.bias)
+    return power.times(_small_exp((x - power.n) * math.log(2)))
+
+
 def exp_of_pair(x: Pair) -> tuple[Power, Pair]:
     """Two factors of exp(x), good to a fraction of an ulp. `x` must be within `reach`."""
     dtype = x.high.dtype

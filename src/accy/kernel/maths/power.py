@@ -5,7 +5,7 @@ import math
 from accy import kernel as k
 from accy.base import dtypes
 from accy.kernel import Value
-from accy.kernel.maths.exponential import exp_of_pair, reach
+from accy.kernel.maths.exponential import exp2, exp_of_pair, reach
 from accy.kernel.maths.floats import any_lane, known, like
 from accy.kernel.maths.logarithm import log_as_pair
 
@@ -22,7 +22,7 @@ def pow(x: Value, y: Value) -> Value:
     if exponent in (0.5, -0.5):
         root = k.where(x == -math.inf, math.inf, abs(k.sqrt(x)))
         return root if exponent > 0 else 1 / root
-    return _float_pow(x, y)
+    return exp2(y) if known(x) == 2 else _float_pow(x, y)
 
 
 def _multiplied(x: Value, exponent: int) -> Value:
