@@ -425,7 +425,8 @@ def sinc(x: Array, /) -> Array:
     return converted(where(angle == 0, 1 - angle**2 / 6, sin(safe) / safe), inexact(x.dtype))
 
 
-def exp2(x: Any, /) -> Array:
+@elementwise
+def exp2(x: Array, /) -> Array:
     """2 ** x."""
     return _general_power(2.0, x)
 
