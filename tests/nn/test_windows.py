@@ -35,6 +35,8 @@ CONVOLUTIONS = [
     ((2, 8, 12, 35), (8, 1, 3, 5), {"padding": (2, 1), "dilation": (2, 1), "groups": 8}),
     ((1, 2, 20, 31), (3, 2, 5, 5), {"stride": 5}),
     ((1, 2, 3001), (2, 2, 9), {"stride": 3, "padding": 10, "dilation": 6}),
+    ((2, 3, 17, 29), (5, 3, 8, 9), {"stride": (8, 9)}),
+    ((3, 2, 200), (1, 2, 64), {"stride": 64}),
 ]
 
 
@@ -67,6 +69,18 @@ def test_one_compilation_serves_pictures_of_every_size(device):
         expected = windows(convolve(x, w, padding=1), 3, 2).max(-1)
         np.testing.assert_allclose(layers(accy.asarray(x, device=device)), expected, atol=1e-12)
     assert layers.cache_info().misses == 2
+
+
+@pytest.mark.parametrize("dtype", [accy.float32, accy.bfloat16], ids=str)
+def test_patches_of_pictures_of_any_size(device, dtype):
+    rng = np.random.default_rng(0)
+    w = rng.integers(-2, 3, (20, 3, 8, 8))
+    for shape in [(2, 3, 32, 48), (3, 3, 21, 43), (1, 3, 8, 8), (0, 3, 16, 16)]:
+        x = rng.integers(-2, 3, shape)
+        found = nn.conv(*(accy.asarray(y, dtype, device) for y in (x, w)), stride=8)
+        patches = sliding_window_view(x, (8, 8), axis=(2, 3))[:, :, ::8, ::8]
+        expected = np.einsum("bcijkl,ockl->boij", patches, w)
+        np.testing.assert_array_equal(np.asarray(found), expected.astype(dtype))
 
 
 def test_conv_under_other_transforms(device):

@@ -8,15 +8,16 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.base.extents import Extent
 from accy.kernel.hardware import Target
 from accy.library.convolution import cpu
 from accy.library.convolution.query import Convolution, Pool
 from accy.library.family import Descriptor, Family, Problem
 from accy.tensor import build
+from accy.tensor import primitives as p
 from accy.tensor.node import Node
-from accy.tensor.windows import Window, padded, shifted
+from accy.tensor.windows import Window, padded, shifted, unfolded
 
 # A larger window is left to its definition, which loops over it.
 _MOST_SLICES = 49
@@ -49,6 +50,22 @@ def _depthwise(query: Convolution, schedule: str, target: Target, x: Node, w: No
     return [build.convert(sum(terms[1:], terms[0]), query.dtype)]
 
 
+def _if_patches(query: Convolution, target: Target) -> Iterator[str]:
+    """Large windows that tile the input. A slab would gather a plane for each of their elements."""
+    tiling = all(window == Window(window.size, stride=window.size) for window in query.windows)
+    if tiling and query.groups == 1 and query.taps > _MOST_SLICES:
+        yield "product"
+
+
+def _patches(query: Convolution, schedule: str, target: Target, x: Node, w: Node) -> list[Node]:
+    rank, depth = len(query.windows), query.channels * query.taps
+    x = build.move_axis(unfolded(x, 2, query.windows), 1, 1 + rank)
+    count = extents.size(x.shape[1 : 1 + rank])
+    x, w = build.reshape(x, (query.batch * count, depth)), build.reshape(w, (query.filters, depth))
+    y = p.dot_general(x, w, batch=((), ()), contract=((1,), (1,)), dtype=query.dtype, tf32=False)
+    return [build.transpose(build.reshape(y, (query.batch, count, query.filters)), (0, 2, 1))]
+
+
 def _pooled(query: Pool, schedule: str, target: Target, x: Node) -> list[Node]:
     largest = query.function == "max_pool"
     x = padded(x, 2, query.windows, dtypes.limits(x.dtype)[0] if largest else 0)
@@ -62,6 +79,7 @@ FAMILY = Family(
     Convolution,
     {"conv": _pose},
     [
+        Descriptor("patch_convolution", 1, dtypes.FLOATS, _if_patches, _patches, ["cpu"]),
         Descriptor("slab_convolution", 1, dtypes.FLOATS, cpu.schedules, cpu.expand, ["cpu"], _EXAMPLE),
         Descriptor("sliced_convolution", 1, dtypes.FLOATS, _if_few_slices, _depthwise),
     ],
