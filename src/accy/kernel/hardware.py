@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+CACHE_LINE = 64
+"""In bytes, on a CPU."""
+
 
 @dataclass(frozen=True)
 class Target:

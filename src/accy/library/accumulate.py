@@ -18,11 +18,10 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar, Value
 from accy.kernel.collectives import neutral
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import CACHE_LINE, Target
 from accy.kernel.schedules import team
 from accy.library.family import Source
 from accy.library.pieces import (
-    CACHE_LINE,
     CPU_BLOCK,
     append,
     call,

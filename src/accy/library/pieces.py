@@ -17,8 +17,6 @@ from accy.tensor.node import Node, Type
 CPU_BLOCK = BLOCK_WORK // 8
 """Elements enough to outweigh handing a block to a core."""
 
-CACHE_LINE = 64
-
 
 def call(
     body: Callable[..., None], schedule: Any, results: Sequence[Type], *operands: Node, **fields: Any

@@ -14,10 +14,10 @@ from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.extents import Extent, ceil_div
 from accy.kernel import Scalar, Value
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import CACHE_LINE, Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Sink, Source
-from accy.library.pieces import CACHE_LINE, bisect, call, cpu_rows, how_many, part, row_vector
+from accy.library.pieces import bisect, call, cpu_rows, how_many, part, row_vector
 from accy.library.sorting import network
 from accy.library.sorting.network import Entry, Registers
 from accy.tensor import build

@@ -1,0 +1,142 @@
+"""Chooses how lanes reach memory.
+
+In order of preference: one plain vector; a short window that is then permuted; the rows of a square that is
+transposed in registers; and last a gather, a scatter, or one lane at a time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from accy.base import dtypes, extents
+from accy.base.errors import KernelError
+from accy.base.extents import Expr, Extent
+from accy.kernel import ir
+from accy.kernel.hardware import CACHE_LINE
+from accy.kernel.ir import Address, Memory, Op, Operand, Register
+from accy.kernel.vectorize.code import VectorCode
+
+# Loading this many vectors and permuting them is still cheaper than one gather.
+_WINDOW_VECTORS = 4
+
+Runs: TypeAlias = Sequence[tuple[Extent, Sequence[int]]]
+"""Offsets, each with the lanes that take the consecutive elements from there on."""
+
+
+def access(code: VectorCode, op: Op) -> None:
+    """Adds a load or a store whose operands have been rewritten."""
+    address, *value = op.operands
+    assert isinstance(address, Address)
+    memory, offset = address
+    first = extents.substitute(offset, {code.lane: 0})
+    stride = None if code.varies(first) else extents.stride(offset, code.lane)
+    mask = [] if code.mask is None else [code.mask]
+    if stride == 1 and code.declared_under.get(memory) is code.mask:
+        mask = []
+    attributes = {**op.attributes, "lanes": code.width} if value else op.attributes
+    if stride == 0 and memory.space == "private":
+        message = "iterations that run in parallel must be independent, but these share a variable"
+        raise KernelError(message, op.location)
+    if stride == 1:
+        operands = Address(memory, first), *value, *mask
+        code.statements.append(code.widen(op, operands=operands, attributes=attributes))
+    elif not value and (window := _window(code, address, first)):
+        start, pattern = window
+        loaded = code.vector("load", memory.dtype, Address(memory, start), lanes=max(pattern) + 1)
+        size = math.gcd(*(len(list(group)) for _, group in itertools.groupby(pattern)))
+        pattern = pattern[::size] if size < code.width else pattern
+        changes = {"name": "permute", "operands": (loaded, loaded), "attributes": {"pattern": pattern}}
+        code.statements.append(code.widen(op, len(pattern), **changes))
+    elif stride is None and not mask and (runs := _runs(code, address, first)):
+        if value:
+            x = value[0]
+            if isinstance(x, Expr) and code.varies(x):
+                x = code.vector("add", dtypes.int64, x, ir.index_operand(0))
+            _store_runs(code, op, memory, runs, x)
+        else:
+            assert isinstance(op.results[0], Register)
+            code.vectors[op.results[0]] = _load_runs(code, memory, runs)
+    elif stride is not None and memory.space != "global":
+        code.lane_by_lane(op)
+    else:
+        name, operands = "scatter" if value else "gather", (*op.operands, *mask)
+        code.statements.append(code.widen(op, name=name, operands=operands, attributes=attributes))
+
+
+def prefetch(code: VectorCode, op: Op) -> None:
+    """One hint for each cache line if the lanes are neighbours, and otherwise none."""
+    (address,) = op.operands
+    assert isinstance(address, Address)
+    first = extents.substitute(address.offset, {code.lane: 0})
+    if not code.varies(first) and extents.stride(address.offset, code.lane) == 1:
+        for lane in range(0, code.width, CACHE_LINE // address.memory.dtype.itemsize):
+            code.statements.append(dataclasses.replace(op, operands=(Address(address.memory, first + lane),)))
+
+
+def _window(code: VectorCode, address: Address, first: Extent) -> tuple[Extent, tuple[int, ...]] | None:
+    """If the lanes read a fixed pattern out of a few vectors of memory: its start, and the pattern."""
+    spread = address.offset - first
+    if code.varies(first) or extents.symbols(spread) != [code.lane]:
+        return None
+    evaluate = extents.evaluator([spread], [code.lane])
+    steps = [evaluate(lane)[0] for lane in range(code.width)]
+    start, length = first + min(steps), max(steps) - min(steps) + 1
+    inside = extents.at_most(0, start) and extents.at_most(start + length, address.memory.size)
+    if length > _WINDOW_VECTORS * code.width or not (inside or code.mask is None):
+        return None
+    return start, tuple(step - min(steps) for step in steps)
+
+
+def _runs(code: VectorCode, address: Address, first: Extent) -> Runs | None:
+    """If the lanes are a square whose rows or columns are consecutive in memory: where each starts."""
+    side = math.isqrt(code.width)
+    if side < 4 or side * side != code.width or side & (side - 1) or code.varies(first):
+        return None
+    row, column = (extents.symbol(f"{code.lane}.{name}", 0, side - 1) for name in ("row", "column"))
+    offset = extents.substitute(address.offset, {code.lane: side * row + column})
+    for along, other, steps in ((column, row, (side, 1)), (row, column, (1, side))):
+        if extents.stride(offset, along) == 1:
+            starts = [extents.substitute(offset, {along: 0, other: n}) for n in range(side)]
+            return [
+                (start, range(n * steps[0], code.width, steps[1])[:side]) for n, start in enumerate(starts)
+            ]
+    return None
+
+
+def _load_runs(code: VectorCode, memory: Memory, runs: Runs) -> Register:
+    """Joins them by halves, each time in the order of the lanes: the usual steps of a transposition."""
+    if len(runs) == 1:
+        return code.vector("load", memory.dtype, Address(memory, runs[0][0]), lanes=len(runs[0][1]))
+    a, b = _halves(runs)
+    joined = _lanes_in(a) + _lanes_in(b)
+    return _permuted(code, _load_runs(code, memory, a), _load_runs(code, memory, b), joined, sorted(joined))
+
+
+def _store_runs(code: VectorCode, op: Op, memory: Memory, runs: Runs, x: Operand) -> None:
+    if len(runs) == 1:
+        operands = Address(memory, runs[0][0]), x
+        code.statements.append(Op("store", (), operands, {"lanes": len(runs[0][1])}, op.location))
+        return
+    for half in _halves(runs):
+        part = _permuted(code, x, x, _lanes_in(runs), _lanes_in(half)) if code.varies(x) else x
+        _store_runs(code, op, memory, half, part)
+
+
+def _permuted(
+    code: VectorCode, a: Operand, b: Operand, held: Sequence[int], wanted: Sequence[int]
+) -> Register:
+    places = {lane: place for place, lane in enumerate(held)}
+    pattern = tuple(places[lane] for lane in wanted)
+    return code.vector("permute", ir.dtype_of(a), a, b, lanes=len(wanted), pattern=pattern)
+
+
+def _halves(runs: Runs) -> tuple[Runs, Runs]:
+    return runs[: len(runs) // 2], runs[len(runs) // 2 :]
+
+
+def _lanes_in(runs: Runs) -> list[int]:
+    return sorted(lane for _, lanes in runs for lane in lanes)
