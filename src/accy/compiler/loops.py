@@ -11,7 +11,8 @@ from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.extents import estimate
-from accy.compiler.resident import comes_to_rest, resident, with_flag
+from accy.compiler.resident import resident
+from accy.compiler.resident.resting import comes_to_rest, with_flag
 from accy.compiler.simplify import simplify
 from accy.compiler.stages import own_cost
 from accy.kernel.hardware import Target
@@ -34,9 +35,8 @@ _SHIFTING = frozenset({"slice", "pad", "reverse", "broadcast", "transpose"})
 
 
 def improve_loops(program: Program, target: Target) -> Program:
-    return (
-        _Loops(target).rewrite(program) if any(any(subprograms(node)) for node in program.nodes) else program
-    )
+    has_bodies = any(any(subprograms(node)) for node in program.nodes)
+    return _Loops(target).rewrite(program) if has_bodies else program
 
 
 class _Loops(Rewriter):
@@ -85,9 +85,8 @@ class _Loops(Rewriter):
 
     def stepwise(self, loop: Node) -> Nodes:
         body, (init, xs, whole) = self.rewrite(loop.params["body"]), scan_groups(loop, loop.operands)
-        uneven = (
-            bool(xs) and loop.params["length"] % 2 != 0
-        )  # Cutting off a step would copy the mapped arrays.
+        # Cutting off a step would copy the mapped arrays.
+        uneven = bool(xs) and loop.params["length"] % 2 != 0
         if len(body.results) > len(init) or uneven or not _copies_a_carry(body, len(init), self.target):
             return rebuild(loop, *loop.operands, body=body)
         step = control.step_of(lambda *nodes: inline(body, [*nodes, *whole]))
@@ -95,9 +94,8 @@ class _Loops(Rewriter):
 
 
 def _contains(node: Node, test: Callable[[Node], bool]) -> bool:
-    return test(node) or any(
-        _contains(inner, test) for program in subprograms(node) for inner in program.nodes
-    )
+    inside = (inner for program in subprograms(node) for inner in program.nodes)
+    return test(node) or any(_contains(inner, test) for inner in inside)
 
 
 def _copies_a_carry(body: Program, carries: int, target: Target) -> bool:
@@ -114,9 +112,26 @@ def _with_inputs(
 ) -> Program:
     """A Program from some values of another to some later ones."""
     inputs = [*kept, *extra]
-    return record(
-        lambda *nodes: replay(results, dict(zip(inputs, nodes, strict=True))), [x.type for x in inputs]
-    )
+    types = [x.type for x in inputs]
+    return record(lambda *nodes: replay(results, dict(zip(inputs, nodes, strict=True))), types)
+
+
+def _batched(
+    program: Program,
+    mapped: Sequence[Node],
+    whole: Sequence[Node],
+    results: Sequence[Node],
+    length: extents.Extent,
+) -> Program:
+    """The same, where the `mapped` values and the results have a new first axis."""
+    is_mapped = [True] * len(mapped) + [False] * len(whole)
+    return batch(_with_inputs(program, mapped, whole, results), length, is_mapped)
+
+
+def _fallible(program: Program) -> list[Node]:
+    """The nodes that may raise or never end, and so must run only where they were written."""
+    ops = ("check", "while_loop", "custom_call")
+    return [x for x in program.nodes if _contains(x, lambda inner: inner.op in ops)]
 
 
 # Invariants
@@ -127,13 +142,9 @@ def _invariants(program: Program, changing: int) -> list[Node]:
 
     What can raise stays inside, as the loop may not run at all.
     """
-    stay = downstream(
-        program, [*program.parameters[:changing], *(x for x in program.nodes if _contains(x, _can_fail))]
-    )
-    from_data = downstream(
-        program,
-        [*program.parameters[changing:], *(x for x in program.nodes if x.op == "constant" and x.ndim)],
-    )
+    tables = (x for x in program.nodes if x.op == "constant" and x.ndim)
+    stay = downstream(program, [*program.parameters[:changing], *_fallible(program)])
+    from_data = downstream(program, [*program.parameters[changing:], *tables])
     pending = [x for node in program.nodes if node in stay for x in node.operands] + list(program.results)
     found: dict[Node, None] = {}
     for x in pending:
@@ -144,10 +155,6 @@ def _invariants(program: Program, changing: int) -> list[Node]:
         else:
             found[x] = None
     return list(found)
-
-
-def _can_fail(node: Node) -> bool:
-    return node.op in ("check", "while_loop", "custom_call")
 
 
 def _hoisted(node: Node, operands: Sequence[Node]) -> Node:
@@ -181,38 +188,20 @@ def _with_stacks_shared(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes:
 def _with_products_outside(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes:
     """Products of mapped arrays are done before the loop, and those that are only added up after it."""
     body, params = loop.params["body"], loop.params
-    (init, xs, whole), (carry, rows, fixed) = (
-        scan_groups(loop, loop.operands),
-        scan_groups(loop, body.parameters),
-    )
-    uses = Counter([*body.results, *(x for node in body.nodes for x in node.operands)])
-    waits, varies = (
-        downstream(body, [*carry, *(x for x in body.nodes if _contains(x, _can_fail))]),
-        downstream(body, rows),
-    )
+    init, xs, whole = scan_groups(loop, loop.operands)
+    carry, rows, fixed = scan_groups(loop, body.parameters)
+    waits, varies = downstream(body, [*carry, *_fallible(body)]), downstream(body, rows)
     early = [x for x in body.nodes if x.op == "dot_general" and x not in waits and _is_thin(x, varies)]
-    late: dict[int, Node] = {}
-    for position, (x, y) in enumerate(zip(carry, body.results, strict=False)):
-        if y.op == "add" and x in y.operands and uses[x] == uses[y] == 1:
-            term = y.operands[y.operands[0] is x]
-            if (
-                term.op == "dot_general"
-                and uses[term] == 1
-                and sum(estimate(z.type.size) for z in term.operands) <= 2 * estimate(x.type.size)
-            ):
-                late[position] = term
+    late = _summed_products(body, carry)
     if not early and not late:
         return finish(loop)
 
-    before = batch(
-        _with_inputs(body, rows, fixed, early), params["length"], [True] * len(rows) + [False] * len(fixed)
-    )
+    before = _batched(body, rows, fixed, early, params["length"])
     kept = [position for position in range(len(carry)) if position not in late]
     factors = [x for term in late.values() for x in term.operands]
     inputs = [*(carry[position] for position in kept), *rows, *early]
-    step = _with_inputs(
-        body, inputs, fixed, [*(body.results[n] for n in kept), *body.results[len(carry) :], *factors]
-    )
+    outputs = [*(body.results[position] for position in kept), *body.results[len(carry) :], *factors]
+    step = _with_inputs(body, inputs, fixed, outputs)
     mapped = [*xs, *inline(before, [*xs, *whole])]
     changes = {"body": step, "carries": len(kept), "mapped": len(mapped)}
     results = list(finish(p.scan(*(init[n] for n in kept), *mapped, *whole, **{**params, **changes})))
@@ -225,6 +214,20 @@ def _with_products_outside(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes
         axes = {"batch": tuple(batched), "contract": tuple((0, *axes) for axes in contract)}
         results.insert(position, init[position] + rebuild(term, next(stacks), next(stacks), **axes))
     return results
+
+
+def _summed_products(body: Program, carry: Sequence[Node]) -> dict[int, Node]:
+    """By position, the product that is all a step adds to a carry, if its factors are cheap to stack."""
+    uses = Counter([*body.results, *(x for node in body.nodes for x in node.operands)])
+    found = {}
+    for position, (x, y) in enumerate(zip(carry, body.results, strict=False)):
+        if y.op == "add" and x in y.operands and uses[x] == uses[y] == 1:
+            term = y.operands[y.operands[0] is x]
+            if term.op == "dot_general" and uses[term] == 1:
+                stacked = sum(estimate(factor.type.size) for factor in term.operands)
+                if stacked <= 2 * estimate(x.type.size):
+                    found[position] = term
+    return found
 
 
 def _is_thin(product: Node, varies: set[Node]) -> bool:
@@ -243,50 +246,29 @@ def _with_sums_spread(loop: Node, finish: Callable[[Node], Nodes | None]) -> Nod
     """
     body, carries = loop.params["body"], loop.params["carries"]
     length = max((n for x in body.parameters[:carries] for n in x.shape), key=estimate, default=1)
-    sums = [
-        x
-        for x in body.nodes
-        if x.op == "reduce"
-        and x.params["combine"] == "add"
-        and p.lengths(x.operands[0], x.params["axes"]).count(length) == 1
-    ]
+    sums = [x for x in body.nodes if x.op == "reduce" and x.params["combine"] == "add"]
+    sums = [x for x in sums if p.lengths(x.operands[0], x.params["axes"]).count(length) == 1]
     reached = downstream(body, sums)
     positions = [n for n, y in enumerate(body.results) if y in reached]
     if not positions or positions[-1] >= carries:
         return None
     totals, results = [body.parameters[n] for n in positions], [body.results[n] for n in positions]
     linear = downstream(body, [*sums, *totals])
-    if any(y in linear for n, y in enumerate(body.results) if n not in positions) or any(
-        x in linear for s in sums for x in s.operands
-    ):
+    rest = [y for n, y in enumerate(body.results) if n not in positions]
+    if any(y in linear for y in rest) or any(total.operands[0] in linear for total in sums):
         return None
     if not all(_is_linear(x, linear) for x in body.nodes if x in linear and x not in sums):
         return None
-    others = list(
-        dict.fromkeys(
-            x
-            for node in upstream(results, {*sums, *totals})
-            if node in linear
-            for x in node.operands
-            if x not in linear
-        )
-    )
-    tail = batch(
-        _with_inputs(body, [*totals, *sums], others, results),
-        length,
-        [True] * len(totals + sums) + [False] * len(others),
-    )
-    rest = [y for n, y in enumerate(body.results) if n not in positions]
+    used = (x for node in upstream(results, {*sums, *totals}) if node in linear for x in node.operands)
+    others = list(dict.fromkeys(x for x in used if x not in linear))
+    tail = _batched(body, [*totals, *sums], others, results, length)
 
     def step(*parameters: Node) -> Nodes:
         given = {x: new for x, new in zip(body.parameters, parameters, strict=True) if x not in totals}
         found = replay([*(x.operands[0] for x in sums), *others, *rest], given)
         terms = [_unsummed(x, y, length) for x, y in zip(sums, found, strict=False)]
-        spread = iter(
-            inline(
-                tail, [*(parameters[n] for n in positions), *terms, *found[len(sums) : len(sums + others)]]
-            )
-        )
+        shared = found[len(sums) : len(sums + others)]
+        spread = iter(inline(tail, [*(parameters[n] for n in positions), *terms, *shared]))
         unchanged = iter(found[len(sums + others) :])
         return [next(spread if n in positions else unchanged) for n in range(len(body.results))]
 
@@ -303,17 +285,14 @@ def _unsummed(total: Node, x: Node, length: extents.Extent) -> Node:
     """The terms of a sum along the batch, with that axis first."""
     axes = total.params["axes"]
     axis = next(axis for axis in axes if x.shape[axis] == length)
-    return build.reduce(
-        build.move_axis(x, axis, 0), "add", [other + (other < axis) for other in axes if other != axis]
-    )
+    others = [other + (other < axis) for other in axes if other != axis]
+    return build.reduce(build.move_axis(x, axis, 0), "add", others)
 
 
 def _is_linear(node: Node, linear: set[Node]) -> bool:
-    if (
-        isinstance(node.types, tuple)
-        or node.op == "projection"
-        or node.dtype not in (dtypes.float32, dtypes.float64)
-    ):
+    if isinstance(node.types, tuple) or node.op == "projection":
+        return False
+    if node.dtype not in (dtypes.float32, dtypes.float64):
         return False
     flags = [x in linear for x in node.operands]
     if node.op in ("multiply", "divide"):

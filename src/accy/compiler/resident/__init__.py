@@ -1,0 +1,166 @@
+"""Runs a whole loop inside one kernel, with its carry in registers.
+
+That is possible when the long axes of the carry are a *batch*: when each place on them depends on that place
+alone. A lane or thread then takes one place, and everything along the short axes is written out as scalars.
+No analysis proves it. The kernel is simply built, and gives up when it needs an element from another place.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents, location
+from accy.base.extents import ceil_div, estimate
+from accy.compiler import indexing
+from accy.compiler.elements import within
+from accy.compiler.resident.batch import Batch, Coupled
+from accy.compiler.resident.place import Output, Place
+from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
+from accy.library.family import Instance
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node, Type
+from accy.tensor.program import subprograms
+
+# Axes up to each of these lengths in turn are tried as short ones.
+_SHORT = (8, 32, 64)
+
+# The most scalar operations in a step. Without a batch they run one at a time, and kernels soon do better.
+_MOST_WORK, _MOST_SERIAL_WORK = 6000, 600
+_MOST_CARRIED = 160
+
+# A block is one to four subgroups on a GPU. On a CPU, this many vectors hide the latency of an operation.
+_FEWEST_THREADS, _MOST_THREADS = 32, 128
+_MOST_VECTORS = 4
+
+# What a while_loop is taken to run for, when weighing whether its operands are worth storing.
+_ASSUMED_STEPS = 64
+
+
+def resident(node: Node, target: Target, returned: Container[int] = ()) -> list[Node] | None:
+    """The results of a scan or while_loop from one kernel, if that can be done.
+
+    Those at the positions `returned` leave the Program, and so are stored in their own order of axes.
+    """
+    assert isinstance(node.types, tuple)
+    carried = node.types[: node.params.get("carries", len(node.types))]
+    for short in _SHORT:
+        long_shapes = (tuple(x.shape[a] for a in Batch(short, ()).long_axes(x.shape)) for x in carried)
+        batch = Batch(short, max(long_shapes, key=len, default=()))
+        work = sum(map(batch.work, subprograms(node)))
+        held = sum(batch.held(x.shape) for x in carried)
+        if work <= (_MOST_WORK if batch.shape else _MOST_SERIAL_WORK) and held <= _MOST_CARRIED:
+            loop = _Loop(node, batch, _width(batch, held, target), tuple(_checks(node)), returned)
+            if loop.is_possible(target):
+                return loop.results()
+    return None
+
+
+def _width(batch: Batch, held: int, target: Target) -> int:
+    """Places for each block. A step is a chain of dependent operations, so a core runs several vectors."""
+    count, lanes = extents.size(batch.shape), target.lanes(4)
+    if target.gpu:
+        for_two_blocks_a_core = power_of_two(estimate(count) // (2 * target.cores))
+        return min(max(_FEWEST_THREADS, for_two_blocks_a_core), _MOST_THREADS) if batch.shape else 1
+    in_half_the_registers = target.vector_registers // (2 * max(held, 1))
+    for_each_core = estimate(count) // (lanes * target.cores)
+    vectors = max(1, min(_MOST_VECTORS, in_half_the_registers, for_each_core))
+    return min(lanes * (1 << vectors.bit_length() - 1), power_of_two(extents.bounds(count)[1]))
+
+
+def _checks(node: Node) -> Iterator[Node]:
+    for inner in (inner for program in subprograms(node) for inner in program.nodes):
+        yield from [inner] if inner.op == "check" else _checks(inner)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    node: Node
+    batch: Batch
+    width: int
+    checks: tuple[Node, ...]
+    returned: Container[int]
+
+    def __repr__(self) -> str:
+        return f"({self.node.op} over {self.batch.shape}, {self.width} at a time)"
+
+    @functools.cached_property
+    def orders(self) -> list[tuple[int, ...]]:
+        """The order in which each result's axes are stored. A stack has the batch last, for whole vectors."""
+        assert isinstance(self.node.types, tuple)
+        carries = self.node.params.get("carries", len(self.node.types))
+        orders = [tuple(range(len(x.shape))) for x in self.node.types]
+        for position, y in enumerate(self.node.params["body"].results[carries:], carries):
+            long = [axis + 1 for axis in self.batch.long_axes(y.shape) if position not in self.returned]
+            orders[position] = (*p.other_axes(y.ndim + 1, long), *long)
+        return orders
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        """The results, and then for each check whether it failed at each place."""
+        assert isinstance(self.node.types, tuple)
+        stored = (
+            Type(x.dtype, tuple(x.shape[a] for a in order))
+            for x, order in zip(self.node.types, self.orders, strict=True)
+        )
+        return *stored, *[Type(dtypes.bool_, self.batch.shape)] * len(self.checks)
+
+    def is_possible(self, target: Target) -> bool:
+        try:
+            with k.Builder("trial", target):
+                sinks = [k.parameter(x.dtype, x.shape, writable=True) for x in self.types]
+                _kernel(self, *sinks, *(k.parameter(x.dtype, x.shape) for x in self.node.operands))
+        except Coupled:
+            return False
+        return True
+
+    def results(self) -> list[Node]:
+        node, steps = self.node, estimate(self.node.params.get("length", _ASSUMED_STEPS))
+        once = node.params.get("carries", len(self.orders)) + node.params.get("mapped", 0)
+        places = estimate(extents.size(self.batch.shape))
+
+        def times_read(position: int, x: Node) -> int:
+            is_shared = not self.batch.long_axes(x.shape[-len(self.batch.shape) :])
+            return (1 if position < once else steps) * (places if is_shared else 1)
+
+        reads = tuple(times_read(position, x) for position, x in enumerate(node.operands))
+        instance = Instance("loop", _kernel, self, self.types, reads)
+        stored = build.results(p.custom_call(*node.operands, instance=instance))
+        results = [
+            build.transpose(x, [order.index(a) for a in range(x.ndim)])
+            for x, order in zip(stored, self.orders, strict=False)
+        ]
+        for check, failed in zip(self.checks, stored[len(results) :], strict=True):
+            holds = ~build.reduce(failed, "maximum", range(failed.ndim))
+            with location.inheriting(check.location):
+                results = [p.check(x, build.broadcast(holds, x.shape), **check.params) for x in results]
+        return results
+
+
+def _kernel(loop: _Loop, *hooks: Any) -> None:
+    batch, count = loop.batch, extents.size(loop.batch.shape)
+    sinks, sources = hooks[: len(loop.types)], hooks[len(loop.types) :]
+    first = k.blocks(ceil_div(count, loop.width)) * loop.width
+    if k.target().gpu:
+        positions: Any = k.below(first + k.threads(loop.width), count)
+    else:
+        active = k.minimum(loop.width, k.lift(count) - first)
+        positions = (first + lane for lane in k.lanes(loop.width, active))
+    for position in positions:
+        (position,) = within([position], (count,))
+        place = Place(batch, indexing.unflatten(position, batch.shape), loop.checks)
+        outputs = [
+            Output(sink, order, k.lift(position) == 0, batch)
+            for sink, order in zip(sinks, loop.orders, strict=False)
+        ]
+        carry = place.run(loop.node, sources, outputs)
+        for held, output in zip(carry, outputs, strict=False):
+            for index in batch.indices(held.type.shape, place.index):
+                output.put(index, held[index], held.type.shape)
+        for flag, sink in zip(place.flags.values(), sinks[len(outputs) :], strict=True):
+            sink[place.index] = flag[()]
