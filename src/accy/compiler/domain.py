@@ -13,6 +13,12 @@ from accy.compiler.fuse import Space, producer
 from accy.compiler.stages import Stage
 from accy.tensor.node import Node
 
+# An array with less than one part in so many of the largest one's bytes has no say in the loop order.
+_NEGLIGIBLE = 8
+
+# With a step of so many elements, each one is in a cache line of its own.
+_LONG_STEP = 16
+
 
 class Axis(NamedTuple):
     """`outer` runs of `inner` positions. Along a run, every access moves in steady steps."""
@@ -57,40 +63,31 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
     accesses = set(_accesses(space, stages, outputs, row, term))
     rows, terms = _runs(accesses, row, space.rows), _runs(accesses, term, space.terms)
     heaviest = max((access.nbytes for access in accesses), default=0)
-    heavy = [access for access in accesses if access.nbytes and 8 * access.nbytes >= heaviest]
+    heavy = [access for access in accesses if access.nbytes and _NEGLIGIBLE * access.nbytes >= heaviest]
 
     def steps(symbol: Expr, axis: Axis) -> list[tuple[_Access, Extent | None]]:
-        outer, inner = (
-            extents.symbol("%outer", 0, axis.outer - 1),
-            extents.symbol("%inner", 0, axis.inner - 1),
-        )
+        outer = extents.symbol("%outer", 0, axis.outer - 1)
+        inner = extents.symbol("%inner", 0, axis.inner - 1)
         split = {symbol: outer * axis.inner + inner}
-        return [
-            (access, extents.stride(extents.substitute(access.position, split), inner)) for access in heavy
-        ]
+        return [(x, extents.stride(extents.substitute(x.position, split), inner)) for x in heavy]
 
-    def scattered_bytes(found: list[tuple[_Access, Extent | None]]) -> int:
-        return sum(access.nbytes for access, step in found if step not in (0, 1, -1))
+    def scattered_bytes(symbol: Expr, axis: Axis) -> int:
+        return sum(access.nbytes for access, step in steps(symbol, axis) if step not in (0, 1, -1))
 
-    across = (
-        scattered_bytes(steps(row, rows))
-        if space.rows != 1
-        else 2 * sum(access.nbytes for access in heavy) + 1
-    )
     row_period, term_period = _period(accesses, row), _period(accesses, term)
-    along = space.terms != 1 and (scattered_bytes(steps(term, terms)), row_period, estimate(rows.inner)) < (
-        across,
-        term_period,
-        estimate(terms.inner),
-    )
-    transposed = any(step is not None and abs(estimate(step)) >= 16 for _, step in steps(row, rows))
+    along = space.terms != 1
+    if along and space.rows != 1:
+        # Lanes go where fewer bytes are scattered; failing that, where they share more; or on longer runs.
+        by_terms = scattered_bytes(term, terms), row_period, estimate(rows.inner)
+        by_rows = scattered_bytes(row, rows), term_period, estimate(terms.inner)
+        along = by_terms < by_rows
+    transposed = any(step is not None and abs(estimate(step)) >= _LONG_STEP for _, step in steps(row, rows))
     flat = row * space.terms + term if space.rows != 1 else term
     streams = sum(access.position == flat for access in accesses) if space.reduced == (False, True) else 0
     itemsize = max((access.itemsize for access in heavy), default=4)
     cost = sum(stage.cost for stage in stages) + 2 * len(heavy)
-    return Domain(
-        rows, terms, along, transposed, itemsize, streams, cost, term_period if along else row_period
-    )
+    period = term_period if along else row_period
+    return Domain(rows, terms, along, transposed, itemsize, streams, cost, period)
 
 
 def _accesses(

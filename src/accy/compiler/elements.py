@@ -51,10 +51,9 @@ class Elements:
         while node not in self.buffers:
             if node.op not in p.VIEWS and node.op not in UNCHANGED:
                 return None
-            node, index = (
-                node.operands[0],
-                index if node.op in UNCHANGED else indexing.through_view(node, index),
-            )
+            if node.op in p.VIEWS:
+                index = indexing.through_view(node, index)
+            node = node.operands[0]
         return self.buffers[node].address(index)
 
     def streamed(self, node: Node, index: Index) -> list[Address]:
@@ -123,7 +122,9 @@ class Elements:
         for side, product in enumerate(node.operands):
             if product in self.contracted:
                 a, b, c = (self.get(x, index) for x in (*product.operands, node.operands[1 - side]))
-                return k.fma(a, b, c) if node.op == "add" else k.fma(-a, b, c) if side else k.fma(a, b, -c)
+                if node.op == "add":
+                    return k.fma(a, b, c)
+                return k.fma(-a, b, c) if side else k.fma(a, b, -c)
         return None
 
     def select(self, node: Node, index: Index, *operands: Node) -> Scalar:
@@ -200,10 +201,13 @@ def _fits_32_bits(x: Scalar) -> bool:
 
 
 def all_hold(conditions: Sequence[Range]) -> Scalar:
-    tests = (
-        test for value, stop in conditions for test in (k.lift(value) >= 0, k.lift(value) < k.lift(stop))
-    )
+    tests = (test for i, stop in conditions for test in (k.lift(i) >= 0, k.lift(i) < k.lift(stop)))
     return functools.reduce(lambda a, b: a & b, tests, True)
+
+
+def coordinates(at: Any) -> tuple[Scalar, ...]:
+    """What is between the brackets of a Source or a Sink, as a tuple."""
+    return at if isinstance(at, tuple) else (at,)
 
 
 def within(index: Sequence[Scalar], shape: Shape) -> Index:
@@ -227,15 +231,12 @@ class Prologue:
         return self.node.shape
 
     def __getitem__(self, at: Any) -> k.Value:
-        return k.convert(self.elements.get(self.node, self._index(at)), self.dtype)
+        return k.convert(self.elements.get(self.node, within(coordinates(at), self.extents)), self.dtype)
 
     def address(self, at: Any) -> Address | None:
-        return self.elements.address(self.node, tuple(map(k.index, at if isinstance(at, tuple) else (at,))))
+        return self.elements.address(self.node, tuple(map(k.index, coordinates(at))))
 
     def prefetch(self, at: Any) -> None:
-        index = tuple(map(k.index, at if isinstance(at, tuple) else (at,)))
+        index = tuple(map(k.index, coordinates(at)))
         for address in self.elements.streamed(self.node, index):
             k.prefetch(address)
-
-    def _index(self, at: Any) -> Index:
-        return within(at if isinstance(at, tuple) else (at,), self.extents)

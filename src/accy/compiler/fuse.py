@@ -29,6 +29,9 @@ _MOST_READS = 96
 _MOST_REDUCTIONS = 8
 _MOST_VISITS = 256
 
+# A group tries to join only the latest few that read its arrays, or have its space, so fusing stays linear.
+_SIBLINGS_TRIED, _PEERS_TRIED = 3, 2
+
 # Over so few elements, a kernel takes about as long to launch as to run.
 _SMALL_ON_CPU, _SMALL_ON_GPU = 2**13, 2**20
 
@@ -42,10 +45,8 @@ class Space(NamedTuple):
     @classmethod
     def of(cls, shape: Shape, axes: Iterable[int] = ()) -> Space:
         marked = [(axis in axes, n) for axis, n in enumerate(shape) if n != 1]
-        runs = [
-            (kind, extents.size([n for _, n in run]))
-            for kind, run in itertools.groupby(marked, lambda x: x[0])
-        ]
+        grouped = itertools.groupby(marked, lambda x: x[0])
+        runs = [(kind, extents.size([n for _, n in run])) for kind, run in grouped]
         return cls(tuple(n for _, n in runs), tuple(kind for kind, _ in runs))
 
     def part(self, items: Sequence[Extent], reduced: bool) -> Shape:
@@ -61,11 +62,9 @@ class Space(NamedTuple):
 
     def position(self, row: Extent, term: Extent) -> Extent:
         """The wide position of a kept position and a reduced one."""
-        digits = [
-            iter(indexing.unflatten(at, self.part(self.shape, kind)))
-            for kind, at in ((False, row), (True, term))
-        ]
-        return indexing.flatten(tuple(next(digits[kind]) for kind in self.reduced), self.shape)
+        kept = iter(indexing.unflatten(row, self.part(self.shape, False)))
+        reduced = iter(indexing.unflatten(term, self.part(self.shape, True)))
+        return indexing.flatten(tuple(next(reduced if kind else kept) for kind in self.reduced), self.shape)
 
     def row(self, position: Extent) -> Extent:
         kept = self.part(indexing.unflatten(position, self.shape), False)
@@ -73,9 +72,9 @@ class Space(NamedTuple):
 
     def is_wide(self, stage: Stage) -> bool:
         """Whether the stage runs over reduced positions too, as a reduction does."""
-        return (
-            any(self.reduced) and stage.node.op != "custom_call" and extents.size(stage.domain) != self.rows
-        )
+        if not any(self.reduced) or stage.node.op == "custom_call":
+            return False
+        return extents.size(stage.domain) != self.rows
 
 
 @dataclass(eq=False)
@@ -97,9 +96,8 @@ class Group:
     @property
     def inputs(self) -> list[Node]:
         own = {stage.node for stage in self.stages}
-        return list(
-            dict.fromkeys(x for stage in self.stages for x, _ in stage.reads if producer(x) not in own)
-        )
+        read = (x for stage in self.stages for x, _ in stage.reads)
+        return list(dict.fromkeys(x for x in read if producer(x) not in own))
 
 
 def producer(value: Node) -> Node:
@@ -157,7 +155,7 @@ class _Fuser:
         for source in sources + (self.last_ordered if is_ordered(node) else []):
             self.groups[source].after.add(group)
             group.before.add(self.groups[source])
-        group.rank = 1 + max((earlier.rank for earlier in group.before), default=0)
+        _rank_from(group)
         if is_ordered(node):
             self.last_ordered = [node]
         if group.space is None or node.op == "custom_call":
@@ -168,7 +166,7 @@ class _Fuser:
         shared: list[Hashable] = [read.node for read in stage.reads if stage.is_aligned(read)]
         for key in shared if group.space.shape else [()]:
             siblings = self.readers.setdefault(key, [])
-            for sibling in siblings[-3:]:
+            for sibling in siblings[-_SIBLINGS_TRIED:]:
                 if not self.groups[sibling].call and not self.groups[node].call:
                     self.join(self.groups[sibling], self.groups[node])
             siblings.append(node)
@@ -179,7 +177,7 @@ class _Fuser:
         for group in _in_order(set(self.groups.values())):
             if group.space and not group.call and extents.at_most(extents.size(group.space.shape), most):
                 node, peers = group.stages[0].node, latest.setdefault(group.space, [])
-                for peer in peers[-2:]:
+                for peer in peers[-_PEERS_TRIED:]:
                     self.join(self.groups[peer], self.groups[node])
                 peers.append(node)
 
@@ -201,14 +199,7 @@ class _Fuser:
         for later in b.after:
             later.before = later.before - {b} | {a}
         a.before, a.after = (a.before | b.before) - {a, b}, (a.after | b.after) - {a, b}
-        a.rank = 1 + max((earlier.rank for earlier in a.before), default=0)
-        pending = [a]
-        while pending:
-            group = pending.pop()
-            for later in group.after:
-                if later.rank <= group.rank:
-                    later.rank = group.rank + 1
-                    pending.append(later)
+        _rank_from(a)
 
     def is_at_hand(self, read: Read, stage: Stage, space: Space) -> bool:
         source = self.stages[producer(read.node)]
@@ -217,6 +208,18 @@ class _Fuser:
         if space.is_wide(stage) and (source.reduces or not space.is_wide(source)):
             return read.position == space.row(stage.position)
         return stage.is_aligned(read)
+
+
+def _rank_from(first: Group) -> None:
+    """Ranks a group whose predecessors have changed, and raises the ranks after it to match."""
+    first.rank = 1 + max((earlier.rank for earlier in first.before), default=0)
+    pending = [first]
+    while pending:
+        group = pending.pop()
+        for later in group.after:
+            if later.rank <= group.rank:
+                later.rank = group.rank + 1
+                pending.append(later)
 
 
 def _common_space(a: Group, b: Group) -> Space | None:

@@ -67,12 +67,8 @@ def _parameters(
     parameters: list[k.Buffer] = []
     for position, (x, (number, _)) in enumerate(zip(values, layout, strict=True)):
         if number == len(parameters):
-            writable = position < outputs
-            parameters.append(
-                k.parameter(
-                    x.dtype, (sizes[number] // x.dtype.itemsize,), writable, "out" if writable else "in"
-                )
-            )
+            writable, length = position < outputs, sizes[number] // x.dtype.itemsize
+            parameters.append(k.parameter(x.dtype, (length,), writable, "out" if writable else "in"))
     return {
         x: k.Buffer(parameters[number].memory, x.shape, offset)
         for x, (number, offset) in zip(values, layout, strict=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from accy.base.elementwise import identity
 from accy.base.extents import Extent
 from accy.compiler import indexing, mappings
 from accy.compiler.domain import analyse
-from accy.compiler.elements import Elements, Prologue, all_hold, within
+from accy.compiler.elements import Elements, Prologue, all_hold, coordinates, within
 from accy.compiler.fuse import Group, Space, producer
 from accy.compiler.indexing import Range
 from accy.compiler.mappings.protocol import Point
@@ -36,7 +37,7 @@ def lower(
     outputs = {x: buffers[x].reshape(x.type.size) for x in group.outputs}
     elements = Elements({x: buffers[x] for x in group.inputs}, flags, contracted)
     if call := group.call:
-        _lower_call(call, group, elements, buffers)
+        _lower_call(call, group, elements, buffers, outputs)
     elif group.space is None:
         _lower_scatter(group.stages[0], elements, buffers[group.stages[0].node], k.target())
     else:
@@ -72,9 +73,7 @@ class _Epilogue:
     outputs: Mapping[Node, k.Buffer]
 
     def __setitem__(self, at: Any, value: Scalar) -> None:
-        position = indexing.flatten(
-            within(at if isinstance(at, tuple) else (at,), self.result.shape), self.result.shape
-        )
+        position = indexing.flatten(within(coordinates(at), self.result.shape), self.result.shape)
         value = k.convert(value, self.result.dtype)
         self.elements.at_hand[self.result] = lambda: value
         _store({self.result: value} | _evaluate(self.stages, position, self.elements), position, self.outputs)
@@ -95,21 +94,25 @@ class _Epilogue:
             buffer.reshape(self.result.type.size).prefetch(position)
 
 
-def _lower_call(call: Node, group: Group, elements: Elements, buffers: Mapping[Node, k.Buffer]) -> None:
+def _lower_call(
+    call: Node,
+    group: Group,
+    elements: Elements,
+    buffers: Mapping[Node, k.Buffer],
+    outputs: Mapping[Node, k.Buffer],
+) -> None:
     instance, stages = call.params["instance"], [stage for stage in group.stages if stage.node is not call]
     sinks: list[Any] = [Unused()] * len(instance.results)
     for result in [*group.outputs, *(x for stage in stages for x, _ in stage.reads)]:
         if producer(result) is call:
-            outputs = {x: buffers[x].reshape(x.type.size) for x in group.outputs}
-            sinks[result.params["index"]] = (
-                _Epilogue(result, stages, elements, outputs)
-                if stages and not result.params["index"]
-                else buffers[result]
+            position = result.params["index"]
+            has_epilogue = stages and position == 0
+            sinks[position] = (
+                _Epilogue(result, stages, elements, outputs) if has_epilogue else buffers[result]
             )
-    sources = Elements(elements.buffers, elements.flags, elements.contracted)
-    instance.body(
-        instance.schedule, *sinks, *(Prologue(sources, x) for x in call.operands[instance.updated :])
-    )
+    inputs = Elements(elements.buffers, elements.flags, elements.contracted)
+    sources = [Prologue(inputs, x) for x in call.operands[instance.updated :]]
+    instance.body(instance.schedule, *sinks, *sources)
 
 
 # Scatters
@@ -157,13 +160,14 @@ class _Sweeps:
         self.mapping = mappings.choose(analyse(space, group.stages, group.outputs), k.target())
         self.row_values: dict[Node, k.Buffer] = {}
         self.cells: dict[Node, k.Buffer] = {}
+        """The wide values that are kept from one sweep for a later one."""
         self.quiet: list[Stage] | None = None
+        """The goals of the first sweep that finds its row in cache."""
         self.levels: dict[Node, int] = {}
         """The first level at which each stage's value can be known."""
         for stage in self.stages:
-            self.levels[stage.node] = stage.reduces + max(
-                (self.levels.get(x, 0) for x, _ in stage.reads), default=0
-            )
+            ready = max((self.levels.get(x, 0) for x, _ in stage.reads), default=0)
+            self.levels[stage.node] = ready + stage.reduces
         self.wide = {stage.node: stage for stage in self.stages if space.is_wide(stage) and not stage.reduces}
 
     def build(self) -> None:
@@ -218,30 +222,28 @@ class _Sweeps:
         return [stage for stage in self.stages if stage.node in wanted]
 
     def recall(self, point: Point) -> None:
-        for node, buffer in self.row_values.items():
-            self.elements.at_hand[node] = lambda node=node, buffer=buffer: k.convert(
-                buffer[point.own_row], node.dtype
-            )  # type: ignore[misc]
-        for node, buffer in self.cells.items():
-            self.elements.at_hand[node] = lambda buffer=buffer: buffer[point.cell]  # type: ignore[misc]
+        """Puts at hand what earlier levels kept. Each is loaded only if it is asked for."""
+
+        def row_value(node: Node) -> Scalar:
+            return k.convert(self.row_values[node][point.own_row], node.dtype)
+
+        def cell(node: Node) -> Scalar:
+            return self.cells[node][point.cell]
+
+        self.elements.at_hand |= {node: functools.partial(row_value, node) for node in self.row_values}
+        self.elements.at_hand |= {node: functools.partial(cell, node) for node in self.cells}
 
     def narrow(self, tile: Any, level: int) -> None:
-        here = [
-            stage for stage in self.stages if self.levels[stage.node] == level and stage.node not in self.wide
-        ]
+        here = [x for x in self.stages if self.levels[x.node] == level and x.node not in self.wide]
         stages = [stage for stage in here if not stage.reduces]
         later = {x for stage in self.stages if stage not in stages for x, _ in stage.reads}
-        kept = {
-            stage.node: k.local(self.mapping.own_rows, stage.node.dtype)
-            for stage in stages
-            if stage.node in later
-        }
+        nodes = (stage.node for stage in stages)
+        kept = {x: k.local(self.mapping.own_rows, x.dtype) for x in nodes if x in later}
         reduced = [stage.node for stage in here if stage.reduces and stage.node in self.outputs]
         for point in self.mapping.rows(tile) if stages or reduced else ():
             self.recall(point)
-            values = {node: self.elements.get(node, ()) for node in reduced} | _evaluate(
-                stages, k.index(point.row), self.elements
-            )
+            values = {node: self.elements.get(node, ()) for node in reduced}
+            values |= _evaluate(stages, k.index(point.row), self.elements)
             for node, buffer in kept.items():
                 buffer[point.own_row] = values[node]
             for _ in k.when(self.mapping.is_leader()):
@@ -250,29 +252,22 @@ class _Sweeps:
 
     def sweep(self, tile: Any, goals: Sequence[Stage], later_goals: Sequence[Stage]) -> None:
         mapping, elements, stages = self.mapping, self.elements, self.needed(goals, self.cells)
-        wide, stored = (
-            [stage for stage in stages if not stage.reduces],
-            [stage.node for stage in goals if not stage.reduces],
-        )
+        wide = [stage for stage in stages if not stage.reduces]
+        stored = [stage.node for stage in goals if not stage.reduces]
         computed = {stage.node for stage in wide}
         again = {x for stage in self.needed(later_goals, computed | set(self.cells)) for x, _ in stage.reads}
-        inputs = [
-            x for x in self.streamed_inputs(stages) if x in again and x not in self.cells and k.target().gpu
-        ]
-        cells = {
-            x: mapping.cells(x.dtype)
-            for x in (*inputs, *(stage.node for stage in wide if stage.node in again))
-        }
-        kept = {x: buffer for x, buffer in cells.items() if buffer}
+        streamed = self.streamed_inputs(stages) if k.target().gpu else []
+        inputs = [x for x in streamed if x in again and x not in self.cells]
+        reused = [*inputs, *(stage.node for stage in wide if stage.node in again)]
+        kept = {x: cells for x in reused if (cells := mapping.cells(x.dtype))}
+        inputs = [x for x in inputs if x in kept]
         sums = [_Accumulator(stage, mapping) for stage in stages if stage.reduces]
 
         for segment in mapping.segments():
             for point in mapping.sweep(tile, segment):
                 self.recall(point)
                 position = self.space.position(k.index(point.row), k.index(point.term))
-                values = {
-                    x: elements.get(x, indexing.unflatten(position, x.shape)) for x in inputs if x in kept
-                }
+                values = {x: elements.get(x, indexing.unflatten(position, x.shape)) for x in inputs}
                 values |= _evaluate(wide, position, elements)
                 for accumulator in sums:
                     accumulator.add(point.slot, position, elements)
@@ -301,13 +296,13 @@ class _Sweeps:
             for read in stage.reads
             if not (self.space.is_wide(stage) and stage.is_aligned(read))
         }
-        found = (
-            x for stage in stages for x, _ in stage.reads if x in self.elements.buffers and x not in irregular
-        )
-        return list(dict.fromkeys(found))
+        read = (x for stage in stages for x, _ in stage.reads)
+        return list(dict.fromkeys(x for x in read if x in self.elements.buffers and x not in irregular))
 
 
 class _Accumulator:
+    """A reduction's running values. A long float sum moves to float64 `totals` after each segment."""
+
     def __init__(self, stage: Stage, mapping: mappings.Mapping) -> None:
         self.stage, self.mapping, self.combine = stage, mapping, stage.node.params["combine"]
         dtype = dtypes.widened(stage.node.dtype)
@@ -321,19 +316,17 @@ class _Accumulator:
         return buffer
 
     def add(self, slot: Scalar, position: Extent, elements: Elements) -> None:
-        index = indexing.unflatten(position, self.stage.domain)
-        self.slots[slot] = elements.accumulate(
-            self.slots[slot], self.combine, self.stage.node.operands[0], index
-        )
+        term, index = self.stage.node.operands[0], indexing.unflatten(position, self.stage.domain)
+        self.slots[slot] = elements.accumulate(self.slots[slot], self.combine, term, index)
 
     def end_segment(self) -> None:
-        for slot in self.mapping.each_slot() if self.totals else ():
-            assert self.totals
-            self.totals[slot] += self.slots[slot]
-            self.slots[slot] = 0
+        if self.totals:
+            for slot in self.mapping.each_slot():
+                self.totals[slot] += self.slots[slot]
+                self.slots[slot] = 0
 
     def result(self) -> k.Buffer:
-        for slot in self.mapping.each_slot() if self.totals else ():
-            assert self.totals
-            self.slots[slot] = self.totals[slot]
+        if self.totals:
+            for slot in self.mapping.each_slot():
+                self.slots[slot] = self.totals[slot]
         return self.mapping.combine(self.slots, self.combine)

@@ -34,6 +34,9 @@ class Place(NamedTuple):
 # A GPU runs small kernels side by side unless they share a buffer, so it is worth this much not to share.
 _SPARE_GPU_BYTES = 16 * 2**20
 
+# A region more than so many times too large is left free for an allocation that needs it.
+_MOST_WASTE = 4
+
 
 def share_arena(allocations: Sequence[Allocation], target: Target) -> Extent:
     """Gives an arena slot to each allocation, in order of first use, and says how large the arena is.
@@ -50,7 +53,8 @@ def share_arena(allocations: Sequence[Allocation], target: Target) -> Extent:
             free.append(heapq.heappop(busy)[1])
         needed = extents.ceil_div(allocation.nbytes, ALIGNMENT)
         spare -= estimate(allocation.nbytes)
-        candidates = () if spare >= 0 else free if target.gpu else reversed(free)
+        preferred = free if target.gpu else reversed(free)
+        candidates = preferred if spare < 0 else ()
         region = next((region for region in candidates if _suits(sizes[region], needed)), len(sizes))
         if region == len(sizes):
             sizes.append(needed)
@@ -67,4 +71,4 @@ def share_arena(allocations: Sequence[Allocation], target: Target) -> Extent:
 
 def _suits(size: Extent, needed: Extent) -> bool:
     comparable = extents.at_most(needed, size) or extents.at_most(size, needed)
-    return comparable and estimate(size) <= 4 * estimate(needed)
+    return comparable and estimate(size) <= _MOST_WASTE * estimate(needed)

@@ -25,7 +25,6 @@ def plan_program(program: Program, target: Target, donated: Collection[int] = ()
     if os.environ.get("ACCY_DEBUG"):
         kernels = dict.fromkeys(step.kernel for step in walk(plan.steps) if isinstance(step, Launch))
         stages = {"traced": program, "simplified": simple, "selected": selected}
-        print(
-            *(f"# {name}\n{stage}" for name, stage in stages.items()), *kernels, sep="\n\n", file=sys.stderr
-        )
+        programs = (f"# {name}\n{stage}" for name, stage in stages.items())
+        print(*programs, *kernels, sep="\n\n", file=sys.stderr)
     return plan

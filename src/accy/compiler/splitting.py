@@ -21,6 +21,12 @@ _NARROW = 16
 # From this many elements on, a GPU reads them from memory rather than from its cache.
 _UNCACHED = 2**23
 
+# Neighbouring results for one block: a GPU's sector, or enough to stream from memory on a GPU and on a CPU.
+_SECTOR, _STREAMED_TOGETHER, _CPU_TOGETHER = 8, 128, 1024
+
+# A split aims at so many blocks for each core, but leaves each part at least `_SHORTEST` long.
+_CPU_BLOCKS, _GPU_BLOCKS, _SHORTEST = 4, 8, 16
+
 
 def split_reduction(x: Node, combine: str, axes: Axes, target: Target) -> Node:
     """`reduce(x, combine, axes)`, in one step or several."""
@@ -60,16 +66,22 @@ def _parts(x: Node, axes: Axes, axis: int, target: Target) -> Extent:
     """Into how many parts to cut `axis`: enough to fill the machine, if each is still worth a block."""
     row, cores = estimate(extents.size(x.shape[axes[-1] + 1 :])), target.cores
     results = estimate(extents.size(p.lengths(x, p.other_axes(x.ndim, axes))))
-    streams = target.gpu and row > 1 and estimate(x.type.size) >= _UNCACHED
-    # A block takes neighbouring results together: a sector's worth, or enough to stream from memory.
-    together = max(1, min(row, 1024 if not target.gpu else 128 if streams else 8))
+    # A block takes neighbouring results `together`. With `enough` blocks, the machine is busy as it is.
+    enough: float = 2 * cores if cores > 1 else 1
+    if not target.gpu:
+        together = _CPU_TOGETHER
+    elif row > 1 and estimate(x.type.size) >= _UNCACHED:
+        together = _STREAMED_TOGETHER
+    else:
+        together, enough = _SECTOR, cores / 2
+    together = max(1, min(row, together))
     blocks = max(1, -(-results // together))
-    enough = cores / 2 if target.gpu and not streams else 2 * cores if cores > 1 else 1
-    wanted = 1 if blocks >= enough else (8 if target.gpu else 4) * cores // blocks
-    worthwhile = (
-        extents.size(p.lengths(x, axes)) * min(together, 8 if target.gpu else 1024) // _BLOCK_ELEMENTS
+    wanted = 1 if blocks >= enough else (_GPU_BLOCKS if target.gpu else _CPU_BLOCKS) * cores // blocks
+    block_elements = extents.size(p.lengths(x, axes)) * (min(together, _SECTOR) if target.gpu else together)
+    most = extents.minimum(
+        extents.minimum(wanted, block_elements // _BLOCK_ELEMENTS), x.shape[axis] // _SHORTEST
     )
-    return extents.maximum(extents.minimum(extents.minimum(wanted, worthwhile), x.shape[axis] // 16), 1)
+    return extents.maximum(most, 1)
 
 
 def _divided(length: Extent, parts: Extent, unit: int) -> tuple[Extent, Extent]:

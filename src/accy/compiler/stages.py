@@ -37,6 +37,15 @@ _MOST_DEMANDS = 32
 # Work this slight is worth repeating to save a launch.
 _SLIGHT = 12
 
+# A reduction of up to so many terms is written out: where they are neighbours, and where they are not.
+_FEW_IN_A_ROW, _FEW_ACROSS_ROWS = 4, 8
+
+# From so many elements on, a GPU gains more from saving a pass than it loses by sweeping short rows.
+_WORTH_A_PASS = 2**20
+
+# A cone with more inputs or cost than this is just taken to be dear, which keeps the analysis linear.
+_MOST_INPUTS, _DEAR = 8, 1000
+
 
 class Read(NamedTuple):
     node: Node
@@ -99,13 +108,9 @@ def contractible(program: Program) -> set[Node]:
 def own_cost(node: Node) -> int:
     if node.op in ELEMENTWISE:
         return ELEMENTWISE[node.op].cost
-    return (
-        0
-        if node.op in p.VIEWS or node.op in UNCHANGED or not node.operands
-        else 2
-        if node.op != "convert"
-        else 1
-    )
+    if node.op in p.VIEWS or node.op in UNCHANGED or not node.operands:
+        return 0
+    return 1 if node.op == "convert" else 2
 
 
 def find_stages(program: Program, target: Target) -> list[Stage]:
@@ -158,14 +163,12 @@ class _Finder:
         """
         x, axes = reduction.operands[0], reduction.params["axes"]
         terms, in_rows = extents.size(p.lengths(x, axes)), extents.size(x.shape[axes[-1] + 1 :]) == 1
-        if not isinstance(terms, int) or terms > (4 if in_rows else 8):
+        if not isinstance(terms, int) or terms > (_FEW_IN_A_ROW if in_rows else _FEW_ACROSS_ROWS):
             return True
         normalised = in_rows and (reduction.type.size, x.shape) in self.stretched
-        return (
-            normalised
-            and estimate(x.type.size) >= 2**20
-            and any(y.type.size == x.type.size for y in self.cones[x].inputs)
-        )
+        if not normalised or estimate(x.type.size) < _WORTH_A_PASS:
+            return False
+        return any(y.type.size == x.type.size for y in self.cones[x].inputs)
 
     def cone(self, node: Node) -> _Cone:
         if is_given(node) or self.is_always_stage(node):
@@ -179,8 +182,8 @@ class _Finder:
         one_part = node.op == "concatenate" and not indexing.interleaves(node)
         costs = [cone.cost for cone in cones]
         cost = terms * (own_cost(node) + (max(costs) if one_part else sum(costs)))
-        if len(inputs) > 8 or cost > 1000:
-            cost, inputs = 1000, inputs and frozenset({node})
+        if len(inputs) > _MOST_INPUTS or cost > _DEAR:
+            cost, inputs = _DEAR, inputs and frozenset({node})
         return _Cone(cost, inputs, any(cone.rides for cone in cones))
 
     def visit(self, node: Node) -> None:
@@ -232,18 +235,8 @@ class _Finder:
 
     def start(self, node: Node) -> None:
         """Makes a stage of `node`."""
-        whole = node.operands if node.op in CONTROL else node.operands[:1] if node.op == "scatter" else ()
-        if node.op == "custom_call":
-            whole = node.operands[: node.params["instance"].updated]
-        reduces = node.op == "reduce" and self.is_swept(node)
-        domain = (
-            ()
-            if isinstance(node.types, tuple)
-            else node.operands[1].shape
-            if node.op == "scatter"
-            else node.shape
-        )
-        stage = Stage(node, node.operands[0].shape if reduces else domain)
+        whole, reduces = _taken_whole(node), node.op == "reduce" and self.is_swept(node)
+        stage = Stage(node, node.operands[0].shape if reduces else _domain(node))
         self.stages.append(stage)
         once = _Demand(estimate(extents.size(stage.domain)), 0)
         for x in map(underlying, whole):
@@ -251,9 +244,8 @@ class _Finder:
             stage.reads.append(Read(x, 0))
         if node.op == "custom_call":
             for x, reads in zip(node.operands[len(whole) :], node.params["instance"].reads, strict=True):
-                self.demand(
-                    x, stage, indexing.every_index(x.shape), _Demand(reads * max(1, estimate(x.type.size)), 0)
-                )
+                times = reads * max(1, estimate(x.type.size))
+                self.demand(x, stage, indexing.every_index(x.shape), _Demand(times, 0))
         elif node.op == "scatter":
             for x in node.operands[1:]:
                 self.demand(x, stage, stage.index[: x.ndim], once)
@@ -269,18 +261,31 @@ class _Finder:
             stage.counters.append(index[node.params["axis"]])
         elif node.op == "pad":
             stage.counters += [value for value, _ in indexing.through_pad(node, index)[1]]
+        in_parts = node.op in ("pad", "concatenate")
         for x, inner in _operand_indices(node, index):
-            share = (
-                estimate(x.type.size) / max(1, estimate(node.type.size))
-                if node.op in ("pad", "concatenate")
-                else 1
-            )
+            share = estimate(x.type.size) / max(1, estimate(node.type.size)) if in_parts else 1
             self.demand(x, stage, inner, _Demand(demand.times * share, demand.depth + 1))
 
     def demand(self, node: Node, stage: Stage, index: Index, demand: _Demand) -> None:
         demands = self.demands[node]
         earlier = demands.get((stage, index), demand)
         demands[stage, index] = _Demand(max(earlier.times, demand.times), max(earlier.depth, demand.depth))
+
+
+def _taken_whole(node: Node) -> tuple[Node, ...]:
+    """The first operands, which must be in buffers: all those of a step, or those that are updated."""
+    if node.op in CONTROL:
+        return node.operands
+    if node.op == "custom_call":
+        return node.operands[: node.params["instance"].updated]
+    return node.operands[:1] if node.op == "scatter" else ()
+
+
+def _domain(node: Node) -> Shape:
+    """What its stage runs over, unless that is a sweep. A scatter runs over its updates."""
+    if isinstance(node.types, tuple):
+        return ()
+    return node.operands[1].shape if node.op == "scatter" else node.shape
 
 
 def _stays_in_a_row(node: Node, demands: Iterable[tuple[Stage, Index]]) -> bool:

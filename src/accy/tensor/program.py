@@ -70,10 +70,6 @@ def keep_in_order(node: Node) -> None:
         nodes.append(node)
 
 
-def is_recording() -> bool:
-    return _ordered.get() is not None
-
-
 def record_open(function: Callable[..., Sequence[Node]], types: Iterable[Type]) -> tuple[Program, list[Node]]:
     """Records `function`, which may also use nodes made before this call.
 

@@ -21,14 +21,25 @@ _TILE_BYTES = 4096
 # The side of a tile when one array is read down its columns.
 _SQUARE = 32
 
+# Work up to these costs leaves room for four vectors at once, or for two.
+_LIGHT, _MODERATE = 40, 120
+_MOST_LANES = 64
+
+# Fetching a row ahead pays from this length on.
+_PREFETCHED_BYTES = 512
+
 
 def _width(axis: Axis, domain: Domain, target: Target) -> int:
     """Lanes for one step: several registers' worth, to hide latency, if the work leaves registers free."""
-    registers = 4 if domain.cost <= 40 and target.vector_registers > 16 else 2 if domain.cost <= 120 else 1
+    registers = 2 if domain.cost <= _MODERATE else 1
+    if domain.cost <= _LIGHT and target.vector_registers > 16:
+        registers = 4
     lanes = target.lanes(domain.itemsize)
-    lanes *= registers if isinstance(axis.inner, int) or estimate(axis.inner) >= 4 * registers * lanes else 1
-    lanes = max(lanes, domain.period * target.lanes(4) * (domain.period > 1))
-    return min(lanes, 64, power_of_two(extents.bounds(axis.inner)[1]))
+    if isinstance(axis.inner, int) or estimate(axis.inner) >= 4 * registers * lanes:
+        lanes *= registers
+    if domain.period > 1:
+        lanes = max(lanes, domain.period * target.lanes(4))
+    return min(lanes, _MOST_LANES, power_of_two(extents.bounds(axis.inner)[1]))
 
 
 def _for_lanes(axis: Axis, domain: Domain, target: Target) -> Axis:
@@ -36,9 +47,14 @@ def _for_lanes(axis: Axis, domain: Domain, target: Target) -> Axis:
     return axis.whole() if 4 * estimate(axis.inner) <= target.lanes(domain.itemsize) else axis
 
 
+def _block_elements(domain: Domain) -> int:
+    """However slight the work on an element, moving it counts as a few operations."""
+    return BLOCK_WORK // max(4, domain.cost)
+
+
 def _per_block(elements: Extent, domain: Domain) -> Extent:
     """How many pieces of work, each of so many elements, make a block."""
-    return extents.maximum(BLOCK_WORK // max(4, domain.cost) // extents.maximum(elements, 1), 1)
+    return extents.maximum(_block_elements(domain) // extents.maximum(elements, 1), 1)
 
 
 class Across:
@@ -60,11 +76,10 @@ class Across:
             self.width = min(self.width, _SQUARE)
             self.span = _SQUARE
         else:
-            self.span = power_of_two(BLOCK_WORK // max(4, domain.cost) // self.width) * self.width
+            self.span = power_of_two(_block_elements(domain) // self.width) * self.width
         self.height = _per_block(extents.minimum(self.span, self.axis.inner) * self.terms, domain)
-        self.own_rows = self.slots = min(
-            self.span, -(-extents.bounds(self.axis.inner)[1] // self.width) * self.width
-        )
+        whole_vectors = -(-extents.bounds(self.axis.inner)[1] // self.width) * self.width
+        self.own_rows = self.slots = min(self.span, whole_vectors)
 
     def _reducing_span(self, domain: Domain, target: Target) -> int:
         """As wide as streams well, yet with a tile for each core if there is the work for it."""
@@ -121,14 +136,12 @@ class Along:
         self.count, self.axis = domain.rows.size, _for_lanes(domain.terms, domain, target)
         self.slots = _width(self.axis, domain, target)
         self.height = _per_block(self.axis.size, domain)
-        self.segmented = not extents.at_most(
-            self.axis.outer * ceil_div(self.axis.inner, self.slots), 2 * SEGMENT_STEPS
-        )
+        steps = self.axis.outer * ceil_div(self.axis.inner, self.slots)
+        self.segmented = not extents.at_most(steps, 2 * SEGMENT_STEPS)
         self.cache_bytes = target.shared_bytes // 4
         row_bytes = estimate(self.axis.size) * domain.itemsize
-        self.prefetches = (
-            512 <= row_bytes <= self.cache_bytes < row_bytes * estimate(self.count) // (4 * target.cores)
-        )
+        outgrows_caches = row_bytes * estimate(self.count) // (4 * target.cores) > self.cache_bytes
+        self.prefetches = outgrows_caches and _PREFETCHED_BYTES <= row_bytes <= self.cache_bytes
 
     def tiles(self) -> Iterator[Any]:
         top, height = k.piece(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)

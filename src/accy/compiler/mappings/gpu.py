@@ -13,10 +13,9 @@ from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined
 from accy.kernel import Scalar
 from accy.kernel.collectives import exchange, fold
 from accy.kernel.hardware import Target
-from accy.kernel.schedules import power_of_two
+from accy.kernel.schedules import MOST_THREADS, power_of_two
 
 _THREADS = 256
-_MOST_THREADS = 1024
 
 # A thread's sweep is written out, and its values kept in registers, up to this many elements.
 _REGISTER_ELEMENTS = 32
@@ -30,6 +29,7 @@ _SECTOR_BYTES = 32
 _SHORT_ROW = 48
 _STAGED_BYTES = 40 * 1024
 
+# Shared memory that is set aside for a team to exchange its totals.
 _EXCHANGE_BYTES = 24 * 1024
 
 
@@ -70,9 +70,8 @@ class _Team:
             return
         first = segment * SEGMENT_STEPS * self.members + self.member
         left = k.lift(ceil_div(self.items - k.index(first), self.members))
-        rounds, rest = divmod(
-            k.maximum(k.minimum(left, SEGMENT_STEPS) if self.segmented else left, 0), _UNROLL
-        )
+        own = k.minimum(left, SEGMENT_STEPS) if self.segmented else left
+        rounds, rest = divmod(k.maximum(own, 0), _UNROLL)
         for round_ in k.serial(rounds):
             for step in range(_UNROLL):
                 yield k.assume(first + (round_ * _UNROLL + step) * self.members, 0, self.items - 1), 0
@@ -115,9 +114,8 @@ class Across(_Team):
     def _team(self, domain: Domain, target: Target, terms: Extent, width: int) -> tuple[int, int]:
         """Fewer columns give more blocks, and more members give shorter sweeps, until the card is full."""
         vectors, longest = estimate(self.axis.outer * self.vectors), extents.bounds(terms)[1]
-        members = min(
-            power_of_two(-(-target.cores * _MOST_THREADS // max(1, vectors))), power_of_two(-(-longest // 4))
-        )
+        to_fill_the_card = power_of_two(-(-target.cores * MOST_THREADS // max(1, vectors)))
+        members = min(to_fill_the_card, power_of_two(-(-longest // _UNROLL)))
         columns = max(32, _THREADS // members)
         while (
             members > 1
@@ -137,10 +135,8 @@ class Across(_Team):
             high, row, column = k.threads(columns // 8 or 1, _THREADS // columns, min(columns, 8))
             yield down * (_THREADS // columns) + row, across * columns + high * 8 + column
         else:
-            number = (
-                k.blocks(ceil_div(outer * self.vectors, self.columns)) * self.columns
-                + k.threads(self.threads) % self.columns
-            )
+            first = k.blocks(ceil_div(outer * self.vectors, self.columns)) * self.columns
+            number = first + k.threads(self.threads) % self.columns
             yield (0, number) if outer == 1 else divmod(number, k.lift(self.vectors))
 
     def _lanes(self, tile: Any) -> Iterator[tuple[Scalar, Scalar]]:
@@ -172,21 +168,20 @@ class Along(_Team):
         self.count, self.axis = domain.rows.size, domain.terms
         self.slots = width = _aligned_width(self.axis.inner, domain, target)
         vectors = self.axis.outer * (self.axis.inner // width)
-        few_rows = estimate(self.count) * estimate(vectors) < 4 * target.cores * _MOST_THREADS
+        few_rows = estimate(self.count) * estimate(vectors) < 4 * target.cores * MOST_THREADS
         steps = 1 if few_rows else max(_UNROLL, 16 // width) * 5 // 4
         members = power_of_two(-(-estimate(vectors) // steps))
         # Together, the members should at least cover a sector, or a cache line if the row has several.
-        least = (
-            min(8, estimate(vectors) // 2) if width * domain.itemsize >= 16 else min(32, estimate(vectors))
-        )
-        members = min(_MOST_THREADS, max(members, power_of_two(least)))
+        is_whole = width * domain.itemsize >= 16
+        least = min(8, estimate(vectors) // 2) if is_whole else min(32, estimate(vectors))
+        members = min(MOST_THREADS, max(members, power_of_two(least)))
         row_bytes = estimate(self.axis.size) * domain.itemsize
         short = isinstance(self.axis.size, int) and self.axis.size <= _SHORT_ROW and row_bytes % _SECTOR_BYTES
         if short and not few_rows and 0 < 64 * row_bytes * domain.streams <= _STAGED_BYTES:
             members, self.staged_rows = 1, 128 if 128 * row_bytes * domain.streams <= _STAGED_BYTES else 64
         rows = power_of_two(extents.bounds(self.count)[1])
         self.height = self.staged_rows or max(1, min(_THREADS // 2 // members, max(32 // members, rows)))
-        self.spare_bytes = target.shared_bytes - _EXCHANGE_BYTES if members == _MOST_THREADS else 0
+        self.spare_bytes = target.shared_bytes - _EXCHANGE_BYTES if members == MOST_THREADS else 0
         super().__init__(target, members * self.height, members, 1, vectors, width)
 
     def cells(self, dtype: DType) -> k.Buffer | None:

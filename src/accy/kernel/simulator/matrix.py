@@ -144,7 +144,8 @@ class MatrixLockstep(Lockstep):
 
         def begin(row: int, state: _Gate, position: int, *at: int) -> bool:
             first, *rest = (x[row, 0] for x in numbers)
-            index = *at[:-2], at[-2] + np.arange(rows)[:, None], at[-1] + np.arange(TILE_WIDTH)
+            down, across = at[-2] + np.arange(rows)[:, None], at[-1] + np.arange(TILE_WIDTH)
+            index: list[Any] = [*at[:-2], down, across]
             inside, offsets, tile = np.ones((rows, TILE_WIDTH), bool), first, position + _swizzled(rows)
             for i, length, stride in zip(index, rest, [*rest[len(at) :], 1], strict=False):
                 inside, offsets = inside & (i >= 0) & (i < length), offsets + i * stride
