@@ -226,7 +226,8 @@ def close(found, expected):
 
 
 def test_the_cases_cover_every_family_that_has_an_op():
-    steps = {c.Elimination, c.Neighbors}  # These are parts of an op, and have tests in their families.
+    # These are parts of an op, and have tests in their families.
+    steps = {c.Elimination, c.FilterGradient, c.Neighbors}
     assert {type(case.query) for case in CASES} | steps == {family.query for family in FAMILIES if family.ops}
     assert all(getattr(c, family.query.__name__) is family.query for family in FAMILIES)
 

@@ -83,6 +83,21 @@ def test_patches_of_pictures_of_any_size(device, dtype):
         np.testing.assert_array_equal(np.asarray(found), expected.astype(dtype))
 
 
+@pytest.mark.parametrize(("dtype", "dynamic"), [(accy.float32, True), (accy.bfloat16, False)], ids=str)
+@pytest.mark.parametrize("options", [{"padding": 1}, {"padding": (0, 2), "dilation": 2}], ids=str)
+def test_the_filters_gradient_sums_all_images_before_it_rounds(device, dtype, dynamic, options):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, 4, (3, 5, 21, 24)), np.zeros((7, 5, 3, 2))
+    change = rng.integers(-1, 4, convolve(x, w, **options).shape)
+
+    def gradient(x, w, change):
+        return accy.vjp(lambda w: nn.conv(x, w, **options), w)[1](change)[0]
+
+    found = accy.jit(gradient, dynamic=dynamic)(*(accy.asarray(y, dtype, device) for y in (x, w, change)))
+    expected = np.einsum("bcijk,boij->ock", windows(x, w.shape[2:], **options), change)
+    np.testing.assert_array_equal(np.asarray(found), expected.reshape(w.shape).astype(dtype))
+
+
 def test_conv_under_other_transforms(device):
     rng = np.random.default_rng(0)
     xs, w = rng.normal(size=(2, 1, 3, 9)), rng.normal(size=(4, 3, 3))

@@ -43,6 +43,7 @@ FAMILIES: tuple[Family, ...] = (
     special.VECTOR,
     special.OUTER,
     convolution.FAMILY,
+    convolution.GRADIENT,
     convolution.POOL,
     layout.FAMILY,
     reduction.FAMILY,

@@ -45,6 +45,27 @@ class Convolution(Query):
 
 
 @dataclass(frozen=True)
+class FilterGradient(Query):
+    """The gradient of a convolution's filters, from its input and the gradient of its result."""
+
+    dtype: DType
+    convolution: Convolution
+
+    @property
+    def operands(self) -> tuple[Type, ...]:
+        return self.convolution.operands[0], *self.convolution.results
+
+    @property
+    def results(self) -> tuple[Type, ...]:
+        return self.convolution.operands[1:]
+
+    @property
+    def is_valid(self) -> bool:
+        inner = self.convolution
+        return isinstance(inner, Convolution) and inner.dtype == self.dtype and inner.is_valid
+
+
+@dataclass(frozen=True)
 class Pool(Query):
     """`nn.max_pool` or `nn.avg_pool`, as `function` names it."""
 
