@@ -143,7 +143,8 @@ class MatrixLockstep(Lockstep):
         source, cells, rows = self.memories[start.memory], self.memories[to.memory], op.attributes["rows"]
 
         def begin(row: int, state: _Gate, position: int, *at: int) -> bool:
-            first, *rest = (x[row, 0] for x in numbers)
+            given: list[Any] = [x[row, 0] for x in numbers]
+            first, *rest = given
             down, across = at[-2] + np.arange(rows)[:, None], at[-1] + np.arange(TILE_WIDTH)
             index: list[Any] = [*at[:-2], down, across]
             inside, offsets, tile = np.ones((rows, TILE_WIDTH), bool), first, position + _swizzled(rows)
