@@ -61,3 +61,11 @@ def test_aarch64_code_is_vectorised():
     ]
     assembly = b"".join(machine.compile(CpuEmitter(target, machine.triple).module(k)[0]) for k in kernels)
     assert b"fmla\tv" in assembly and b"\tbl\t" not in assembly
+
+
+def test_this_processor_rounds_to_bfloat16_at_every_boundary():
+    lows = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "u4")
+    x = (np.arange(2**16, dtype="u4")[:, None] << 16 | lows).view("f4").ravel()
+    found, numbers = np.asarray(accy.asarray(x, device="cpu").astype(accy.bfloat16)), ~np.isnan(x)
+    np.testing.assert_array_equal(found[numbers].view("u2"), x[numbers].astype(accy.bfloat16).view("u2"))
+    assert np.isnan(found[~numbers].astype("f4")).all()

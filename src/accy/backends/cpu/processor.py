@@ -15,9 +15,8 @@ from accy.kernel.hardware import Target
 
 @functools.cache
 def host_machine() -> Machine:
-    return Machine(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    )
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def target_of(machine: Machine, cores: int) -> Target:
@@ -27,6 +26,7 @@ def target_of(machine: Machine, cores: int) -> Target:
         return target(16, 2**20, vector_registers=32, features=frozenset({"fma", "interrupted"}))
     features = frozenset(has & {"fma", "f16c"} | {"interrupted"})
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
+        features |= has & {"avx512bf16"}
         if {"avx512bf16", "sse4a"} <= has:  # Only AMD's is faster than two multiply-adds.
             features |= {"dot_pairs"}
         return target(64, 2**20, vector_registers=32, features=features | {"scale", "compress"})
@@ -41,9 +41,8 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # A container's quota.
         with contextlib.suppress(OSError, ValueError):
-            quota, period = map(
-                int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
-            )
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
+            quota, period = map(int, text.split())
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores

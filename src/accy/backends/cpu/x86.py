@@ -41,30 +41,36 @@ class X86Arithmetic(Arithmetic):
         bits = code.cast("sext", code.cast("bitcast", x, "i16"), "i32")
         moved = code.binary("shl", code.binary("and", bits, 0x7FFF), 13)
         # One multiplication corrects the exponent's bias, and normalises a subnormal too.
-        rebiased = code.binary(
-            "fmul", code.cast("bitcast", moved, "float"), literal(2.0**112, dtypes.float32, x.type.lanes)
-        )
+        bias = literal(2.0**112, dtypes.float32, x.type.lanes)
+        rebiased = code.binary("fmul", code.cast("bitcast", moved, "float"), bias)
         special = code.binary("icmp uge", moved, 0x7C00 << 13)
-        size = code.select(
-            special, code.binary("or", moved, 0x7F800000), code.cast("bitcast", rebiased, "i32")
-        )
+        infinite_or_nan = code.binary("or", moved, 0x7F800000)
+        size = code.select(special, infinite_or_nan, code.cast("bitcast", rebiased, "i32"))
         return code.cast("bitcast", code.binary("or", size, code.binary("and", bits, -(2**31))), "float")
 
+    def _narrow_to_bfloat16(self, x: Value) -> Value:
+        """The instruction takes a subnormal for 0, so one is lent the least exponent while it is rounded."""
+        code, bits = self.code, self.code.cast("bitcast", x, "i32")
+        small = code.binary("icmp eq", code.binary("and", bits, 0x7F800000), 0)
+        normal = code.cast("bitcast", code.select(small, code.binary("add", bits, 1 << 23), bits), "float")
+        rounded = code.cast("bitcast", code.cast("fptrunc", normal, "bfloat"), "i16")
+        return code.select(small, code.binary("sub", rounded, 1 << 7), rounded)
+
     def narrow_to_half(self, x: Value, dtype: DType) -> Value:
+        if dtype == dtypes.bfloat16 and "avx512bf16" in self.features and x.type.lanes % 16 == 0:
+            return self._narrow_to_bfloat16(x)
         if dtype != dtypes.float16 or "f16c" in self.features:
             return super().narrow_to_half(x, dtype)
         code = self.code
         bits, size = code.cast("bitcast", x, "i32"), code.cast("bitcast", code.intrinsic("fabs", x), "i32")
         odd = code.binary("and", code.binary("lshr", size, 13), 1)
-        normal = code.binary(
-            "lshr", code.binary("add", code.binary("add", size, 0xFFF - (112 << 23)), odd), 13
-        )
+        rebiased = code.binary("add", size, 0xFFF - (112 << 23))  # With just under half of the last place.
+        normal = code.binary("lshr", code.binary("add", rebiased, odd), 13)
         # Adding one half rounds a small number to a multiple of 2**-24, and leaves that in the low bits.
         shifted = code.binary("fadd", code.intrinsic("fabs", x), literal(0.5, dtypes.float32, x.type.lanes))
         subnormal = code.binary("and", code.cast("bitcast", shifted, "i32"), 0x7FF)
         result = code.select(code.binary("icmp ult", size, 113 << 23), subnormal, normal)
-        result = code.select(
-            code.binary("fcmp uno", x, x), 0x7E00, code.intrinsic("umin", result, constant(size.type, 0x7C00))
-        )
+        is_nan = code.binary("fcmp uno", x, x)
+        result = code.select(is_nan, 0x7E00, code.intrinsic("umin", result, constant(size.type, 0x7C00)))
         signed = code.binary("or", result, code.binary("and", code.binary("lshr", bits, 16), 0x8000))
         return code.cast("bitcast", code.cast("trunc", signed, "i16"), "half")
