@@ -31,6 +31,9 @@ class Constant:
     value: Any
 
 
+TRUE, FALSE = Constant(dtypes.bool_, True), Constant(dtypes.bool_, False)
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Memory:
     """A flat run of elements, seen by the whole grid, by one block or by one thread."""
@@ -267,13 +270,13 @@ def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> State
 
 def with_ops(block: Block, replace: Callable[[Op], Sequence[Statement]]) -> Block:
     """The block with statements in the place of each op, nested ones included."""
-    return tuple(
-        new
-        for old in block
-        for new in (
-            replace(old) if isinstance(old, Op) else [with_blocks(old, lambda x: with_ops(x, replace))]
-        )
-    )
+    statements: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, Op):
+            statements += replace(statement)
+        else:
+            statements.append(with_blocks(statement, lambda inner: with_ops(inner, replace)))
+    return tuple(statements)
 
 
 def has_lanes(statement: Statement) -> bool:

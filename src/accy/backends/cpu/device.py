@@ -118,16 +118,11 @@ class CpuExecutable:
 
 def _call_host(call: HostCall, words: Sequence[int]) -> None:
     lengths = (words[position] for position in itertools.count(len(call.buffers)))
-    call.function(
-        *(
-            host.view(
-                host.HostStorage(words[n], None),
-                type_.dtype,
-                tuple(itertools.islice(lengths, len(type_.shape))),
-            )
-            for n, type_ in enumerate(call.types)
-        )
-    )
+    arrays = []
+    for position, type_ in enumerate(call.types):
+        shape = tuple(itertools.islice(lengths, len(type_.shape)))
+        arrays.append(host.view(host.HostStorage(words[position], None), type_.dtype, shape))
+    call.function(*arrays)
 
 
 def open_device(ordinal: int) -> CpuDevice:

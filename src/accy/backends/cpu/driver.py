@@ -17,6 +17,9 @@ from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Ste
 from accy.base.extents import Extent
 from accy.kernel.ir import Kernel
 
+# The words with which the table of statics begins.
+_POOL, _LAUNCH, _SCRATCH_BYTES, _INTERRUPT, _FIRST_STATIC = range(5)
+
 
 class Driver:
     def __init__(self, plan: Plan) -> None:
@@ -32,7 +35,7 @@ class Driver:
             self.indices.bind(symbol, code.load(I64, code.offset(self.call, "i64", position)))
         self.scratch = code.offset(self.arena, "i8", self.indices.value(plan.arena_bytes))
         self.flags = code.variable(f"[{len(plan.errors)} x i32]")
-        self.interrupt = self.word(self.table, 3)
+        self.interrupt = self.word(self.table, _INTERRUPT)
         words = code.variable(f"[{1 + max(map(_words, walk(plan.steps)), default=0)} x i64]")
         code.store(self.interrupt, words)
         self.arguments = code.offset(words, "i64", 1)
@@ -49,7 +52,7 @@ class Driver:
         return self.code.load(POINTER, self.code.offset(table, "i64", position))
 
     def static(self, item: Kernel | HostCall | Slot) -> Value:
-        return self.word(self.table, 4 + self.statics.setdefault(item, len(self.statics)))
+        return self.word(self.table, _FIRST_STATIC + self.statics.setdefault(item, len(self.statics)))
 
     def address(self, slot: Slot) -> Value:
         if slot.kind == "arena":
@@ -80,7 +83,8 @@ class Driver:
         match step:
             case Launch(kernel, buffers):
                 self.fill(buffers, kernel.symbols)
-                pool, launch, scratch_bytes = (self.word(self.table, position) for position in range(3))
+                pool, launch = self.word(self.table, _POOL), self.word(self.table, _LAUNCH)
+                scratch_bytes = self.word(self.table, _SCRATCH_BYTES)
                 job = (self.static(kernel), self.arguments, self.indices.value(kernel.blocks))
                 arguments = (pool, *job, self.scratch, code.cast("ptrtoint", scratch_bytes, "i64"))
                 code.effect(VOID, f"call void {launch.name}({', '.join(map(str, arguments))})")
@@ -98,9 +102,8 @@ class Driver:
 
                 def goes_on() -> Value:
                     self.steps(test)
-                    stop = code.binary(
-                        "or", self.status(), code.effect(I64, f"load volatile i64, {self.interrupt}")
-                    )
+                    failed = self.status()
+                    stop = code.binary("or", failed, code.effect(I64, f"load volatile i64, {self.interrupt}"))
                     return code.binary("and", self.holds(condition), code.binary("icmp eq", stop, 0))
 
                 code.repeat(goes_on, lambda: self.steps(body))

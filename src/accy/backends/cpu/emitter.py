@@ -26,11 +26,8 @@ _UNCACHEABLE_BYTES = 32 * 2**20
 
 def _only_written(kernel: Kernel, body: Block) -> set[Memory]:
     """The buffers that are too large for any cache, and that the kernel never reads."""
-    large = {
-        x
-        for x in kernel.buffers
-        if x.writable and extents.estimate(x.size) * x.dtype.itemsize >= _UNCACHEABLE_BYTES
-    }
+    written = (x for x in kernel.buffers if x.writable)
+    large = {x for x in written if extents.estimate(x.size) * x.dtype.itemsize >= _UNCACHEABLE_BYTES}
     ops = (op for op in walk(body) if isinstance(op, Op) and op.name not in ("store", "prefetch"))
     return large and large - {x.memory for op in ops for x in op.operands if isinstance(x, Address)}
 
@@ -79,11 +76,8 @@ class CpuEmitter(Emitter):
     def op_atomic(self, op: Op) -> Value:
         """One thread runs a whole block, so nothing contends for its shared memory."""
         (address, x), dtype = op.operands, dtype_of(op.operands[1])
-        if (
-            not isinstance(address, Address)
-            or address.memory.space != "shared"
-            or dtype in dtypes.HALVES | {dtypes.bool_}
-        ):
+        assert isinstance(address, Address)
+        if address.memory.space != "shared" or dtype in dtypes.HALVES | {dtypes.bool_}:
             return super().op_atomic(op)
         pointer, value = self.pointer(address), self.value(x)
         old = self.code.load(value.type, pointer)
@@ -100,10 +94,8 @@ class CpuEmitter(Emitter):
             self.indices.bind(symbol, code.load(I64, code.offset(arguments, "i64", position)))
         for memory in kernel.shared:
             self.memories[memory] = code.offset(Value(POINTER, "%scratch"), "i8", scratch_bytes)
-            scratch_bytes += (
-                extents.bounds(extents.ceil_div(memory.size * memory.dtype.itemsize, ALIGNMENT))[1]
-                * ALIGNMENT
-            )
+            units = extents.ceil_div(memory.size * memory.dtype.itemsize, ALIGNMENT)
+            scratch_bytes += extents.bounds(units)[1] * ALIGNMENT
         body = vectorize(split_interior(kernel)).body
         self.streamed = _only_written(kernel, body)
 
@@ -116,6 +108,5 @@ class CpuEmitter(Emitter):
         code.line("fence seq_cst\nret void" if self.streamed else "ret void")
         bits = 8 * self.target.vector_bytes
         header = "define void @kernel(ptr %arguments, i64 %first, i64 %stop, ptr %scratch) nounwind"
-        return code.function(
-            f'{header} "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        ), scratch_bytes
+        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        return code.function(f"{header} {widths}"), scratch_bytes

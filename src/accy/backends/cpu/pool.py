@@ -219,9 +219,8 @@ class Pool:
     """`launch(address, kernel, arguments, blocks, scratch, scratch bytes)` is the native entry point."""
 
     def __init__(self, machine: Machine, threads: int) -> None:
-        pause = (
-            "void @llvm.x86.sse2.pause()" if machine.triple.startswith("x86_64") else "void @llvm.donothing()"
-        )
+        is_x86 = machine.triple.startswith("x86_64")
+        pause = "void @llvm.x86.sse2.pause()" if is_x86 else "void @llvm.donothing()"
         states = {"idle": _IDLE, "offered": _OFFERED, "running": _RUNNING, "asleep": _ASLEEP}
         text = _TEXT.format(
             declare_pause=f"declare {pause}", pause=f"call {pause}", spins=_SPINS, polls=4 * _SPINS, **states

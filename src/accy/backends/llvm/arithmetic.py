@@ -35,6 +35,13 @@ _INTRINSICS = {
 }
 
 
+def kind_of(dtype: DType) -> int:
+    """Its column in a table of instructions: floats, signed integers, or the rest."""
+    if dtype in FLOATS:
+        return 0
+    return 1 if dtype in SIGNED else 2
+
+
 def element_type(dtype: DType) -> str:
     """The type of a register."""
     return "i1" if dtype == dtypes.bool_ else stored_type(dtype)
@@ -63,9 +70,7 @@ class Arithmetic:
 
     def apply(self, name: str, dtype: DType, *operands: Value) -> Value:
         if name in _INSTRUCTIONS:
-            return self.code.binary(
-                _INSTRUCTIONS[name][0 if dtype in FLOATS else 1 if dtype in SIGNED else 2], *operands
-            )
+            return self.code.binary(_INSTRUCTIONS[name][kind_of(dtype)], *operands)
         if name in _INTRINSICS:
             return self.code.intrinsic(_INTRINSICS[name], *operands)
         return getattr(self, name)(dtype, *operands)
@@ -183,8 +188,7 @@ class Arithmetic:
         """A float32 that rounds to float16 as the float64 `x` itself would."""
         code, dropped = self.code, 2**29 - 1
         bits = code.cast("bitcast", x, "i64")
-        sticky = code.binary(
-            "and", code.binary("add", code.binary("and", bits, dropped), dropped), dropped + 1
-        )
+        carried = code.binary("add", code.binary("and", bits, dropped), dropped)
+        sticky = code.binary("and", carried, dropped + 1)
         odd = code.binary("or", code.binary("and", bits, ~dropped), sticky)
         return code.cast("fptrunc", code.cast("bitcast", odd, "double"), "float")

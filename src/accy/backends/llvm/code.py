@@ -71,9 +71,8 @@ class Code:
 
     def function(self, header: str) -> str:
         """The text of a module that holds the function and what it declared."""
-        return "\n".join(
-            [f"{header} {{", *self._variables, *self._scopes[0].lines, "}", *self.declarations, ""]
-        )
+        body = [*self._variables, *self._scopes[0].lines]
+        return "\n".join([f"{header} {{", *body, "}", *self.declarations, ""])
 
     # Instructions
 
@@ -141,9 +140,8 @@ class Code:
         if len(pattern) == 1:
             source, lane = (a, b)[pattern[0] // a.type.lanes], pattern[0] % a.type.lanes
             return self.pure(Type(a.type.element), f"extractelement {source}, i32 {lane}", source)
-        return self.pure(
-            Type(a.type.element, len(pattern)), f"shufflevector {a}, {b}, {integers('i32', pattern)}", a, b
-        )
+        text = f"shufflevector {a}, {b}, {integers('i32', pattern)}"
+        return self.pure(Type(a.type.element, len(pattern)), text, a, b)
 
     def pack(self, scalars: Sequence[Value], lanes: int) -> Value:
         vector = Value(Type(scalars[0].type.element, lanes), "poison")

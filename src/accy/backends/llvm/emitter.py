@@ -6,7 +6,7 @@ method `op_<name>` for each op that only its hardware has.
 
 import math
 
-from accy.backends.llvm.arithmetic import Arithmetic, element_type, literal, stored_type
+from accy.backends.llvm.arithmetic import Arithmetic, element_type, kind_of, literal, stored_type
 from accy.backends.llvm.code import I32, VOID, Code, Type, Value, constant, integers
 from accy.backends.llvm.indices import Indices
 from accy.base import dtypes, extents
@@ -16,7 +16,15 @@ from accy.kernel import ir
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address, Block, Constant, For, If, Memory, Op, Operand, Register, While
 
+# The instruction for each `kind_of` dtype, where there is one.
 _ATOMICS = {"add": ("fadd", "add", "add"), "maximum": ("", "max", "umax"), "minimum": ("", "min", "umin")}
+
+# The odds against a rare arm, as for `__builtin_expect`.
+_USUAL = 2000
+
+
+def _is_rare(arm: Block) -> bool:
+    return any(isinstance(x, Op) and "rare" in x.attributes for x in arm)
 
 
 class Emitter:
@@ -48,10 +56,7 @@ class Emitter:
 
     def branch(self, branch: If) -> None:
         """An arm with a `rare` op of its own is laid out of the way."""
-        yes, no = (
-            1 if any(isinstance(x, Op) and "rare" in x.attributes for x in arm) else 2000
-            for arm in (branch.then, branch.otherwise)
-        )
+        yes, no = (1 if _is_rare(arm) else _USUAL for arm in (branch.then, branch.otherwise))
         self.code.branch(
             self.value(branch.condition),
             lambda: self.block(branch.then),
@@ -106,15 +111,13 @@ class Emitter:
 
     def op_convert(self, op: Op) -> Value:
         (result,), (x,) = op.results, op.operands
-        return self.arithmetic.convert(
-            self.value(x, ir.lanes_of(result)), ir.dtype_of(x), ir.dtype_of(result)
-        )
+        value = self.value(x, ir.lanes_of(result))
+        return self.arithmetic.convert(value, ir.dtype_of(x), ir.dtype_of(result))
 
     def op_bitcast(self, op: Op) -> Value:
         (result,), (x,) = op.results, op.operands
-        return self.code.cast(
-            "bitcast", self.value(x, ir.lanes_of(result)), element_type(ir.dtype_of(result))
-        )
+        value = self.value(x, ir.lanes_of(result))
+        return self.code.cast("bitcast", value, element_type(ir.dtype_of(result)))
 
     def op_bind(self, op: Op) -> Value:
         (x,) = op.operands
@@ -133,15 +136,14 @@ class Emitter:
     def op_permute(self, op: Op) -> Value:
         a, b = (self.value(x) for x in op.operands)
         pattern = op.attributes["pattern"]
-        return (
-            self.code.shuffle(a, b, pattern)
-            if a.type.lanes > 1
-            else self.code.splat((a, b)[pattern[0]], len(pattern))
-        )
+        if a.type.lanes > 1:
+            return self.code.shuffle(a, b, pattern)
+        return self.code.splat((a, b)[pattern[0]], len(pattern))
 
     def op_reduce_lanes(self, op: Op) -> Value:
         x, dtype = self.value(op.operands[0]), ir.dtype_of(op.operands[0])
-        combine = "or" if dtype == dtypes.bool_ else "smax" if dtype in dtypes.SIGNED else "umax"
+        greatest = "smax" if dtype in dtypes.SIGNED else "umax"
+        combine = "or" if dtype == dtypes.bool_ else greatest
         return self.code.call(f"llvm.vector.reduce.{combine}.{x.type.mangled}", Type(x.type.element), x)
 
     def op_lane_bits(self, op: Op) -> Value:
@@ -191,11 +193,9 @@ class Emitter:
     def _in_registers(self, address: Address, lanes: int) -> bool:
         """Whether a masked access may touch every lane. Masked intrinsics would force it into memory."""
         memory, offset = address
-        return (
-            memory.space == "private"
-            and extents.at_most(0, offset)
-            and extents.at_most(offset + lanes, memory.size)
-        )
+        if memory.space != "private":
+            return False
+        return extents.at_most(0, offset) and extents.at_most(offset + lanes, memory.size)
 
     def op_load(self, op: Op) -> Value:
         address, *mask = op.operands
@@ -226,13 +226,13 @@ class Emitter:
 
     def op_gather(self, op: Op) -> Value:
         (address, *mask), lanes, dtype = op.operands, ir.lanes_of(op.results[0]), ir.dtype_of(op.results[0])
-        active = self.value(mask[0] if mask else Constant(dtypes.bool_, True), lanes)
+        active = self.value(mask[0] if mask else ir.TRUE, lanes)
         type_ = Type(stored_type(dtype), lanes)
         return self.loaded(self.masked("gather", type_, self.value(address), dtype.itemsize, active), dtype)
 
     def op_scatter(self, op: Op) -> None:
         (address, x, *mask), lanes = op.operands, op.attributes["lanes"]
-        active = self.value(mask[0] if mask else Constant(dtypes.bool_, True), lanes)
+        active = self.value(mask[0] if mask else ir.TRUE, lanes)
         value, pointers = self.stored(x, lanes), self.code.splat(self.value(address), lanes)
         self.masked("scatter", value.type, pointers, ir.dtype_of(x).itemsize, active, value)
 
@@ -247,29 +247,31 @@ class Emitter:
 
     def op_atomic(self, op: Op) -> Value:
         address, x = op.operands
-        code, dtype, combine = self.code, ir.dtype_of(x), op.attributes["combine"]
-        pointer, value, ordering = self.value(address), self.stored(x, 1), self.atomic_ordering
-        kind = 0 if dtype in dtypes.FLOATS else 1 if dtype in dtypes.SIGNED else 2
-        instruction = "" if dtype in dtypes.HALVES else _ATOMICS.get(combine, ("",) * 3)[kind]
-        if instruction:
-            return self.loaded(
-                code.effect(value.type, f"atomicrmw {instruction} {pointer}, {value} {ordering}"), dtype
-            )
+        dtype, combine = ir.dtype_of(x), op.attributes["combine"]
+        pointer, value = self.value(address), self.stored(x, 1)
+        instruction = _ATOMICS[combine][kind_of(dtype)] if combine in _ATOMICS else ""
+        if not instruction or dtype in dtypes.HALVES:
+            return self._by_swapping(combine, dtype, pointer, value)
+        old = self.code.effect(
+            value.type, f"atomicrmw {instruction} {pointer}, {value} {self.atomic_ordering}"
+        )
+        return self.loaded(old, dtype)
 
-        # No single instruction does it: compute from the last value seen, until a swap finds it there.
+    def _by_swapping(self, combine: str, dtype: DType, pointer: Value, value: Value) -> Value:
+        """An atomic with no instruction: computes from the last value seen, until a swap finds it there."""
+        code, ordering = self.code, self.atomic_ordering
         bits, working = Type(f"i{8 * dtype.itemsize}"), dtypes.widened(dtype)
         seen = code.variable(bits)
-        code.store(
-            code.effect(bits, f"load atomic {bits}, {pointer} {ordering}, align {dtype.itemsize}"), seen
-        )
+        first = code.effect(bits, f"load atomic {bits}, {pointer} {ordering}, align {dtype.itemsize}")
+        code.store(first, seen)
+
+        def as_number(x: Value) -> Value:
+            return self.arithmetic.convert(code.cast("bitcast", x, value.type.element), dtype, working)
 
         def swap_fails() -> Value:
             old = code.load(bits, seen)
-            a, b = (
-                self.arithmetic.convert(code.cast("bitcast", v, value.type.element), dtype, working)
-                for v in (old, value)
-            )
-            new = self.arithmetic.convert(self.arithmetic.apply(combine, working, a, b), working, dtype)
+            combined = self.arithmetic.apply(combine, working, as_number(old), as_number(value))
+            new = self.arithmetic.convert(combined, working, dtype)
             swap = f"cmpxchg {pointer}, {old}, {code.cast('bitcast', new, bits.element)} {ordering} monotonic"
             found = code.effect(bits, f"extractvalue {code.effect(Type(f'{{{bits}, i1}}'), swap)}, 0")
             code.store(found, seen)

@@ -1,5 +1,7 @@
 """Computes extents in LLVM, in 32 bits where that is faster and their ranges allow it."""
 
+import math
+
 from accy.backends.llvm.code import Code, Type, Value, constant
 from accy.base import extents
 from accy.base.extents import Atom, Expr, Extent
@@ -18,9 +20,8 @@ class Indices:
     def type(self, *parts: Extent) -> Type:
         """A type in which all the parts, and every partial sum of their terms, can be computed."""
         found = (atom for e in parts for atom in extents.atoms(e))
-        lanes = max(
-            (self.symbols[s].type.lanes for atom in found for s in atom.symbols or (atom,)), default=1
-        )
+        symbols = (symbol for atom in found for symbol in atom.symbols or (atom,))
+        lanes = max((self.symbols[symbol].type.lanes for symbol in symbols), default=1)
         narrow = (self.narrow_scalars or lanes > 1) and all(_reach(e) < 2**31 for e in parts)
         return Type("i32" if narrow else "i64", lanes)
 
@@ -29,8 +30,9 @@ class Indices:
         if isinstance(e, int):
             return constant(type_ or own, _wrapped(e))
         # Outer and scalar terms come first, so that their sum is computed outside the inner loops.
+        # A constant comes after the other scalars.
         terms = [self._term(monomial, factor, own.element) for monomial, factor in extents.ordered_terms(e)]
-        total, *rest = sorted(terms, key=lambda x: (x.type.lanes, x.depth if x.name[0] == "%" else 99))
+        total, *rest = sorted(terms, key=lambda x: (x.type.lanes, x.depth if x.name[0] == "%" else math.inf))
         for term in rest:
             total = self._combine("add", total, term)
         return code.splat(code.resize(total, type_.element), type_.lanes) if type_ else total
@@ -62,15 +64,16 @@ class Indices:
         else:  # For a < 0, floor(a / b) is ~(~a / b).
             sign = code.binary("ashr", a, int(type_.element[1:]) - 1)
             quotient = code.binary("xor", code.binary("udiv", code.binary("xor", a, sign), divisor), sign)
-        result = (
-            quotient if atom.kind == "//" else code.binary("sub", a, code.binary("mul", quotient, divisor))
-        )
+        result = quotient
+        if atom.kind == "%":
+            result = code.binary("sub", a, code.binary("mul", quotient, divisor))
         if extents.bounds(atom.b)[0] > 0:
             return result
         return code.select(code.binary("icmp eq", b, 0), 0, result)
 
 
 def _reach(e: Extent) -> int:
+    """A bound on the size of any partial sum of its terms."""
     total = 0
     for monomial, coefficient in extents.terms(e).items():
         term = abs(coefficient)

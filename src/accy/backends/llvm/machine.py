@@ -18,9 +18,8 @@ class Machine:
 
     def compile(self, text: str, optimize: bool = True) -> bytes:
         """Machine code for a module. Glue that runs for nanoseconds is not worth optimizing."""
-        return cached(
-            f"{self} {llvmlite.__version__} {optimize}\n{text}", lambda: self._compile(text, optimize)
-        )
+        key = f"{self} {llvmlite.__version__} {optimize}\n{text}"
+        return cached(key, lambda: self._compile(text, optimize))
 
     def _compile(self, text: str, optimize: bool) -> bytes:
         machine = _target_machine(self, optimize)
