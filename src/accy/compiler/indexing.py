@@ -93,9 +93,8 @@ def interleaves(concatenation: Node) -> bool:
 
 def merged(axes: Sequence[int], on_axes: Sequence[Extent], elsewhere: Sequence[Extent]) -> Index:
     """An index with the coordinates `on_axes` at `axes`, and the others in order around them."""
-    placed = dict(
-        zip((*axes, *p.other_axes(len(axes) + len(elsewhere), axes)), (*on_axes, *elsewhere), strict=True)
-    )
+    others = p.other_axes(len(axes) + len(elsewhere), axes)
+    placed = dict(zip((*axes, *others), (*on_axes, *elsewhere), strict=True))
     return tuple(placed[axis] for axis in range(len(placed)))
 
 

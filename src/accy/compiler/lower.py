@@ -106,10 +106,10 @@ def _lower_call(
     for result in [*group.outputs, *(x for stage in stages for x, _ in stage.reads)]:
         if producer(result) is call:
             position = result.params["index"]
-            has_epilogue = stages and position == 0
-            sinks[position] = (
-                _Epilogue(result, stages, elements, outputs) if has_epilogue else buffers[result]
-            )
+            if stages and position == 0:
+                sinks[position] = _Epilogue(result, stages, elements, outputs)
+            else:
+                sinks[position] = buffers[result]
     inputs = Elements(elements.buffers, elements.flags, elements.contracted)
     sources = [Prologue(inputs, x) for x in call.operands[instance.updated :]]
     instance.body(instance.schedule, *sinks, *sources)

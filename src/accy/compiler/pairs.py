@@ -77,9 +77,8 @@ def _as_sum(node: Node) -> _Sum | None:
 
 def _is_computed(node: Node) -> bool:
     if node.op == "reduce":
-        return extents.at_most(
-            extents.size(p.lengths(node.operands[0], node.params["axes"])), _MOST_COMPONENTS
-        )
+        terms = extents.size(p.lengths(node.operands[0], node.params["axes"]))
+        return extents.at_most(terms, _MOST_COMPONENTS)
     return node.op in POINTWISE or node.op in p.VIEWS
 
 
@@ -104,17 +103,17 @@ def _survey(program: Program) -> _Survey:
             if total and 2 * stored[node.operands[0]] <= estimate(node.operands[0].type.size):
                 levels[node] += 1
                 found[levels[node], total.shape[:3]].append(total)
-    batches = (
-        sums[first : first + _MOST_SUMS]
-        for sums in found.values()
-        for first in range(0, len(sums), _MOST_SUMS)
-    )
-    worthwhile = (
-        sums
-        for sums in batches
-        if any(s.components > 1 for s in sums) or {(1,), (2,)} <= {s.axes for s in sums}
-    )
-    return _Survey({total.node: sums for sums in worthwhile for total in sums}, levels)
+    passes: dict[Node, list[_Sum]] = {}
+    for alike in found.values():
+        for first in range(0, len(alike), _MOST_SUMS):
+            if _share_work(sums := alike[first : first + _MOST_SUMS]):
+                passes |= {total.node: sums for total in sums}
+    return _Survey(passes, levels)
+
+
+def _share_work(sums: Sequence[_Sum]) -> bool:
+    """Whether one pass beats ordinary fusion: there are components, or sums by rows as well as by columns."""
+    return any(total.components > 1 for total in sums) or {(1,), (2,)} <= {total.axes for total in sums}
 
 
 def _crosswise(program: Program) -> set[Node]:
@@ -195,9 +194,8 @@ def _in_one_pass(sums: Sequence[_Sum], arrays: Sequence[Node], target: Target) -
         combine, x = total.node.params["combine"], build.reshape(x, total.shape)
         x = build.reduce(x, combine, [3]) if 3 in total.axes else x
         x = build.reshape(x, (batch, rows, columns, total.components))
-        operands += [
-            build.reshape(build.slice_axis(x, 3, c, 1), x.shape[:3]) for c in range(total.components)
-        ]
+        components = (build.slice_axis(x, 3, c, 1) for c in range(total.components))
+        operands += [build.reshape(component, x.shape[:3]) for component in components]
         kinds += [(combine, 2 in total.axes)] * total.components
     tiling = _tiling(batch * rows, columns, max(x.dtype.itemsize for x in operands), tuple(kinds), target)
     shapes = {
@@ -210,9 +208,8 @@ def _in_one_pass(sums: Sequence[_Sum], arrays: Sequence[Node], target: Target) -
     results = []
     for total in sums:
         axes = [1, 2] if {1, 2} <= set(total.axes) else [1]
-        parts = (
-            build.reduce(next(partials), total.node.params["combine"], axes) for _ in range(total.components)
-        )
+        combine = total.node.params["combine"]
+        parts = (build.reduce(next(partials), combine, axes) for _ in range(total.components))
         stacked = [build.reshape(x, (x.type.size, 1)) for x in parts]
         results.append(build.reshape(p.concatenate(*stacked, axis=1), total.node.shape))
     return results

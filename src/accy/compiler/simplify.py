@@ -1,6 +1,7 @@
 """Inlines composites, merges equal nodes, folds constants and puts views in a canonical form.
 
-No rule here changes a result's NaNs, infinities, sign of zero or roundings.
+No rule here changes a result's NaNs, infinities, sign of zero or roundings, except that a small whole power
+is multiplied out, which stays within the accuracy of `pow`.
 """
 
 import math
@@ -37,6 +38,9 @@ _LEAST_COLUMNS = 32
 
 # Repeated multiplication stays within the accuracy promised for `pow` up to this exponent.
 _GREATEST_FLOAT_POWER = 4
+
+# A power of two up to this size has an exact reciprocal in every float type, float16 included.
+_GREATEST_EXACT_DIVISOR = 2**14
 
 
 def simplify(program: Program, target: Target | None = None) -> Program:
@@ -82,12 +86,10 @@ class _Simplifier(Rewriter):
             return self.composite(node, *operands, **node.params)
         key = (node.op, operands, frozen(node.params))
         if key not in self.known or is_ordered(node):
-            empty = isinstance(node.types, Type) and 0 in node.shape and node.op != "broadcast"
-            self.known[key] = (
-                self.full(node.shape, 0, node.dtype)
-                if empty
-                else self.in_stored_order(node, operands) or super().evaluate(node, *operands)
-            )
+            if isinstance(node.types, Type) and 0 in node.shape and node.op != "broadcast":
+                self.known[key] = self.full(node.shape, 0, node.dtype)
+            else:
+                self.known[key] = self.in_stored_order(node, operands) or super().evaluate(node, *operands)
             if node.op == "materialize" or (node.op in _KEEP_ORDER and self.laid_out & {*operands}):
                 self.laid_out.add(self.known[key])
         return self.known[key]
@@ -104,9 +106,8 @@ class _Simplifier(Rewriter):
         return self.evaluate(p.apply(op, *operands, **params), *operands)
 
     def full(self, shape: Shape, value: Any, dtype: dtypes.DType) -> Node:
-        return self.make(
-            "broadcast", self.make("constant", value=np.asarray(value, dtype)), shape=shape, axes=()
-        )
+        scalar = self.make("constant", value=np.asarray(value, dtype))
+        return self.make("broadcast", scalar, shape=shape, axes=())
 
     def default(self, node: Node, *operands: Any) -> Any:
         if node.op in p.VIEWS and (scalar := _repeated_scalar(operands[0])):
@@ -116,11 +117,8 @@ class _Simplifier(Rewriter):
         if node.op != "check" and all(x.op == "constant" and x.ndim == 0 for x in operands):
             folded = Reference({}).evaluate(node, *(x.params["value"] for x in operands))
             return self.full((), folded, node.dtype)
-        return (
-            self.before_broadcast(node, operands)
-            or self.before_transpose(node, operands)
-            or rebuild(node, *operands)
-        )
+        moved = self.before_broadcast(node, operands) or self.before_transpose(node, operands)
+        return moved or rebuild(node, *operands)
 
     def before_broadcast(self, node: Node, operands: Sequence[Node]) -> Node | None:
         """Computes a pointwise op only along the axes on which some operand varies."""
@@ -161,18 +159,15 @@ class _Simplifier(Rewriter):
     # Sources and views
 
     def constant(self, node: Node, *, value: np.ndarray) -> Node:
-        return (
-            self.full(value.shape, value.item(), value.dtype)
-            if value.ndim and value.size == 1
-            else rebuild(node)
-        )
+        if value.ndim and value.size == 1:
+            return self.full(value.shape, value.item(), value.dtype)
+        return rebuild(node)
 
     def iota(self, node: Node, *, shape: Shape, axis: int) -> Node:
         if len(shape) == 1:
             return rebuild(node)
-        return self.make(
-            "broadcast", self.make("iota", shape=(shape[axis],), axis=0), shape=shape, axes=(axis,)
-        )
+        line = self.make("iota", shape=(shape[axis],), axis=0)
+        return self.make("broadcast", line, shape=shape, axes=(axis,))
 
     def extent(self, node: Node, *, value: Any) -> Node:
         return self.full((), value, dtypes.int64) if isinstance(value, int) else rebuild(node)
@@ -182,14 +177,12 @@ class _Simplifier(Rewriter):
         if x.shape == shape:
             return x
         if x.op == "broadcast":
-            return self.make(
-                "broadcast", x.operands[0], shape=shape, axes=tuple(axes[a] for a in x.params["axes"])
-            )
+            axes = tuple(axes[axis] for axis in x.params["axes"])
+            return self.make("broadcast", x.operands[0], shape=shape, axes=axes)
         if 1 in x.shape:
             axes = tuple(axis for axis, length in zip(axes, x.shape, strict=True) if length != 1)
-            return self.make(
-                "broadcast", self.make("reshape", x, shape=p.lengths(node, axes)), shape=shape, axes=axes
-            )
+            squeezed = self.make("reshape", x, shape=p.lengths(node, axes))
+            return self.make("broadcast", squeezed, shape=shape, axes=axes)
         if x.ndim and x.type.size == node.type.size:
             return self.make("reshape", x, shape=shape)
         return rebuild(node, x)
@@ -209,9 +202,8 @@ class _Simplifier(Rewriter):
             (a, b), batch, contract = x.operands, x.params["batch"], x.params["contract"]
             first, middle = len(batch[0]), a.ndim - len(contract[0])
             if axes == (*range(first), *range(middle, x.ndim), *range(first, middle)):
-                return self.make(
-                    "dot_general", b, a, **{**x.params, "batch": batch[::-1], "contract": contract[::-1]}
-                )
+                swapped = {**x.params, "batch": batch[::-1], "contract": contract[::-1]}
+                return self.make("dot_general", b, a, **swapped)
         return self.default(node, x)
 
     def slice(self, node: Node, x: Node, *, shape: Shape, **_: Any) -> Node:
@@ -226,9 +218,8 @@ class _Simplifier(Rewriter):
         parts = tuple(x for x in parts if x.shape[axis] != 0)
         if len(parts) > MOST_PARTS:
             runs = (parts[first : first + MOST_PARTS] for first in range(0, len(parts), MOST_PARTS))
-            return self.make(
-                "concatenate", *(self.make("concatenate", *run, axis=axis) for run in runs), axis=axis
-            )
+            joined = [self.make("concatenate", *run, axis=axis) for run in runs]
+            return self.make("concatenate", *joined, axis=axis)
         return parts[0] if len(parts) == 1 else rebuild(node, *parts)
 
     # Pointwise
@@ -248,21 +239,17 @@ class _Simplifier(Rewriter):
 
     def add(self, node: Node, x: Node, y: Node) -> Node:
         zero = -0.0 if node.dtype in dtypes.FLOATS else 0
-        return x if _is(y, zero) else y if _is(x, zero) else self.default(node, x, y)
+        return _other_than(zero, x, y) or self.default(node, x, y)
 
     def subtract(self, node: Node, x: Node, y: Node) -> Node:
         return x if _is(y, 0) else self.default(node, x, y)
 
     def multiply(self, node: Node, x: Node, y: Node) -> Node:
-        return x if _is(y, 1) else y if _is(x, 1) else self.default(node, x, y)
+        return _other_than(1, x, y) or self.default(node, x, y)
 
     def divide(self, node: Node, x: Node, y: Node) -> Node:
         divisor = build.scalar_value(y)
-        if (
-            divisor is not None
-            and abs(math.frexp(float(divisor))[0]) == 0.5
-            and 2**-14 <= abs(float(divisor)) <= 2**14
-        ):
+        if divisor is not None and _has_exact_reciprocal(float(divisor)):
             return self.make("multiply", x, self.full(x.shape, 1 / float(divisor), x.dtype))
         return self.default(node, x, y)
 
@@ -301,28 +288,23 @@ class _Simplifier(Rewriter):
         return self.make("transpose", stacked, axes=(len(stack), *stack, len(stack) + 1))
 
     def scatter(self, node: Node, x: Node, updates: Node, *indices: Node, **_: Any) -> Node:
-        return (
-            x
-            if 0 in updates.shape
-            else self.as_selection(node, x, updates, indices) or rebuild(node, x, updates, *indices)
-        )
+        if 0 in updates.shape:
+            return x
+        return self.as_selection(node, x, updates, indices) or rebuild(node, x, updates, *indices)
 
     def as_selection(self, node: Node, x: Node, updates: Node, indices: Sequence[Node]) -> Node | None:
         """An update to a fixed box that is most of its array is elementwise work, which fuses."""
         axes, combine = node.params["axes"], node.params["combine"]
         starts = [_start_of_run(index, axis) for axis, index in enumerate(indices)]
-        if (
-            None in starts
-            or updates.ndim != x.ndim
-            or 2 * estimate(updates.type.size) < estimate(x.type.size)
-        ):
+        is_most = 2 * estimate(updates.type.size) >= estimate(x.type.size)
+        if None in starts or updates.ndim != x.ndim or not is_most:
             return None
         order = (*axes, *p.other_axes(x.ndim, axes))
         updates = self.make("transpose", updates, axes=tuple(map(order.index, range(x.ndim))))
         start: Any = tuple(starts[axes.index(axis)] if axis in axes else 0 for axis in range(x.ndim))
+        ranges = zip(start, updates.shape, x.shape, strict=True)
         if not all(
-            extents.at_most(0, a) and extents.at_most(a + n, m)
-            for a, n, m in zip(start, updates.shape, x.shape, strict=True)
+            extents.at_most(0, first) and extents.at_most(first + n, stop) for first, n, stop in ranges
         ):
             return None
         box = {"start": start, "step": (1,) * x.ndim}
@@ -337,14 +319,10 @@ class _Simplifier(Rewriter):
     def scan(self, node: Node, *operands: Node, body: Program, length: Any, carries: int, **_: Any) -> Any:
         if length != 1:
             return self.default(node, *operands)
-        results = self.run(
-            body,
-            [self.make("reshape", x, shape=y.shape) for x, y in zip(operands, body.parameters, strict=True)],
-        )
-        return [
-            *results[:carries],
-            *(self.make("reshape", y, shape=(1, *y.shape)) for y in results[carries:]),
-        ]
+        pairs = zip(operands, body.parameters, strict=True)
+        results = self.run(body, [self.make("reshape", x, shape=y.shape) for x, y in pairs])
+        stacks = [self.make("reshape", y, shape=(1, *y.shape)) for y in results[carries:]]
+        return [*results[:carries], *stacks]
 
     def cond(self, node: Node, predicate: Node, *operands: Node, if_true: Program, if_false: Program) -> Any:
         if (known := build.scalar_value(predicate)) is not None:
@@ -372,6 +350,18 @@ def _repeated_scalar(x: Node) -> Node | None:
 def _is(x: Node, number: float) -> bool:
     """Whether every element is `number`, with its sign."""
     value = build.scalar_value(x)
-    return (
-        value is not None and value == number and math.copysign(1, float(value)) == math.copysign(1, number)
-    )
+    if value is None or value != number:
+        return False
+    return math.copysign(1, float(value)) == math.copysign(1, number)
+
+
+def _other_than(neutral: float, x: Node, y: Node) -> Node | None:
+    """If one operand is `neutral` everywhere, the other."""
+    if _is(y, neutral):
+        return x
+    return y if _is(x, neutral) else None
+
+
+def _has_exact_reciprocal(number: float) -> bool:
+    is_power_of_two = abs(math.frexp(number)[0]) == 0.5
+    return is_power_of_two and 1 / _GREATEST_EXACT_DIVISOR <= abs(number) <= _GREATEST_EXACT_DIVISOR

@@ -192,9 +192,7 @@ class _Finder:
             return  # Only an `after` mentions it.
         if node.op == "materialize":
             self.stored.add(underlying(node))
-        if not is_given(node) and not (
-            self.is_always_stage(node) or node in self.stored or self.pays_to_store(node, demands)
-        ):
+        if not is_given(node) and not self.is_stage(node, demands):
             for (stage, index), demand in demands.items():
                 self.expand(node, stage, index, demand)
             return
@@ -202,6 +200,9 @@ class _Finder:
             stage.reads.append(Read(node, indexing.flatten(index, node.shape)))
         if not is_given(node):
             self.start(node)
+
+    def is_stage(self, node: Node, demands: dict[tuple[Stage, Index], _Demand]) -> bool:
+        return self.is_always_stage(node) or node in self.stored or self.pays_to_store(node, demands)
 
     def pays_to_store(self, node: Node, demands: dict[tuple[Stage, Index], _Demand]) -> bool:
         if not demands or not node.operands or underlying(node) is not node:

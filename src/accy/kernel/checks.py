@@ -69,9 +69,8 @@ class Facts:
                 yield from (*self.of(a, True), *self.of(b, holds))
             case Op("select", _, (a, Constant(value=other), b)) if other != holds:
                 yield from (*self.of(a, False), *self.of(b, holds))
-            case Op(
-                "equal", _, (x, Constant(value=wanted))
-            ):  # How `break`, `continue` and `return` are asked for.
+            case Op("equal", _, (x, Constant(value=wanted))):
+                # This is how `break`, `continue` and `return` are asked for.
                 yield from self.choosing(x, wanted, holds)
             case _:
                 yield None
@@ -84,9 +83,9 @@ class Facts:
 
 
 def _extent(x: Operand) -> Any:
-    return (
-        x if isinstance(x, Expr) else x.value if isinstance(x, Constant) and x.dtype == dtypes.int64 else None
-    )
+    if isinstance(x, Constant):
+        return x.value if x.dtype == dtypes.int64 else None
+    return x if isinstance(x, Expr) else None
 
 
 @functools.lru_cache(2**10)
@@ -236,9 +235,8 @@ def flagged(kernel: Kernel) -> tuple[Kernel, tuple[Failure, ...]]:
     def replaced(op: Op) -> Block:
         if op.name != "fail":
             return (op,)
-        failure = Failure(
-            f"in the kernel {kernel.name}, {op.attributes['what']} is out of range", op.location
-        )
+        message = f"in the kernel {kernel.name}, {op.attributes['what']} is out of range"
+        failure = Failure(message, op.location)
         flag = flags.setdefault(failure, Memory("global", dtypes.int32, 1, name="flag"))
         operands = Address(flag, 0), Constant(dtypes.int32, 1)
         return (Op("store", (), operands, {"lanes": 1, "rare": True}, op.location),)

@@ -120,9 +120,9 @@ def block_reduce(x: Scalar, combine: str = "add") -> Value:
     """The total of `x` over the block, in all its threads."""
     require_own_threads()
     threads = team()[1]
-    return (
-        block_scan(x, combine)[1] if threads & (threads - 1) else exchange([_typed(x)], combine, threads)[0]
-    )
+    if threads & (threads - 1):  # An exchange needs a power of two.
+        return block_scan(x, combine)[1]
+    return exchange([_typed(x)], combine, threads)[0]
 
 
 def block_scan(x: Scalar, combine: str = "add") -> tuple[Value, Value]:

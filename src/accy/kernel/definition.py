@@ -131,10 +131,8 @@ class Definition:
             builder.location = Location(code.co_filename, code.co_firstlineno)
             builder.float, builder.products = dtypes.float64 if wide else dtypes.float32, {}
             builder.notes_needs, builder.outline = notes_needs, {} if outline else None
-            if (
-                inline(self.function)(**{name: _passed(name, role, x) for (name, role), x in pairs})
-                is not None
-            ):
+            passed = {name: _passed(name, role, x) for (name, role), x in pairs}
+            if inline(self.function)(**passed) is not None:
                 raise error("a kernel returns nothing; write its results to a k.Out")
         if builder.has_domain and builder.unscheduled_write:
             message = (

@@ -39,11 +39,9 @@ def _total(builtin: Callable[..., Any], combine: str) -> Callable[..., Any]:
             items = [collectives.reduce(items, combine)]
         items = [*start, *_listed(items)]
         if any(isinstance(x, Value) for x in items):
-            return (
-                collectives.reduce(items, combine)
-                if builtin is sum
-                else functools.reduce(functools.partial(values.apply, combine), items)
-            )
+            if builtin is sum:
+                return collectives.reduce(items, combine)
+            return functools.reduce(functools.partial(values.apply, combine), items)
         return builtin(items[1:], items[0]) if start else builtin(items, **options)
 
     return function
@@ -171,9 +169,8 @@ class _Frame:
             if isinstance(self.names[_FLOW], Value):
                 rest = block[position + 1 :]
                 if rest:
-                    self.unless_jumped(
-                        functools.partial(self.run, rest), [n for s in rest for n in s.assigns]
-                    )
+                    assigned = [name for later in rest for name in later.assigns]
+                    self.unless_jumped(functools.partial(self.run, rest), assigned)
                 return False
             if self.names[_FLOW] != _ONWARD:
                 return True
@@ -192,9 +189,8 @@ class _Frame:
         value = self.evaluate(statement)
         match statement.kind:
             case ast.If:
-                then, otherwise = (
-                    functools.partial(self.run, arm) for arm in (statement.body, statement.otherwise)
-                )
+                then = functools.partial(self.run, statement.body)
+                otherwise = functools.partial(self.run, statement.otherwise)
                 self.undecided += isinstance(value, Value)
                 self.fork(value, then, otherwise, statement.assigns)
                 self.undecided -= isinstance(value, Value)

@@ -80,9 +80,8 @@ class _Interior:
     def specialised(self, block: Block) -> Iterator[Statement]:
         for statement in block:
             if isinstance(statement, If) and statement.condition in self.outcomes:
-                yield from self.specialised(
-                    statement.then if self.outcomes[statement.condition] else statement.otherwise
-                )
+                taken = statement.then if self.outcomes[statement.condition] else statement.otherwise
+                yield from self.specialised(taken)
             elif isinstance(statement, Op) and (outcome := self.outcome(statement)) is not None:
                 self.outcomes[statement.results[0]] = outcome
                 known = Constant(dtypes.bool_, outcome)

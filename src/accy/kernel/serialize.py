@@ -28,8 +28,6 @@ from accy.kernel.ir import (
     While,
 )
 
-_TRUE = Constant(dtypes.bool_, True)
-
 
 def serialize(kernel: Kernel, lanes: int) -> Kernel:
     """A kernel with the same effect, one thread to a block and no barriers."""
@@ -59,12 +57,11 @@ class _Cutter:
         runs = [(together, list(run)) for together, run in itertools.groupby(block, _synchronizes)]
         done: Block = ()
         for together, run in reversed(runs):
-            for part in (
-                (self.around_barriers(x, mask) for x in reversed(run))
-                if together
-                else [self.piece(run, mask)]
-            ):
-                done = part + done
+            if together:
+                for statement in reversed(run):
+                    done = self.around_barriers(statement, mask) + done
+            else:
+                done = self.piece(run, mask) + done
         return done
 
     def around_barriers(self, statement: Statement, mask: Memory | None) -> Block:
@@ -74,34 +71,32 @@ class _Cutter:
                 for arm, wanted in ((otherwise, False), (then, True)):
                     if arm:
                         inner = self.scratch(dtypes.bool_, self.threads)
-                        taken, (asking, anyone) = (
-                            self.block(arm, inner),
-                            self.narrow(inner, condition, wanted),
-                        )
+                        taken = self.block(arm, inner)
+                        asking, anyone = self.narrow(inner, condition, wanted)
                         done = (*self.copy(mask, inner), *asking, If(anyone, taken), *done)
                 return done
             case While(test, condition, body):
                 inner = self.scratch(dtypes.bool_, self.threads)
-                repeated, (asking, anyone) = self.block(body, inner), self.narrow(inner, condition, True)
+                repeated = self.block(body, inner)
+                asking, anyone = self.narrow(inner, condition, True)
                 return *self.copy(mask, inner), While(self.block(test, inner) + asking, anyone, repeated)
             case For(counter, count, body):
                 if not any(x == self.thread or x in self.definitions for x in extents.symbols(count)):
                     return (For(counter, count, self.block(body, mask)),)
-                # It runs for as long as the thread that needs it longest.
-                most, longest = Address(self.scratch(dtypes.int64, 1), 0), Register(dtypes.int64)
-                due, own, limit = (
-                    Register(dtypes.bool_),
-                    ir.index_operand(count),
-                    self.symbol(0, max(0, extents.bounds(count)[1])),
-                )
-                asks = self.definitions[due] = Op("less", (due,), (counter, own))
-                steps = self.block((asks, If(due, body)), mask)
-                asking = self.piece(
-                    [Op("atomic", (Register(dtypes.int64),), (most, own), {"combine": "maximum"})], mask
-                )
-                answer = Op("load", (longest,), (most,)), Op("bind", (limit,), (longest,))
-                return _store(most, ir.index_operand(0)), *asking, *answer, For(counter, limit, steps)
+                return self.uneven_loop(statement, mask)
         return ()
+
+    def uneven_loop(self, loop: For, mask: Memory | None) -> Block:
+        """It runs for as long as the thread that needs it longest."""
+        most, longest = Address(self.scratch(dtypes.int64, 1), 0), Register(dtypes.int64)
+        due, own = Register(dtypes.bool_), ir.index_operand(loop.count)
+        limit = self.symbol(0, max(0, extents.bounds(loop.count)[1]))
+        asks = self.definitions[due] = Op("less", (due,), (loop.counter, own))
+        steps = self.block((asks, If(due, loop.body)), mask)
+        raises_most = Op("atomic", (Register(dtypes.int64),), (most, own), {"combine": "maximum"})
+        asking = self.piece([raises_most], mask)
+        answer = Op("load", (longest,), (most,)), Op("bind", (limit,), (longest,))
+        return _store(most, ir.index_operand(0)), *asking, *answer, For(loop.counter, limit, steps)
 
     def scratch(self, dtype: DType, size: int) -> Memory:
         return self.arrays.setdefault(object(), Memory("shared", dtype, size))
@@ -109,17 +104,14 @@ class _Cutter:
     def copy(self, source: Memory | None, mask: Memory) -> Block:
         """Starts `mask` with the threads of `source`."""
         if source is None:
-            return (_store(Address(mask, 0), _TRUE, self.threads),)
+            return (_store(Address(mask, 0), ir.TRUE, self.threads),)
         found = Register(dtypes.bool_, self.threads)
         return Op("load", (found,), (Address(source, 0),)), _store(Address(mask, 0), found, self.threads)
 
     def narrow(self, mask: Memory, condition: Operand, wanted: bool) -> tuple[Block, Register]:
         """Statements that leave in `mask` the threads whose condition is as wanted; and whether any are."""
-        stays, everyone, anyone = (
-            Register(dtypes.bool_),
-            Register(dtypes.bool_, self.threads),
-            Register(dtypes.bool_),
-        )
+        stays, anyone = Register(dtypes.bool_), Register(dtypes.bool_)
+        everyone = Register(dtypes.bool_, self.threads)
         test = Op("equal", (stays,), (condition, Constant(dtypes.bool_, wanted)))
         asking = self.piece([test, _store(Address(mask, self.thread), stays)], mask)
         if self.threads == 1:
@@ -136,9 +128,8 @@ class _Cutter:
             for x in op.results
             if isinstance(x, Register) and x in self.arrays
         ]
-        body = ir.with_ops(
-            (*self.restoring(_uses(statements), present), *statements, *saving), self.relocated
-        )
+        restoring = self.restoring(_uses(statements), present)
+        body = ir.with_ops((*restoring, *statements, *saving), self.relocated)
         if mask:
             active = Register(dtypes.bool_)
             body = Op("load", (active,), (Address(mask, self.thread),)), If(active, body)
@@ -163,10 +154,7 @@ class _Cutter:
             if isinstance(x, Memory) and x.space == "private":
                 self.arrays.setdefault(x, Memory("shared", x.dtype, x.size * self.threads))
             elif isinstance(x, Register | Expr) and (op := self.definitions.get(x)):
-                source = op.operands[0] if op.operands else None
-                if op.name == "bind" or (
-                    op.name == "load" and isinstance(source, Address) and not source.memory.writable
-                ):
+                if op.name == "bind" or _loads_an_input(op):
                     yield from self.restoring(_uses([op]), present)
                     yield op
                 elif isinstance(x, Register):
@@ -175,10 +163,9 @@ class _Cutter:
 
     def place(self, owner: object, size: Extent, offset: Extent = 0) -> Address:
         """Neighbouring threads are neighbours in memory, unless a thread has vectors of its own."""
-        whole = isinstance(owner, Register) or owner in self.kept_whole
-        return Address(
-            self.arrays[owner], self.thread * size + offset if whole else offset * self.threads + self.thread
-        )
+        if isinstance(owner, Register) or owner in self.kept_whole:
+            return Address(self.arrays[owner], self.thread * size + offset)
+        return Address(self.arrays[owner], offset * self.threads + self.thread)
 
     def relocated(self, op: Op) -> Block:
         """With a private memory that outlives its piece moved into its array."""
@@ -192,6 +179,10 @@ class _Cutter:
 
 def _store(address: Address, x: Operand, lanes: int = 1) -> Op:
     return Op("store", (), (address, x), {"lanes": lanes})
+
+
+def _loads_an_input(op: Op) -> bool:
+    return op.name == "load" and isinstance(op.operands[0], Address) and not op.operands[0].memory.writable
 
 
 def _synchronizes(statement: Statement) -> bool:

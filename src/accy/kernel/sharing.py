@@ -32,6 +32,8 @@ Point = tuple[Scalar, ...]
 _WRITTEN_OUT, _IN_FLIGHT = 32, 4
 # A body of so few operations mostly moves data.
 _LIGHT = 24
+# What a loop of unknown length is taken to run for.
+_ASSUMED_STEPS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,14 +138,12 @@ def _require_independent(ops: Sequence[Op]) -> None:
 
 
 def _cost(statements: Sequence[Statement]) -> int:
-    """About how many operations they take. A loop of unknown length is taken to be short."""
+    """About how many operations they take."""
 
     def repeats(statement: Statement) -> int:
-        return (
-            max(1, estimate(statement.count))
-            if isinstance(statement, For)
-            else 1 + 31 * isinstance(statement, While)
-        )
+        if isinstance(statement, For):
+            return max(1, estimate(statement.count))
+        return _ASSUMED_STEPS if isinstance(statement, While) else 1
 
     return sum(1 + repeats(x) * sum(map(_cost, ir.blocks_of(x))) for x in statements)
 

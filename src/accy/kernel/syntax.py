@@ -61,11 +61,9 @@ def file_of(code: CodeType) -> list[str]:
         linecache.checkcache(code.co_filename)
         return linecache.getlines(code.co_filename)
     texts = [text for flag, text in itertools.pairwise(sys.orig_argv) if re.fullmatch(r"-\w*c", flag)]
-    return (
-        texts[0].splitlines(True)
-        if texts and _holds(compile(texts[0], "", "exec", dont_inherit=True), code)
-        else []
-    )
+    if texts and _holds(compile(texts[0], "", "exec", dont_inherit=True), code):
+        return texts[0].splitlines(True)
+    return []
 
 
 @_per_definition
@@ -130,9 +128,8 @@ def _statement(node: ast.stmt, code: CodeType) -> Statement:
                 assignment = ast.Assign([node.target], ast.Name(ITEM, ast.Load()))
                 target = compiled(ast.copy_location(assignment, node.target))
             names = (name for inner in body + otherwise for name in inner.assigns)
-            assigns = tuple(
-                dict.fromkeys([*(_stored(node.target) if isinstance(node, ast.For) else ()), *names])
-            )
+            targets = _stored(node.target) if isinstance(node, ast.For) else ()
+            assigns = tuple(dict.fromkeys([*targets, *names]))
             jumps = frozenset().union(*map(_jumps_out, body + otherwise))
             return Statement(kind, location, compiled(head), target, body, otherwise, assigns, jumps)
     if isinstance(node, _SIMPLE):

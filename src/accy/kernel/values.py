@@ -264,9 +264,8 @@ def _known_result(name: str, operands: Sequence[Scalar]) -> Scalar | None:
         if ELEMENTWISE[name].predicate:
             return _known_order(name, *indices)
     if not any(isinstance(x, Value | Expr | np.generic) for x in operands):
-        return evaluate(
-            name, *np.array(operands, float if ELEMENTWISE[name].dtypes == dtypes.FLOATS else None)
-        ).item()
+        numbers = np.array(operands, float if ELEMENTWISE[name].dtypes == dtypes.FLOATS else None)
+        return evaluate(name, *numbers).item()
     if name in ("bitwise_and", "bitwise_or"):
         for known, other in (operands, operands[::-1]):
             if isinstance(known, bool) and natural_dtype(other) == dtypes.bool_:

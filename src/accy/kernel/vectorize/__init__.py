@@ -20,8 +20,6 @@ from accy.kernel.ir import Address, Block, Constant, For, If, Kernel, Memory, Op
 from accy.kernel.vectorize.accesses import access, prefetch
 from accy.kernel.vectorize.code import VectorCode
 
-_TRUE = Constant(dtypes.bool_, True)
-
 
 def vectorize(kernel: Kernel) -> Kernel:
     return dataclasses.replace(kernel, body=_outside(kernel.body))
@@ -33,14 +31,8 @@ def _outside(block: Block) -> Block:
         match statement:
             case For(counter, count, body, lanes) if lanes:
                 statements += _as_vectors(counter, count, body, lanes)
-            case For(counter, count, body):
-                statements.append(For(counter, count, _outside(body)))
-            case If(condition, then, otherwise):
-                statements.append(If(condition, _outside(then), _outside(otherwise)))
-            case While(test, condition, body):
-                statements.append(While(_outside(test), condition, _outside(body)))
             case _:
-                statements.append(statement)
+                statements.append(ir.with_blocks(statement, _outside))
     return tuple(statements)
 
 
@@ -111,7 +103,7 @@ class _Lanes(VectorCode):
             self.statements.append(For(loop.counter, loop.count, body))
             return
         count = ir.index_operand(loop.count)
-        counts = self.vector("select", dtypes.int64, self.mask or _TRUE, count, ir.index_operand(0))
+        counts = self.vector("select", dtypes.int64, self.mask or ir.TRUE, count, ir.index_operand(0))
         longest = extents.symbol(f"{loop.counter}.longest", *extents.bounds(extents.maximum(loop.count, 0)))
         greatest = self.vector("reduce_lanes", dtypes.int64, counts, lanes=1)
         self.statements.append(Op("bind", (longest,), (greatest,)))
@@ -126,7 +118,7 @@ class _Lanes(VectorCode):
         running = Address(Memory("private", dtypes.bool_, self.width), 0)
         lanes = {"lanes": self.width}
         self.statements.append(Op("declare", (), (running,)))
-        self.statements.append(Op("store", (), (running, self.mask or _TRUE), lanes))
+        self.statements.append(Op("store", (), (running, self.mask or ir.TRUE), lanes))
         found: list[Operand] = []
 
         def test() -> None:

@@ -11,9 +11,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Expr, Extent
 from accy.kernel import ir
-from accy.kernel.ir import Address, Block, Constant, If, Memory, Op, Operand, Register, Statement
-
-_FALSE = Constant(dtypes.bool_, False)
+from accy.kernel.ir import Address, Block, If, Memory, Op, Operand, Register, Statement
 
 
 class VectorCode:
@@ -50,7 +48,7 @@ class VectorCode:
     def within_mask(self, condition: Operand) -> Operand:
         if self.mask is None:
             return condition
-        return self.vector("select", dtypes.bool_, self.mask, condition, _FALSE)
+        return self.vector("select", dtypes.bool_, self.mask, condition, ir.FALSE)
 
     def any(self, mask: Operand) -> Register:
         return self.vector("reduce_lanes", dtypes.bool_, mask, lanes=1)
