@@ -117,9 +117,8 @@ def accumulated(
         parts = _at_most_cores(updates.count * updates.width // worthwhile, target)
         tables = Type(table.dtype, (parts * schedule.copies, size + CACHE_LINE // table.dtype.itemsize))
         (own,) = call(_fill_own_tables, plan, [tables], *sources, buffers=1)
-        joined = build.reshape(
-            build.reduce(build.slice_axis(own, 1, 0, size), updates.combine, [0]), table.shape
-        )
+        totals = build.reduce(build.slice_axis(own, 1, 0, size), updates.combine, [0])
+        joined = build.reshape(totals, table.shape)
         return build.convert(build.elementwise(updates.combine, table, joined), dtype)
     kernel = _update_atomically if target.gpu else _update_own_rows
     return build.convert(call(kernel, plan, [table.type], table, *sources, buffers=1, updated=1)[0], dtype)

@@ -153,9 +153,10 @@ def _batched(kernel: Kernel, size: Extent, has: Sequence[bool], depth: int) -> K
             return Address(wider[x.memory], lane * x.memory.size + x.offset)
         return x
 
-    body = ir.with_ops(
-        kernel.body, lambda op: [dataclasses.replace(op, operands=tuple(map(moved, op.operands)))]
-    )
+    def with_operands_moved(op: Op) -> list[Op]:
+        return [dataclasses.replace(op, operands=tuple(map(moved, op.operands)))]
+
+    body = ir.with_ops(kernel.body, with_operands_moved)
     return dataclasses.replace(
         kernel,
         buffers=tuple(wider.get(x, x) for x in kernel.buffers),

@@ -194,12 +194,11 @@ def with_every_batch_axis(operands: Sequence[Node], batched: Sequence[Sequence[b
         for axis, n in zip(axes, x.shape, strict=False)
     }
     batch = [found[axis] for axis in range(len(batched))]
-    return [
-        build.broadcast(
-            x, [*batch, *x.shape[len(axes) :]], [*axes, *range(len(batch), len(batch) + x.ndim - len(axes))]
-        )
-        for x, axes in zip(operands, gained, strict=True)
-    ]
+    stretched = []
+    for x, axes in zip(operands, gained, strict=True):
+        shape = [*batch, *x.shape[len(axes) :]]
+        stretched.append(build.broadcast(x, shape, [*axes, *range(len(batch), len(shape))]))
+    return stretched
 
 
 def strides(source: Source) -> tuple[Extent | None, ...]:

@@ -47,19 +47,16 @@ class Histogram(Query):
 
 
 def _pose(node: Node, x: Node, edges: Node, weights: Node, *, even: bool, **_: Any) -> Problem:
-    return Problem(
-        Histogram(x.dtype, x.shape[0], edges.shape[0] - 1, weights.dtype, even), [x, edges, weights]
-    )
+    query = Histogram(x.dtype, x.shape[0], edges.shape[0] - 1, weights.dtype, even)
+    return Problem(query, [x, edges, weights])
 
 
 @k.inline
 def _bin(value: Value, edges: Source) -> Value:
     """Arithmetic finds the bin. Only a value within rounding of an edge is compared with the edges too."""
-    bins, dtype, precision = (
-        k.lift(edges.extents[0] - 1),
-        position_dtype(edges.extents[0]),
-        np.finfo(value.dtype),
-    )
+    bins = k.lift(edges.extents[0] - 1)
+    dtype = position_dtype(edges.extents[0])
+    precision = np.finfo(value.dtype)
     low, high, count = edges[0], edges[bins], k.convert(bins, value.dtype)
     scale, inside = count / (high - low), (value >= low) & (value <= high)
     doubt = (5 * count + max(abs(low), abs(high)) * scale) * precision.eps

@@ -119,9 +119,8 @@ def _updates(query: Scatter | ScatterAdd) -> Updates:
 
 def _schedules(query: Scatter | ScatterAdd, target: Target) -> Iterator[Tables]:
     updates = _updates(query)
-    many = extents.estimate(query.count * query.width) >= (
-        _MANY_UPDATES if target.gpu or query.width != 1 else _MANY_SCALARS
-    )
+    least = _MANY_UPDATES if target.gpu or query.width != 1 else _MANY_SCALARS
+    many = extents.estimate(query.count * query.width) >= least
     if query.contended and many and (updates.combine or not target.gpu):
         yield from accumulate.schedules(updates, query.dtype, target)
 

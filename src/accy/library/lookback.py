@@ -43,10 +43,8 @@ def total_before(board: k.Buffer, block: Scalar, blocks: Extent, own: Value, com
             sibling = _awaited(board, first + number - 1 - k.lane(), own.dtype)
         siblings = k.subgroup_reduce(sibling, combine)
         before, own = k.apply(combine, siblings, before), k.apply(combine, siblings, own)
-        first, is_last = (
-            first + k.lift(blocks // SUBGROUP**level),
-            is_last & (number % SUBGROUP == SUBGROUP - 1),
-        )
+        first = first + k.lift(blocks // SUBGROUP**level)
+        is_last = is_last & (number % SUBGROUP == SUBGROUP - 1)
     return before
 
 

@@ -193,10 +193,8 @@ def forward(panels: Panels, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
     scores = _Scores(panels, x, rows, sight)
     queries = Matrix.stack(panels.held, x.dim, width, x)
     sums = Matrix.stack(panels.held, width, x.value_dim, x)
-    keys, values = (
-        Matrix.make(panels.keys + 16, x.dim, x),
-        Matrix.make(panels.keys, x.value_dim, x, width),
-    )
+    keys = Matrix.make(panels.keys + 16, x.dim, x)
+    values = Matrix.make(panels.keys, x.value_dim, x, width)
     top, total, shrink = (k.shared((panels.held, width), x.dtype) for _ in k.unrolled(3))
 
     corner = (blocks - 1 - number) * panels.held * width  # The last queries have most to do, so go first.
@@ -260,20 +258,16 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
     item, key_head, part = k.blocks(query.batch, query.key_heads, panels.parts)
     rows, sight = Rows(query, item, key_head), Sight(x, item)
     scores = _Scores(panels, x, rows, sight)
-    width, weights, slopes = (
-        scores.width,
-        scores.table,
-        Matrix.make(panels.keys, scores.width, x, scores.usual),
-    )
+    width = scores.width
+    weights = scores.table
+    slopes = Matrix.make(panels.keys, scores.width, x, scores.usual)
     keys, key_sums, values, value_sums = (
         Matrix.make(chunk, dim, x, scores.usual) for dim in [x.dim] * 2 + [x.value_dim] * 2
     )
     queries, cotangents = (Matrix.make(width, dim, x, scores.usual) for dim in (x.dim, x.value_dim))
     query_lanes, cotangent_lanes = (Matrix.make(dim, width, x) for dim in (x.dim, x.value_dim))
-    query_sums, (shift, total, mean) = (
-        Matrix.make(width, x.dim, x),
-        (k.shared(width, x.dtype) for _ in k.unrolled(3)),
-    )
+    query_sums = Matrix.make(width, x.dim, x)
+    shift, total, mean = (k.shared(width, x.dtype) for _ in k.unrolled(3))
 
     def take_panel(row: Scalar, height: Scalar) -> None:
         queries.fill(height, lambda i, d: x.q[rows.at(row + i, d)].astype(x.dtype) * x.scale)

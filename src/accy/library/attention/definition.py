@@ -86,9 +86,8 @@ class _Scores:
         self.scores = scores
 
     def exponentials(self, tops: Node) -> Node:
-        return build.elementwise(
-            "exp", self.scores - _along_rows(softmax.shift(tops, build.where), self.scores)
-        )
+        shift = _along_rows(softmax.shift(tops, build.where), self.scores)
+        return build.elementwise("exp", self.scores - shift)
 
     def _folded(self, x: Node) -> Node:
         """The heads that share a key head become more rows of one product, so keys are never repeated."""

@@ -43,9 +43,8 @@ class Teams:
 
 def schedules(query: Attention, target: Target) -> Iterator[Teams]:
     rows, items = query.group * query.queries, estimate(query.batch * query.key_heads)
-    most = (
-        _MOST_HALF_ROWS if query.dtype in dtypes.HALVES and "warp_product" in target.features else _MOST_ROWS
-    )
+    has_tensor_cores = query.dtype in dtypes.HALVES and "warp_product" in target.features
+    most = _MOST_HALF_ROWS if has_tensor_cores else _MOST_ROWS
     if (
         isinstance(query, AttentionGradient)
         or query.dtype == dtypes.float64
@@ -53,11 +52,9 @@ def schedules(query: Attention, target: Target) -> Iterator[Teams]:
     ):
         return
     size = estimate(query.keys * (query.dim + query.value_dim)) * query.dtype.itemsize
-    parts = (
-        1
-        if size <= 2 * _PART_BYTES or items >= target.cores
-        else min(2 * size // _PART_BYTES, 2 * target.cores // items)
-    )
+    parts = 1
+    if size > 2 * _PART_BYTES and items < target.cores:
+        parts = min(2 * size // _PART_BYTES, 2 * target.cores // items)
     for threads, keys in ((256, 4), (512, 4), (256, 8), (128, 4), (128, 8)):
         yield Teams(threads, keys, parts)
 

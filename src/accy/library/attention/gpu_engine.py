@@ -164,10 +164,8 @@ class Engine:
                 matrix.copy_async(ring.address((stage, i, d)), address, width, present)
                 continue
             # Reading at the edge instead of branching lets all the loads be in flight together.
-            row, start = (
-                k.minimum(span.first + i, span.stop - 1),
-                k.minimum(d // width, dim // width - 1) * width,
-            )
+            row = k.minimum(span.first + i, span.stop - 1)
+            start = k.minimum(d // width, dim // width - 1) * width
             for lane in k.lanes(width):
                 ring[stage, i, d + lane] = k.where(present, source[span.at(row, start + lane)], 0)
 

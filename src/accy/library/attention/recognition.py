@@ -148,11 +148,9 @@ class _Match:
         batch, contract = product.params["batch"], product.params["contract"]
         _require(len(contract[side]) == 1 and v.dtype in dtypes.FLOATS)
         self.inner: list[Node] = []
-        self.key, self.tf32, self.lengths = (
-            contract[side][0],
-            product.params["tf32"],
-            dict(enumerate(weights.shape)),
-        )
+        self.key = contract[side][0]
+        self.tf32 = product.params["tf32"]
+        self.lengths = dict(enumerate(weights.shape))
         dots = self.scaled(self.masked(self.softmax(self.step(_Term.of(weights, range(weights.ndim))))))
         self.q, self.k = self.factors(dots)
 
@@ -270,10 +268,8 @@ class _Match:
             return build.reshape(x, list(map(size, groups)))
 
         batch, key_heads = self.shared[:-1], self.shared[-1:]
-        per_query, per_key = (
-            (batch, key_heads + self.rows[:-1], self.rows[-1:]),
-            (batch, key_heads, [self.key]),
-        )
+        per_query = (batch, key_heads + self.rows[:-1], self.rows[-1:])
+        per_key = (batch, key_heads, [self.key])
         scale = build.full((), 1, dtypes.widened(product.dtype))
         for op, factor in self.scales:
             scale = build.elementwise(op, scale, build.widen(factor))

@@ -60,9 +60,8 @@ class Operands:
     def slope(self, weight: k.Value, change: k.Value, mean: k.Value, mask: Callable[[], k.Value]) -> k.Value:
         """The cotangent of a score, from `change`, which is that of its weight."""
         found = weight * (change - mean)
-        replaced = self.query.hidden != -math.inf or (
-            self.query.strict and self.query.mask_dtype == dtypes.bool_
-        )
+        query = self.query
+        replaced = query.hidden != -math.inf or (query.strict and query.mask_dtype == dtypes.bool_)
         return k.where(mask(), found, 0) if replaced else found
 
 

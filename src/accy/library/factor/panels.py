@@ -146,10 +146,8 @@ def _eliminate(width: int, item: Scalar, tile: k.Buffer, places: k.Buffer, *arra
     (_, rows, columns), gpu = a.extents, k.target().gpu
     across = width if gpu else min(width, power_of_two(columns))
     upper = k.shared((columns, columns if gpu else -(-columns // across) * across), a.dtype)
-    first, swaps = (
-        k.assume(min(max(start[item], 0), rows - columns), 0, rows - columns),
-        k.convert(1, a.dtype),
-    )
+    first = k.assume(min(max(start[item], 0), rows - columns), 0, rows - columns)
+    swaps = k.convert(1, a.dtype)
 
     def place(i: Scalar) -> Scalar:
         return k.assume(places[i], 0, rows - 1)

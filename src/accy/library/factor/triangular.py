@@ -130,10 +130,8 @@ def _gpu_substitution(schedule: tuple[Factor, int], out: Sink, a: Source, b: Sou
     """A thread has a row in registers. Each in turn finishes its own, and the later ones subtract that."""
     (query, width), n, dtype = schedule, a.extents[1], dtypes.widened(a.dtype)
     assert isinstance(n, int)
-    (item, strip), thread = (
-        k.blocks(query.batch, extents.ceil_div(query.columns, width)),
-        k.threads(n + -n % 32),
-    )
+    item, strip = k.blocks(query.batch, extents.ceil_div(query.columns, width))
+    thread = k.threads(n + -n % 32)
     tile, known = k.shared(staging.tile_shape(n, n, dtype, k.target()), dtype), k.shared((n, width), dtype)
     staging.load(tile, lambda i, j: a[item, i, j], n, n)
     own, last = _row(query, min(thread, n - 1)), k.lift(query.columns) - 1

@@ -71,14 +71,12 @@ def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node,
     across = not query.transposed[1] if m == 1 else query.transposed[0] or n != 1
     if across:
         shape = (count, k, m, n)
-        terms = build.broadcast(build.transpose(a, (0, 2, 1)), shape, (0, 1, 2)) * build.broadcast(
-            b, shape, (0, 1, 3)
-        )
+        left = build.broadcast(build.transpose(a, (0, 2, 1)), shape, (0, 1, 2))
+        terms = left * build.broadcast(b, shape, (0, 1, 3))
     else:
         shape = (count, m, n, k)
-        terms = build.broadcast(a, shape, (0, 1, 3)) * build.broadcast(
-            build.transpose(b, (0, 2, 1)), shape, (0, 2, 3)
-        )
+        left = build.broadcast(a, shape, (0, 1, 3))
+        terms = left * build.broadcast(build.transpose(b, (0, 2, 1)), shape, (0, 2, 3))
     return [build.convert(build.reduce(terms, "add", [1 if across else 3]), query.result_dtype)]
 
 

@@ -101,9 +101,8 @@ def splits(query: BatchedProduct, target: Target) -> int:
         joining = _LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if count > 1 else 0
         return _best_tiles(part, target, Blocking())[1] + joining
 
-    return min(
-        (n for n in (1, 2, 4, 8, 16) if n == 1 or (n <= target.cores and query.k % (64 * n) == 0)), key=time
-    )
+    splits = (n for n in (2, 4, 8, 16) if n <= target.cores and query.k % (64 * n) == 0)
+    return min((1, *splits), key=time)
 
 
 @functools.lru_cache(maxsize=256)
@@ -120,15 +119,12 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
     columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
     slice_ = even(steps, -(-depth // deepest), lanes, deepest)
     tallest = blocking.most_rows // rows * rows
-    widest = (
-        min(1024, target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize)) // columns * columns
-    )
+    in_half_the_cache = target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize)
+    widest = min(1024, in_half_the_cache) // columns * columns
 
     def time(cuts: tuple[int, int]) -> float:
-        height, width = (
-            estimate(even(m, cuts[0], rows, tallest)),
-            estimate(even(n, cuts[1], columns, widest)),
-        )
+        height = estimate(even(m, cuts[0], rows, tallest))
+        width = estimate(even(n, cuts[1], columns, widest))
         blocks = batch * -(-m // height) * -(-n // width)
         each = depth * (height * width + _PACKING * (height + width)) / lanes
         each += _SHARED_ROW * height if width < n and batch * -(-m // height) % target.cores else 0
@@ -164,10 +160,8 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     (top, rows), (left, columns) = k.piece(down, tiles.height, m), k.piece(across, tiles.width, n)
     watch = cpu_pairs.Watch(lanes) if tiles.paired else None
     for number in range(slices):
-        (first, length), count_across = (
-            k.piece(number, tiles.depth, depth),
-            (columns - 1) // tiles.columns + 1,
-        )
+        first, length = k.piece(number, tiles.depth, depth)
+        count_across = (columns - 1) // tiles.columns + 1
         from_b = lambda step, j: b[item, first + step, left + j]  # noqa: E731
         if is_row_major(b):
             pack_across(panels, tiles.columns, from_b, length, columns)

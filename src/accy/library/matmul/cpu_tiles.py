@@ -121,9 +121,8 @@ def pack_transposing(
                     prefetch(first, column + lanes + j)
                 for step in k.lanes(lanes, min(lanes, length - first)):
                     square[j, step] = element(first + step, min(column + j, columns - 1))
-            for step, vector in enumerate(
-                transposed([square.vector((j, 0), lanes) for j in k.unrolled(lanes)])
-            ):
+            rows = [square.vector((j, 0), lanes) for j in k.unrolled(lanes)]
+            for step, vector in enumerate(transposed(rows)):
                 panels[column // width, first + step, column % width] = vector
 
 

@@ -60,10 +60,8 @@ def product(tiling: ScalarTiling, out: Sink, a: Factor, b: Factor) -> None:
     for stage in pipeline(tiling, left, right, thread, threads):
         for start in range(0, tiling.depth, width * tiling.slices):
             along_k = start + width * slice_
-            from_a, from_b = (
-                _read(left, stage, rows, along_k, width),
-                _read(right, stage, columns, along_k, width),
-            )
+            from_a = _read(left, stage, rows, along_k, width)
+            from_b = _read(right, stage, columns, along_k, width)
             for column_of_a, row_of_b in zip(from_a, map(k.pack, from_b), strict=True):
                 for i in range(tall):
                     sums[i, 0] = k.fma(column_of_a[i], row_of_b, sums.vector((i, 0), wide))

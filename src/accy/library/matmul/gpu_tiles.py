@@ -176,10 +176,8 @@ class Panel:
                 continue
             # Reading at the edge instead of branching lets all the loads be in flight together.
             free_width, k_width = factor.stored(1, width)
-            free, along_k = (
-                _clamped(free, factor.length, free_width),
-                _clamped(along_k, factor.depth, k_width),
-            )
+            free = _clamped(free, factor.length, free_width)
+            along_k = _clamped(along_k, factor.depth, k_width)
             for lane in k.lanes(width):
                 di, dj = factor.stored(0, lane)
                 element = source[factor.at(self.batch, free + di, along_k + dj)]
@@ -202,10 +200,8 @@ def panels(
     kind: type[Panel] = Panel,
 ) -> tuple[Panel, Panel, k.Buffer]:
     """A block's two panels, and the shared memory that holds them, of at `least` so many elements."""
-    left, right = (
-        kind(a, tiling.rows, tiling, dtype, by_step),
-        kind(b, tiling.columns, tiling, dtype, by_step),
-    )
+    left = kind(a, tiling.rows, tiling, dtype, by_step)
+    right = kind(b, tiling.columns, tiling, dtype, by_step)
     room = k.shared(max(left.size + right.size, least), dtype)
     left.place(room, 0, corner.batch, corner.row)
     right.place(room, left.size, corner.batch, corner.column)

@@ -51,10 +51,8 @@ def schedules(rows: Extent, length: Extent, word: int, words: int, target: Targe
         tile = max(2, min(usual, _GPU_TILE_BYTES // max(8, word * words)))
         yield from (Merging(size, min(step, size)) for size in (tile, max(2, tile // 2)) for step in (8, 4))
         return
-    tile, tiles = (
-        min(longest, _CPU_TILE_BYTES // (word * words)),
-        -(-2 * target.cores // extents.estimate(rows)),
-    )
+    tile = min(longest, _CPU_TILE_BYTES // (word * words))
+    tiles = -(-2 * target.cores // extents.estimate(rows))
     if target.cores > 1 and tiles > 1:
         tile = min(tile, max(_CPU_LEAST_TILE, usual // power_of_two(tiles)))
     for size in (_REGISTERS // words, _REGISTERS // (2 * words)):

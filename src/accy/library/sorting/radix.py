@@ -99,12 +99,10 @@ def _move_by_digit(schedule: tuple[_Pass, int], *hooks: Any) -> None:
 
 @k.inline
 def _move(plan: _Pass, outs: Sequence[Sink], shift: Value, ends: Source, arrays: list[Source]) -> None:
-    (rows, length), threads, items, tile = (
-        arrays[0].extents,
-        plan.schedule.threads,
-        plan.schedule.items,
-        plan.schedule.tile,
-    )
+    rows, length = arrays[0].extents
+    threads = plan.schedule.threads
+    items = plan.schedule.items
+    tile = plan.schedule.tile
     (row, number), t = k.blocks(rows, extents.ceil_div(length, tile)), k.threads(threads)
     (first, count), group, groups = k.piece(number, tile, length), t // SUBGROUP, threads // SUBGROUP
     counts, offsets = k.shared((groups, _DIGITS), dtypes.int32), k.shared(_DIGITS, ends.dtype)
