@@ -10,7 +10,7 @@ import numpy as np
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
-from accy.base.extents import Extent, ceil_div, estimate
+from accy.base.extents import Extent, estimate
 from accy.kernel.hardware import Target
 from accy.library.family import Descriptor, Family, Instance, Problem, Query
 from accy.library.image import filters, separable
