@@ -5,6 +5,7 @@ import pytest
 
 PROGRAM = """
 import os, signal, threading, accy
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 loop = accy.jit(lambda x, least: accy.while_loop(lambda x: {test}, lambda x: x * 0.5, x))
 x = accy.ones({length})
 assert loop(x, 0.2).max() == 0.125
