@@ -16,6 +16,7 @@ from benchmarks.cases import (
     parallel,
     products,
     programs,
+    rows,
     science,
     training,
 )
@@ -37,12 +38,14 @@ __all__ = [
     "parallel",
     "products",
     "programs",
+    "rows",
     "science",
     "training",
 ]
 
 USUAL_GROUPS = [
     "dense",
+    "rows",
     "products",
     "convolution",
     "attention",
