@@ -8,6 +8,7 @@ import importlib
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -67,6 +68,7 @@ class Library:
             state, result = step(state, *arguments)
             return result
 
+        vars(call).update(func=step, args=(state, *arguments))  # As a partial has them, for `memory`.
         return call
 
     def loop(self, step: Callable[..., Any], compiled: bool = True) -> Callable[..., Any]:
@@ -95,6 +97,10 @@ class Library:
 
     def wait(self, results: Any) -> None:
         pass
+
+    def memory(self, call: Any) -> int | None:
+        """The bytes of intermediates and fresh results that its compiler planned for the call just made."""
+        return None
 
 
 def _scan(scan: Callable[..., Any], step: Callable[..., Any], carry: Any, xs: Any, *fixed: Any) -> Any:
@@ -206,6 +212,12 @@ class Jax(Library):
     def wait(self, results: Any) -> None:
         (results[-1] if isinstance(results, tuple) else results).block_until_ready()
 
+    def memory(self, call: Any) -> int | None:
+        if not hasattr(getattr(call, "func", None), "lower"):
+            return None
+        sizes = call.func.lower(*call.args, **getattr(call, "keywords", {})).compile().memory_analysis()
+        return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
 
 class Accy(Library):
     family = "accy"
@@ -215,6 +227,8 @@ class Accy(Library):
         self.mode = mode
         self.xp = importlib.import_module("accy")
         self.nn, self.transforms = self.xp.nn, self.xp
+        own = importlib.import_module("accy.backends").get_device(device)
+        self.load = own.load = mock.Mock(wraps=functools.partial(type(own).load, own))
 
     def upload(self, host: np.ndarray) -> Any:
         return self.xp.asarray(host, device=self.device)
@@ -227,6 +241,12 @@ class Accy(Library):
     def wait(self, results: Any) -> None:
         if self.device != "cpu":
             self.xp.block_until_ready(results)
+
+    def memory(self, call: Any) -> int | None:
+        if self.mode != "static" or not self.load.called:
+            return None
+        (plan,) = self.load.call_args.args
+        return None if plan.symbols else plan.arena_bytes + sum(plan.output_bytes)
 
 
 LIBRARIES: dict[str, Callable[[str, str, bool], Library]] = {

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from rich import box
+from rich import box, filesize
 from rich.table import Table
 
 from benchmarks.cases import CASES
@@ -45,6 +45,12 @@ def share(row: Row, rates: dict[str, float]) -> float | None:
     return max(floors) / own if own and floors else None
 
 
+def memory(row: Row) -> str:
+    """accy's peak, and how many times JAX's that is."""
+    own, theirs = (row.libraries.get(library, {}).get("memory") for library in ("accy", "jax"))
+    return f"{filesize.decimal(own)} ({own / theirs:.2f}×)" if own and theirs else ""
+
+
 def duration(seconds: float) -> str:
     unit, scale = next(pair for pair in (("µs", 1e-6), ("ms", 1e-3), ("s", 1)) if seconds < 999.5 * pair[1])
     return f"{seconds / scale:.3g} {unit}"
@@ -68,12 +74,13 @@ def table(rows: Sequence[Row]) -> Table:
         title="Time of a call (and of the first call)", caption=" · ".join(notes), box=box.SIMPLE_HEAD
     )
     result.add_column("case", no_wrap=True)
-    for heading in ("vs fastest peer", "of limit", *libraries):
+    for heading in ("vs fastest peer", "of limit", "memory (vs JAX)", *libraries):
         result.add_column(heading, justify="right")
     for row in rows:
         speed, used = ratio(row), share(row, rates)
         cells = [_cell(row, library) for library in libraries]
-        result.add_row(title(row), f"{speed:.2f}×" if speed else "", f"{used:.0%}" if used else "", *cells)
+        ratios_shown = f"{speed:.2f}×" if speed else "", f"{used:.0%}" if used else ""
+        result.add_row(title(row), *ratios_shown, memory(row), *cells)
     return result
 
 

@@ -21,7 +21,7 @@ ROUNDS = 3  # Libraries take turns, so that a slow spell of the machine falls on
 
 @dataclass
 class Row:
-    """One case at one size. Each library has `seconds` and `first_call`, or else an `error`."""
+    """One case at one size. Each library has `seconds`, `first_call` and `memory`, or else an `error`."""
 
     case: str
     lengths: Lengths
@@ -79,7 +79,9 @@ class Team:
                 case result if fault := mismatch(result, answer[0], case.tolerance or TOLERANCES[case.dtype]):
                     row.libraries[library]["error"] = fault
                 case result:
-                    row.libraries[library].update(seconds=math.inf, first_call=result.first_call)
+                    row.libraries[library].update(
+                        seconds=math.inf, first_call=result.first_call, memory=result.memory
+                    )
                     row.bytes, row.flops = min(row.bytes or result.bytes, result.bytes), result.flops
 
     def measure(self, row: Row) -> None:

@@ -38,6 +38,7 @@ class Prepared:
     flops: int
     shapes: list[tuple[int, ...]]
     samples: list[np.ndarray]
+    memory: int | None = None
 
 
 def sample(x: np.ndarray) -> np.ndarray:
@@ -64,6 +65,7 @@ class Bench:
         if work is None:
             return None
         first_call = self._batch(1)
+        memory = library.memory(work.call)
         for _ in range(CALLS_BEFORE_CHECK - 2):
             self._batch(1)
         results = work.call()
@@ -75,6 +77,7 @@ class Bench:
             work.flops,
             [x.shape for x in arrays],
             [sample(case.checked(x)) for x in arrays],
+            memory,
         )
 
     def measure(self, seconds: float) -> float:
