@@ -15,6 +15,7 @@ from accy.compiler.resident import resident
 from accy.compiler.resident.resting import comes_to_rest, with_flag
 from accy.compiler.simplify import simplify
 from accy.compiler.stages import own_cost
+from accy.compiler.stencils import tiled
 from accy.kernel.hardware import Target
 from accy.library.claims import may_be_registered
 from accy.tensor import build
@@ -60,6 +61,8 @@ class _Loops(Rewriter):
             return results
         if comes_to_rest(loop):
             return self.until_rest(loop)
+        if results := self.across_time(loop):
+            return results
         return _with_products_outside(loop, lambda loop: _with_stacks_shared(loop, self.stepwise))
 
     def until_rest(self, loop: Node) -> Nodes:
@@ -78,10 +81,10 @@ class _Loops(Rewriter):
         return self.in_one_kernel(loop) or self.default(loop, *loop.operands)
 
     def in_one_kernel(self, loop: Node, returned: tuple[int, ...] = ()) -> Nodes | None:
-        if _contains(loop, may_be_registered):
-            return None
-        plain = {key: simplify(body) for key, body in loop.params.items() if isinstance(body, Program)}
-        return resident(p.apply(loop.op, *loop.operands, **{**loop.params, **plain}), self.target, returned)
+        return (plain := _without_composites(loop)) and resident(plain, self.target, returned)
+
+    def across_time(self, loop: Node) -> Nodes | None:
+        return (plain := _without_composites(loop)) and tiled(plain, self.target)
 
     def stepwise(self, loop: Node) -> Nodes:
         body, (init, xs, whole) = self.rewrite(loop.params["body"]), scan_groups(loop, loop.operands)
@@ -91,6 +94,14 @@ class _Loops(Rewriter):
             return rebuild(loop, *loop.operands, body=body)
         step = control.step_of(lambda *nodes: inline(body, [*nodes, *whole]))
         return unrolled_scan(step, init, xs, loop.params["length"], loop.params["reverse"], 2)[0]
+
+
+def _without_composites(loop: Node) -> Node | None:
+    """None if that would bypass a kernel that a user has registered."""
+    if _contains(loop, may_be_registered):
+        return None
+    plain = {key: simplify(body) for key, body in loop.params.items() if isinstance(body, Program)}
+    return p.apply(loop.op, *loop.operands, **{**loop.params, **plain})
 
 
 def _contains(node: Node, test: Callable[[Node], bool]) -> bool:

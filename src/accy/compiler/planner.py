@@ -60,6 +60,19 @@ def _origin(arm: Program, position: int) -> int:
     return arm.parameters.index(x) if x.op == "parameter" else -1
 
 
+def _is_written_last(value: Node, group: Group) -> bool:
+    """Whether the group writes a value in its last sweep, as it waits for all that any sweep waits for."""
+    reductions = {stage.node for stage in group.stages if stage.reduces}
+    if not reductions or group.space is None:
+        return True
+    waits: dict[Node, set[Node]] = {}
+    for stage in group.stages:
+        read = {x for x, _ in stage.reads}
+        waits[stage.node] = (read & reductions).union(*(waits.get(x, ()) for x in read))
+    wide = {stage.node for stage in group.stages if group.space.is_wide(stage)}
+    return value in wide - reductions and all(waits[x] <= waits[value] for x in wide)
+
+
 def _run_into(
     draft: Draft,
     program: Program,
@@ -161,11 +174,8 @@ class _Region:
             for read in stage.reads
             if read.node in self.places and self.places[read.node].allocation is place.allocation
         ]
-        single_sweep = not any(stage.reduces for stage in group.stages)
-        return all(
-            single_sweep and stage.is_aligned(read) and read.node.dtype == value.dtype
-            for stage, read in reads
-        )
+        aligned = all(stage.is_aligned(read) and read.node.dtype == value.dtype for stage, read in reads)
+        return not reads or (aligned and _is_written_last(value, group))
 
     def may_change(self, place: Place, others: Sequence[Place]) -> bool:
         shared = any(other.allocation is place.allocation for other in others)

@@ -50,8 +50,7 @@ def resident(node: Node, target: Target, returned: Container[int] = ()) -> list[
     assert isinstance(node.types, tuple)
     carried = node.types[: node.params.get("carries", len(node.types))]
     for short in _SHORT:
-        long_shapes = (tuple(x.shape[a] for a in Batch(short, ()).long_axes(x.shape)) for x in carried)
-        batch = Batch(short, max(long_shapes, key=len, default=()))
+        batch = Batch.of((x.shape for x in carried), short)
         work = sum(map(batch.work, subprograms(node)))
         held = sum(batch.held(x.shape) for x in carried)
         if work <= (_MOST_WORK if batch.shape else _MOST_SERIAL_WORK) and held <= _MOST_CARRIED:

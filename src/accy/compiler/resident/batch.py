@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from accy.base.extents import Shape
@@ -31,6 +31,12 @@ class Batch:
     short: int
     shape: Shape
 
+    @classmethod
+    def of(cls, shapes: Iterable[Shape], short: int) -> Batch:
+        """That of the shape with the most long axes."""
+        long_shapes = (tuple(shape[axis] for axis in cls(short, ()).long_axes(shape)) for shape in shapes)
+        return cls(short, max(long_shapes, key=len, default=()))
+
     def long_axes(self, shape: Shape) -> list[int]:
         return [axis for axis, n in enumerate(shape) if not isinstance(n, int) or n > self.short]
 
@@ -40,6 +46,9 @@ class Batch:
 
     def short_shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(n for n in shape if isinstance(n, int) and n <= self.short)
+
+    def short_part(self, shape: Shape, index: Index) -> Index:
+        return tuple(index[axis] for axis in p.other_axes(len(shape), self.long_axes(shape)))
 
     def indices(self, shape: Shape, place: Index) -> Iterator[Index]:
         """The index of every element that belongs to one place."""

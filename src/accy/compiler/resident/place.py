@@ -49,7 +49,7 @@ class Held:
     def _own(self, index: Index) -> Index:
         if self.axes and tuple(index[axis] for axis in self.axes) != self.place.index:
             raise Coupled
-        return tuple(i for axis, i in enumerate(index) if axis not in self.axes)
+        return self.place.batch.short_part(self.type.shape, index)
 
     def __getitem__(self, index: Index) -> Scalar:
         return self.registers[self._own(index)]
@@ -59,7 +59,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class _Lookup:
+class Lookup:
     """An array whose elements a function gives."""
 
     element: Any
@@ -83,8 +83,8 @@ class Place:
         elements = Unrolled(self.batch, self.index, arrays, self.flags, contractible(program))
         several: dict[Node, Sequence[Any]] = {}
 
-        def lookup(node: Node) -> _Lookup:
-            return _Lookup(functools.partial(elements.get, node))
+        def lookup(node: Node) -> Lookup:
+            return Lookup(functools.partial(elements.get, node))
 
         for node in program.nodes:
             if isinstance(node.types, tuple):
@@ -136,7 +136,7 @@ class Place:
 
         def advance(step: Scalar) -> None:
             at = length - 1 - k.index(step) if node.params["reverse"] else k.index(step)
-            rows = [_Lookup(lambda index, x=x, at=at: x[at, *index]) for x in xs]
+            rows = [Lookup(lambda index, x=x, at=at: x[at, *index]) for x in xs]
             values = self.evaluate(body, [*carry, *rows, *whole])
             self.assign(carry, values)
             outgoing = zip(body.results[len(carry) :], values[len(carry) :], strict=True)

@@ -1,0 +1,240 @@
+"""The kernel that takes several steps of a stencil on one tile. The grid is taken to repeat beyond its ends."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.extents import Extent
+from accy.compiler import indexing
+from accy.compiler.elements import all_hold, within
+from accy.compiler.indexing import Index, Range
+from accy.compiler.resident.place import Lookup
+from accy.compiler.stencils.step import Name, Step
+from accy.kernel import Scalar
+from accy.tensor.node import Node
+from accy.transforms.control import scan_groups
+
+_MOST_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Tiling:
+    step: Step
+    steps: int
+    shape: tuple[int, ...]
+    """The points that are computed in each step."""
+    patch: tuple[int, ...]
+    """Those that a thread computes at once: a few rows, which share their loads, of some lanes."""
+
+    def __repr__(self) -> str:
+        return f"({self.steps} steps on {self.shape})"
+
+    @functools.cached_property
+    def margin(self) -> tuple[int, ...]:
+        """Around those, the points that are only read. Vectors stay aligned."""
+        *outer, inner = self.step.reach
+        return *outer, inner + -inner % max(1, self.patch[-1] // 2)
+
+    @property
+    def stored(self) -> tuple[int, ...]:
+        return tuple(n + 2 * margin for n, margin in zip(self.shape, self.margin, strict=True))
+
+    @functools.cached_property
+    def core(self) -> tuple[int, ...]:
+        """The points that are still right after the last step."""
+        return tuple(n - 2 * r * (self.steps - 1) for n, r in zip(self.shape, self.step.reach, strict=True))
+
+    @property
+    def count(self) -> tuple[int, ...]:
+        return tuple(-(-n // core) for n, core in zip(self.step.shape, self.core, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.stored) * self.step.point_bytes(self.step.places)
+
+
+def kernel(tiling: Tiling, *hooks: Any) -> None:
+    """The last carry counts the steps that have been taken."""
+    step, count = tiling.step, len(tiling.step.following) + 1
+    (*sinks, taken_sink), (*sources, taken) = hooks[:count], hooks[count : 2 * count]
+    block, length = _Block(tiling), k.lift(step.length)
+    block.load(dict(zip(step.following, sources, strict=True)))
+    first = k.assume(taken[()], 0, length)
+    for number in k.serial(k.minimum(tiling.steps, length - first)):
+        at = length - 1 - first - number if step.loop.params["reverse"] else first + number
+        parameters, operands = (scan_groups(step.loop, x) for x in (step.body.parameters, hooks[count + 1 :]))
+        rows = [Lookup(lambda index, x=x, at=at: x[k.index(at), *index]) for x in operands[1]]
+        block.advance(dict(zip([*parameters[1], *parameters[2]], [*rows, *operands[2]], strict=True)))
+    block.store(dict(zip(step.following, sinks, strict=True)))
+    for _ in k.when(block.is_first):
+        taken_sink[()] = k.minimum(first + tiling.steps, length)
+
+
+def _moved(index: Sequence[Extent], by: Sequence[Extent]) -> Index:
+    return tuple(i + distance for i, distance in zip(index, by, strict=True))
+
+
+def _nested(shape: Sequence[Extent]) -> Iterator[Index]:
+    if not shape:
+        yield ()
+        return
+    for outer in _nested(shape[:-1]):
+        yield from ((*outer, k.index(i)) for i in k.serial(shape[-1]))
+
+
+class _Block:
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling, self.step, self.grid = tiling, tiling.step, tiling.step.grid
+        step, number = tiling.step, k.blocks(math.prod(tiling.count))
+        self.patches = tuple(n // each for n, each in zip(tiling.shape, tiling.patch, strict=True))
+        self.threads = min(_MOST_THREADS, math.prod(self.patches)) if k.target().gpu else 1
+        self.thread = k.threads(self.threads)
+        self.is_first = (k.lift(number) == 0) & (k.lift(self.thread) == 0)
+        self.halo = [(n - core) // 2 for n, core in zip(tiling.stored, tiling.core, strict=True)]
+        place = indexing.unflatten(k.index(number), tiling.count)
+        self.origin = [i * core - halo for i, core, halo in zip(place, tiling.core, self.halo, strict=True)]
+        """Where in the grid the stored tile begins."""
+        self.scalars = {x: k.local(x.shape, x.dtype) for x in step.scalars}
+        self.slots = {name: k.local((), dtypes.int32) for name in step.places}
+        """Where each tile now is, among those of its type."""
+        self.tiles = {}
+        for type_ in dict.fromkeys(x.type for x in step.taps):
+            names = [name for name in step.places if name.grid.type == type_]
+            self.tiles[type_] = k.shared(
+                (len(names), *self.grid.short_shape(type_.shape), *tiling.stored), type_.dtype
+            )
+            for slot, name in enumerate(names):
+                self.slots[name][()] = slot
+
+    def wait(self) -> None:
+        if self.threads > 1:
+            k.barrier()
+
+    def slot(self, name: Name) -> Scalar:
+        return k.assume(self.slots[name][()], 0, self.tiles[name.grid.type].extents[0] - 1)
+
+    def each(self, shape: Sequence[int]) -> Iterator[Index]:
+        """This thread's share of the indices."""
+        if self.threads == 1:
+            yield from _nested(shape)
+            return
+        for round_ in k.serial(-(-math.prod(shape) // self.threads)):
+            for number in k.below(round_ * self.threads + self.thread, math.prod(shape)):
+                yield indexing.unflatten(k.index(number), tuple(shape))
+
+    def wrapped(self, local: Index) -> Index:
+        ends = zip(self.origin, local, self.step.shape, strict=False)
+        return tuple((start + i + n * -(extents.bounds(start)[0] // n)) % n for start, i, n in ends)
+
+    def stored_points(self) -> Iterator[tuple[Index, Index]]:
+        """Each with its place in the grid. A CPU copies the runs between the grid's ends as vectors."""
+        (*rows, width), n = self.tiling.stored, self.step.shape[-1]
+        if self.threads > 1:
+            yield from ((local, self.wrapped(local)) for local in self.each(self.tiling.stored))
+            return
+        for row in self.each(rows):
+            for turn in k.serial(-(-width // n) + 1):
+                zero = turn * n - k.lift(self.origin[-1] % n)
+                start, stop = k.maximum(zero, 0), k.minimum(zero + n, width)
+                for i in k.vectorized(k.maximum(stop - start, 0), self.tiling.patch[-1]):
+                    local, column = within([start + i, start + i - zero], (width, n))
+                    yield (*row, local), (*self.wrapped(row), column)
+
+    def core_points(self) -> Iterator[tuple[Index, Index]]:
+        (*rows, width), shape, start = self.tiling.core, self.step.shape, _moved(self.origin, self.halo)
+        if self.threads > 1:
+            indices = self.each(self.tiling.core)
+        else:
+            run = k.vectorized(extents.minimum(shape[-1] - start[-1], width), self.tiling.patch[-1])
+            heights = [
+                extents.minimum(n - top, height) for n, top, height in zip(shape, start, rows, strict=False)
+            ]
+            indices = ((*row, k.index(i)) for row in _nested(heights) for i in run)
+        for index in indices:
+            point = _moved(start, index)
+            for _ in k.when(self.threads == 1 or all_hold(list(map(Range, point, shape)))):
+                yield _moved(self.halo, index), within(point, shape)
+
+    def channels(self, x: Node, point: Index) -> Iterator[tuple[Index, Index]]:
+        """The index of each of a point's elements: in the array, and on its short axes."""
+        return ((index, self.grid.short_part(x.shape, index)) for index in self.grid.indices(x.shape, point))
+
+    def load(self, sources: dict[Node, Any]) -> None:
+        """A spare is filled too, as no step writes its margin."""
+        for x, registers in self.scalars.items():
+            for index, _ in self.channels(x, ()):
+                registers[index] = sources[x][index]
+        slots = {name: self.slot(name) for name in self.slots}
+        for local, point in self.stored_points():
+            for (x, _), slot in slots.items():
+                for index, short in self.channels(x, point):
+                    self.tiles[x.type][slot, *short, *local] = sources[x][index]
+        self.wait()
+
+    def store(self, sinks: dict[Node, Any]) -> None:
+        slots = {x: self.slot(Name(x)) for x in self.step.taps}
+        for local, point in self.core_points():
+            for x, slot in slots.items():
+                for index, short in self.channels(x, point):
+                    sinks[x][index] = self.tiles[x.type][slot, *short, *local]
+        for _ in k.when(self.is_first):
+            for x, registers in self.scalars.items():
+                for index, _ in self.channels(x, ()):
+                    sinks[x][index] = registers[index]
+
+    def advance(self, arrays: dict[Node, Any]) -> None:
+        """One step."""
+        step, tiling, arrays = self.step, self.tiling, arrays | self.scalars
+        slots = {name: self.slot(name) for name in self.slots}
+        scalars = step.values((), step.scalars, lambda *_: None, arrays)
+        for patch in self.each(self.patches):
+            corner = _moved(tiling.margin, [i * n for i, n in zip(patch, tiling.patch, strict=True)])
+            self.advance_patch(corner, slots, arrays)
+        for (x, index), value in scalars.items():
+            self.scalars[x][index] = value
+        for name, taken in step.places.items():
+            self.slots[name][()] = slots[taken]
+        self.wait()
+
+    def advance_patch(self, corner: Index, slots: dict[Name, Scalar], arrays: dict[Node, Any]) -> None:
+        """A patch that is clear of the grid's borders has no coordinate to wrap or test."""
+        step, (*rows, lanes) = self.step, self.tiling.patch
+
+        def interior() -> None:
+            for lane in k.lanes(lanes):
+                points = [_moved(corner, by) for by in itertools.product(*map(range, rows), [k.index(lane)])]
+                self.compute(
+                    {at: step.point(_moved(self.origin, at), step.reach) for at in points}, slots, arrays
+                )
+
+        def border() -> None:
+            for row in _nested(rows):
+                for lane in k.lanes(lanes):
+                    at = _moved(corner, (*row, k.index(lane)))
+                    self.compute({at: step.point(self.wrapped(at), (0,) * len(at))}, slots, arrays)
+
+        sides = zip(_moved(self.origin, corner), step.reach, self.tiling.patch, step.shape, strict=True)
+        clear = [Range(at - reach, n - 2 * reach - size + 1) for at, reach, size, n in sides]
+        k.branch(all_hold(clear), interior, border)
+
+    def compute(self, points: dict[Index, Index], slots: dict[Name, Scalar], arrays: dict[Node, Any]) -> None:
+        """Takes each point's place in the tile and in the grid. All the loads come first, and are shared."""
+        step, load = self.step, functools.cache(lambda x, *at: self.tiles[x.type][slots[Name(x)], *at])
+
+        def neighbour(local: Index, x: Node, short: Index, distances: Sequence[int]) -> Scalar:
+            return load(x, *short, *_moved(local, distances))
+
+        found = {
+            local: step.values(point, step.computed, functools.partial(neighbour, local), arrays)
+            for local, point in points.items()
+        }
+        for local, values in found.items():
+            for (x, short), value in values.items():
+                self.tiles[x.type][slots[step.places[Name(x)]], *short, *local] = value

@@ -1,0 +1,97 @@
+"""The elements of one step of a stencil, as functions of the neighbours of one point of its grid."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+from accy import kernel as k
+from accy.base import extents
+from accy.base.extents import Expr, Extent, estimate
+from accy.compiler import indexing
+from accy.compiler.elements import all_hold
+from accy.compiler.indexing import Index, Range
+from accy.compiler.resident.batch import Batch, Coupled
+from accy.compiler.resident.unrolled import Unrolled
+from accy.kernel import Scalar
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+
+Neighbour = Callable[[Node, Index, tuple[int, ...]], Scalar]
+"""A grid's element, given its index on the short axes and its distance from the point on the long ones."""
+
+
+class Taps(Unrolled):
+    """Both sides of a pad or a concatenation are computed, as no read can stray: a neighbour is always in the
+    tile, and other indices are clamped. Distances wrap around, so both sides of a roll are one element."""
+
+    def __init__(
+        self,
+        grid: Batch,
+        point: Index,
+        carried: Container[Node],
+        neighbour: Neighbour,
+        arrays: Mapping[Node, Any],
+        contracted: Container[Node],
+    ) -> None:
+        super().__init__(grid, point, {}, {}, contracted)
+        self.carried, self.neighbour, self.arrays = carried, neighbour, arrays
+        self.pins: dict[Expr, Extent] = {}
+        """Coordinates of the point that are known, in the part of the grid that is being computed."""
+
+    def parameter(self, node: Node, index: Index) -> Scalar:
+        if node not in self.carried:
+            ends = zip(index, node.shape, strict=True)
+            return self.arrays[node][tuple(extents.minimum(extents.maximum(i, 0), n - 1) for i, n in ends)]
+        axes, distances = self.batch.long_axes(node.shape), []
+        short = self.batch.short_part(node.shape, index)
+        if not self.place or not all(isinstance(i, int) for i in short):
+            raise Coupled
+        for axis, here, length in zip(axes, self.place, map(estimate, self.batch.shape), strict=True):
+            distance = extents.substitute(index[axis] - here, self.pins)
+            if not isinstance(distance, int):
+                raise Coupled
+            distances.append((distance + length // 2) % length - length // 2)
+        return self.neighbour(node, short, tuple(distances))
+
+    def element(self, node: Node, index: Index, given: Iterable[Range] = ()) -> Scalar:
+        """A condition that holds for just one value of a coordinate pins it, as on the row of a border."""
+        part = copy.copy(self)
+        for (value, stop), here in itertools.product(given, self.place):
+            if stop == 1 and isinstance(here, Expr) and isinstance(here - value, int):
+                part.pins, part._known = {**part.pins, here: here - value}, {}
+        return k.convert(part.get(node, index), node.dtype)
+
+    def either(
+        self, conditions: list[Range], node: Node, index: Index, other: Callable[[], Scalar]
+    ) -> Scalar:
+        if (holds := all_hold(conditions)) is False:
+            return other()
+        value = self.element(node, index, conditions)
+        return value if holds is True or (otherwise := other()) is value else k.where(holds, value, otherwise)
+
+    def pad(self, node: Node, index: Index, x: Node, value: Node) -> Scalar:
+        inner, conditions = indexing.through_pad(node, index)
+        return self.either(conditions, x, inner, lambda: self.element(value, ()))
+
+    def concatenate(self, node: Node, index: Index, *parts: Node) -> Scalar:
+        axis, (x, *rest) = node.params["axis"], parts
+        inside = [Range(index[axis], x.shape[axis])]
+        if not rest:
+            return self.element(x, index, inside)
+        later = build.replaced(index, axis, index[axis] - x.shape[axis])
+        return self.either(inside, x, index, lambda: self.concatenate(node, later, *rest))
+
+    def scatter(self, node: Node, index: Index, x: Node, updates: Node, *indices: Node) -> Scalar:
+        """An update of one row, column or point."""
+        if indices[0].ndim:
+            raise Coupled
+        axes, combine, old = node.params["axes"], node.params["combine"], self.element(x, index)
+        lands = [Range(index[a] - k.index(self.get(i, ())), 1) for a, i in zip(axes, indices, strict=True)]
+        if (holds := all_hold(lands)) is False:
+            return old
+        update = self.element(updates, tuple(index[axis] for axis in p.other_axes(x.ndim, axes)), lands)
+        return k.where(holds, k.apply(combine, old, update) if combine else update, old)
