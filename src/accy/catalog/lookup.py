@@ -14,7 +14,7 @@ from accy.backends.device import Device
 from accy.base import extents
 from accy.base.errors import DTypeError, ShapeError
 from accy.catalog.generated import GENERATED
-from accy.library import catalog
+from accy.library import catalog, registry
 from accy.library.catalog import Choice
 from accy.library.family import Descriptor, Family, Query
 
@@ -71,7 +71,7 @@ def entry_of(family: Family, descriptor: Descriptor) -> Entry:
     dtypes = tuple(
         sorted(descriptor.dtypes, key=lambda dtype: (dtype.name.rstrip("0123456789"), dtype.itemsize))
     )
-    registered = any(entry.descriptor is descriptor for entry in catalog.registered)
+    registered = any(entry.descriptor is descriptor for entry in registry.registered)
     return Entry(
         family.name, descriptor.target, descriptor.version, dtypes, tuple(descriptor.devices), registered
     )
@@ -86,7 +86,7 @@ def entries() -> list[Entry]:
     return [
         entry_of(family, descriptor)
         for family in catalog.FAMILIES
-        for descriptor in [e.descriptor for e in catalog.registered if e.family is family] + built_in(family)
+        for descriptor in [e.descriptor for e in registry.registered if e.family is family] + built_in(family)
     ]
 
 
@@ -107,7 +107,7 @@ def select(
     device = as_device(device)
     posed = [(family_for(type(q)), q) for q in dict.fromkeys([query, query.general])]
     searches = [
-        (e.family, q, [e.descriptor]) for e in catalog.registered for _, q in posed if e.conditions(q) == []
+        (e.family, q, [e.descriptor]) for e in registry.registered for _, q in posed if e.conditions(q) == []
     ]
     for family, asked, descriptors in searches + [(family, q, built_in(family)) for family, q in posed]:
         wanted = [d for d in descriptors if target in (None, d.target) and version in (None, d.version)]

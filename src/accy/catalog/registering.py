@@ -12,9 +12,9 @@ from accy.catalog.generated import traced
 from accy.catalog.lookup import Entry, entry_of, family_for, find, is_well_formed, normalized
 from accy.kernel.definition import Definition, Out
 from accy.kernel.hardware import Target
-from accy.library import catalog, claims, custom
-from accy.library.catalog import Registration
+from accy.library import claims, custom, registry
 from accy.library.family import ANYWHERE, Descriptor, Query
+from accy.library.registry import Registration
 from accy.tensor.node import Node
 from accy.tensor.program import record
 from accy.transforms import rules
@@ -59,22 +59,22 @@ def register(
     if (taken := find(descriptor.target)) and not taken.registered:
         raise KernelError(f"{descriptor.target!r} is a kernel of accy's own; give yours another `target`")
     entry = Registration(family, fields, descriptor, functools.partial(_needs_lengths, kernel))
-    _replace_all([entry, *(other for other in catalog.registered if not _is_renewed(other, entry))])
+    _replace_all([entry, *(other for other in registry.registered if not _is_renewed(other, entry))])
     return entry_of(family, descriptor)
 
 
 def unregister(entry: Entry) -> None:
     """Takes out the registered kernels that have the name and version of `entry`."""
     name = entry.target, entry.version
-    kept = [e for e in catalog.registered if (e.descriptor.target, e.descriptor.version) != name]
-    if len(kept) == len(catalog.registered):
+    kept = [e for e in registry.registered if (e.descriptor.target, e.descriptor.version) != name]
+    if len(kept) == len(registry.registered):
         raise KernelError(f"version {entry.version} of {entry.target!r} is not a registered kernel")
     _replace_all(kept)
 
 
 def _replace_all(entries: Iterable[Registration]) -> None:
-    catalog.registered[:] = sorted(entries, key=lambda entry: -len(entry.fields))
-    rules.keeps_whole[:] = [claims.may_be_registered] if catalog.registered else []
+    registry.registered[:] = sorted(entries, key=lambda entry: -len(entry.fields))
+    rules.keeps_whole[:] = [claims.may_be_registered] if registry.registered else []
     forget_compiled()
 
 

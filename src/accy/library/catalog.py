@@ -1,11 +1,10 @@
-"""The families and the kernels that users have registered, and the choice among them for a query."""
+"""The families, and the choice among their kernels for a query."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from accy.base.extents import Expr, Extent
 from accy.kernel.hardware import Target
 from accy.library import (
     activation,
@@ -67,35 +66,6 @@ FAMILIES: tuple[Family, ...] = (
     image.FAMILY,
     stencil.FAMILY,
 )
-
-
-@dataclass(frozen=True)
-class Registration:
-    """A user's kernel, for the queries of a family that have some `fields`. If it fixes all, it is static."""
-
-    family: Family
-    fields: Mapping[str, Any]
-    descriptor: Descriptor
-    needs_lengths: Callable[[Query], bool]
-    """Whether it can only be built for a query once the symbols in that have values."""
-
-    def conditions(self, query: Query) -> list[Extent] | None:
-        """The symbolic extents that must all be 0 for it to serve `query`, or None if it never does."""
-        if type(query) is not self.family.query:
-            return None
-        pairs, found = [(getattr(query, name), wanted) for name, wanted in self.fields.items()], []
-        for value, wanted in pairs:
-            if isinstance(value, tuple) and isinstance(wanted, tuple) and len(value) == len(wanted):
-                pairs += zip(value, wanted, strict=True)
-            elif isinstance(value, Expr) and isinstance(wanted, int):
-                found.append(value - wanted)
-            elif value is not wanted and (value is None or wanted is None or value != wanted):
-                return None
-        return found
-
-
-registered: list[Registration] = []
-"""In order of preference."""
 
 
 @dataclass(frozen=True)

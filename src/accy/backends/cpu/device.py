@@ -6,7 +6,7 @@ import itertools
 import operator
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from accy.backends.cpu.emitter import CpuEmitter
 from accy.backends.cpu.memory import PooledStorage, shelf_for
 from accy.backends.cpu.pool import Pool
 from accy.backends.device import Executable, NativeCall, Storage
+from accy.backends.emitted import code_of
 from accy.backends.llvm.machine import Machine
-from accy.backends.plan import HostCall, Launch, Plan, Slot, Step, While, walk
+from accy.backends.plan import HostCall, Plan, Slot, While, walk
 from accy.base import extents
 from accy.base.extents import Extent
 from accy.kernel import ir
@@ -29,12 +30,19 @@ _address_of = operator.attrgetter("address")
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 
 
+class Code(NamedTuple):
+    text: str
+    scratch_bytes: int
+    polls: bool
+    """Whether it has a loop that ends on Ctrl-C."""
+
+
 class CpuDevice(host.HostMemory):
     name = "cpu"
 
     def __init__(self, machine: Machine, cores: int) -> None:
         self.machine = machine
-        self.target = processor.target_of(machine, cores)
+        self.target, self.dialect = processor.target_of(machine, cores), machine.triple
 
     @functools.cached_property
     def pool(self) -> Pool:
@@ -45,16 +53,21 @@ class CpuDevice(host.HostMemory):
         np.ndarray(array.shape, array.dtype, storage.block[1])[...] = array
         return storage
 
+    def emit(self, kernel: Kernel) -> Code:
+        polls = any(op.name == "interrupted" for op in ir.ops(kernel.body))
+        return Code(*CpuEmitter(self.target, self.machine.triple).module(kernel), polls)
+
     def load(self, plan: Plan) -> Executable:
         driver = Driver(plan)
         entry = library.load(self.machine, driver.module(), "run", optimize=False)
         owned: list[Any] = [entry]
         addresses, scratch_bytes = [], 0
+        may_never_end = any(isinstance(step, While) for step in walk(plan.steps))
         for item in driver.statics:
             match item:
                 case Kernel():
-                    text, needed = CpuEmitter(self.target, self.machine.triple).module(item)
-                    scratch_bytes = max(scratch_bytes, needed)
+                    text, needed, polls = code_of(item, self.emit)
+                    scratch_bytes, may_never_end = max(scratch_bytes, needed), may_never_end or polls
                     owned.append(library.load(self.machine, text, "kernel"))
                     addresses.append(owned[-1]["kernel"])
                 case HostCall():
@@ -69,15 +82,10 @@ class CpuDevice(host.HostMemory):
             statics = [self.pool.address, self.pool.launch, scratch_bytes, interrupt, *addresses]
             return CpuExecutable(plan, entry["run"], np.array(statics, np.int64), work_bytes, owned)
 
-        if not any(map(_may_never_end, walk(plan.steps))):
+        if not may_never_end:
             return executable(0)
         watched, unwatched = (executable(interrupts.words()[word]) for word in ("pressed", "never"))
         return functools.partial(_run_interruptibly, watched, unwatched)
-
-
-def _may_never_end(step: Step) -> bool:
-    polls = isinstance(step, Launch) and any(op.name == "interrupted" for op in ir.ops(step.kernel.body))
-    return polls or isinstance(step, While)
 
 
 def _run_interruptibly(watched: Executable, unwatched: Executable, *arguments: Any) -> list[Storage]:

@@ -33,6 +33,7 @@ class CudaDevice:
         self.target = architecture.target
         self.memory = Memory(self.context)
         self.modules = Modules(self.context, architecture)
+        self.emit, self.dialect = self.modules.emit, f"PTX {architecture.ptx}"
         self.unread: dict[Checks, None] = {}
         """The flags of the programs that have run since the stream was last idle, oldest first."""
 

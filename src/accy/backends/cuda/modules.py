@@ -12,6 +12,7 @@ from accy.backends.cache import cached
 from accy.backends.cuda.architecture import Architecture
 from accy.backends.cuda.driver import Context, checked, cuda
 from accy.backends.cuda.emitter import Module, emit
+from accy.backends.emitted import code_of
 from accy.kernel.ir import Kernel
 
 
@@ -32,8 +33,11 @@ class Modules:
         self._loaded: dict[Module, Function] = {}
         self._steering: dict[Kernel, Function] = {}
 
+    def emit(self, kernel: Kernel) -> Module:
+        return emit(kernel, self._architecture)
+
     def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, Function]:
-        modules = {kernel: emit(kernel, self._architecture) for kernel in dict.fromkeys(kernels)}
+        modules = {kernel: code_of(kernel, self.emit) for kernel in dict.fromkeys(kernels)}
         new = [module for module in dict.fromkeys(modules.values()) if module not in self._loaded]
         # The driver assembles without the GIL, while LLVM goes on to the next kernel.
         with ThreadPoolExecutor() as pool:
@@ -45,7 +49,7 @@ class Modules:
     def steering(self, kernel: Kernel) -> Function:
         """These call into the driver, which supplies that function when it is given PTX."""
         if kernel not in self._steering:
-            module = emit(kernel, self._architecture)
+            module = self.emit(kernel)
             self._steering[kernel] = _load(module, module.ptx() + b"\0")
         return self._steering[kernel]
 
