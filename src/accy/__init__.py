@@ -247,7 +247,7 @@ from accy.array.transforms.autodiff import (
 from accy.array.transforms.control import cond, fori_loop, map, scan, switch, while_loop
 from accy.array.transforms.custom import checkpoint, custom_jvp, custom_vjp
 from accy.array.transforms.debug import debug_nans, debug_print
-from accy.array.transforms.program import Interpreter, Op, Program, trace
+from accy.array.transforms.program import Interpreter, Op, Program, load, trace
 from accy.array.transforms.vmap import vmap
 from accy.base.errors import AccyError, KernelError
 

@@ -7,6 +7,8 @@ import json
 import os
 import sys
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,9 @@ from accy.array.functions.manipulation import permute_dims
 from accy.array.named import with_names
 from accy.array.tracing import require_operand
 from accy.base.errors import AccyError, DTypeError, FileError, ShapeError
+from accy.base.records import MALFORMED, Record
 
 _OUTLINE = "accy.tree"
-_MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _MAPPINGS = {
     "dict": dict,
     "collections.OrderedDict": collections.OrderedDict,
@@ -30,18 +32,15 @@ _MAPPINGS = {
 _SEQUENCES = {"list": list, "tuple": tuple, "collections.deque": collections.deque}
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Writes `tree` to a safetensors file, which appears whole or not at all."""
-    from safetensors.numpy import save_file
-
-    arrays: dict[str, np.ndarray] = {}
-    outline = json.dumps(_outline(tree, (), arrays))
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`. So that appears whole or not at all."""
     path = Path(path)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch(exist_ok=False)  # A folder that is missing or read-only raises its own OSError here.
         usual = partial.stat().st_mode
-        save_file(arrays, partial, metadata={_OUTLINE: outline})
+        yield partial
         partial.chmod(usual)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
@@ -50,24 +49,61 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_file(path: str | os.PathLike[str], arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    from safetensors.numpy import save_file
+
+    with replacing(path) as partial:
+        save_file(arrays, partial, metadata=metadata)
+
+
+def read_file(
+    path: str | os.PathLike[str], check: Callable[[dict[str, str]], None] = lambda _: None
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays and metadata of a safetensors file. `check` sees the metadata before any array is read."""
+    import safetensors
+
+    Path(path).open("rb").close()  # For the usual OSError.
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            check(metadata := file.metadata() or {})
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        return {key: x.view(as_dtype(x.dtype)) for key, x in arrays.items()}, metadata
+    except AccyError:
+        raise
+    except (safetensors.SafetensorError, *MALFORMED) as error:
+        raise FileError(f"{path} is not a whole safetensors file of arrays: {error}") from error
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes `tree` to a safetensors file, which appears whole or not at all."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def leaf(x: Any, at: tuple[Any, ...]) -> Record:
+        require_operand(x, "a saved tree must hold arrays, numbers or strings")
+        key = _key(at)
+        while key in arrays or key == "__metadata__":  # Different paths can spell the same.
+            key += "'"
+        arrays[key] = np.asarray(to_host(x), order="C")
+        return {"array": key, "names": getattr(x, "names", None) if isinstance(x, Array) else None}
+
+    write_file(path, arrays, {_OUTLINE: json.dumps(outline_of(tree, leaf))})
+
+
 def _key(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def _outline(tree: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Describes `tree` for JSON, and adds its arrays to `arrays`."""
+def outline_of(
+    tree: Any, leaf: Callable[[Any, tuple[Any, ...]], Record], path: tuple[Any, ...] = ()
+) -> Record:
+    """Describes `tree` for JSON. `leaf` describes each leaf that JSON cannot hold, given its path too."""
     children, structure = pytree.children(tree)
     if tree is None or isinstance(tree, int | float | str):
         return {"value": tree}
     if structure.is_leaf():
-        require_operand(tree, "a saved tree must hold arrays, numbers or strings")
-        key = _key(path)
-        while key in arrays or key == "__metadata__":  # Different paths can spell the same.
-            key += "'"
-        arrays[key] = np.asarray(to_host(tree), order="C")
-        return {"array": key, "names": getattr(tree, "names", None) if isinstance(tree, Array) else None}
+        return leaf(tree, path)
     items = {
-        key: _outline(x, (*path, key), arrays) for key, x in zip(structure.entries(), children, strict=True)
+        key: outline_of(x, leaf, (*path, key)) for key, x in zip(structure.entries(), children, strict=True)
     }
     kind = type(tree)
     meta = pytree.registered[kind].meta if kind in pytree.registered else ()
@@ -102,33 +138,31 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     With `like`, the result has that tree's containers and devices, and the file must match its shapes and
     dtypes. A file that another library wrote gives a flat dict.
     """
-    import safetensors
-
-    Path(path).open("rb").close()  # For the usual OSError.
+    arrays, metadata = read_file(path)
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            text = (file.metadata() or {}).get(_OUTLINE)
+        text = metadata.get(_OUTLINE)
         flat = {"type": "dict", "items": [[key, {"array": key}] for key in arrays]}
         outline = json.loads(text) if text else flat
-        return _rebuilt(outline, arrays) if like is None else _matched(outline, arrays, like, flat=not text)
+        if like is None:
+            return tree_of(outline, lambda x: _leaf(x, arrays))
+        return _matched(outline, arrays, like, flat=not text)
     except AccyError:
         raise
-    except (safetensors.SafetensorError, *_MALFORMED) as error:
+    except MALFORMED as error:
         raise FileError(f"{path} is not a whole safetensors file of arrays: {error}") from error
 
 
-def _leaf(outline: dict[str, Any], arrays: dict[str, np.ndarray], device: Any = None) -> Any:
+def _leaf(outline: Record, arrays: dict[str, np.ndarray], device: Any = None) -> Any:
     if "value" in outline:
         return outline["value"]
-    values, names = arrays[outline["array"]], outline.get("names")
-    return with_names(from_numpy(values.view(as_dtype(values.dtype)), device), names)
+    return with_names(from_numpy(arrays[outline["array"]], device), outline.get("names"))
 
 
-def _rebuilt(outline: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
+def tree_of(outline: Record, leaf: Callable[[Record], Any]) -> Any:
+    """The inverse of `outline_of`."""
     if "type" not in outline:
-        return _leaf(outline, arrays)
-    name, items = outline["type"], {_static(key): _rebuilt(x, arrays) for key, x in outline["items"]}
+        return outline["value"] if "value" in outline else leaf(outline)
+    name, items = outline["type"], {_static(key): tree_of(x, leaf) for key, x in outline["items"]}
     if name.startswith("accy."):  # accy's own dataclasses are registered when their package is imported.
         getattr(sys.modules["accy"], name.split(".")[1])
     if kind := {_name(kind): kind for kind in pytree.registered}.get(name):

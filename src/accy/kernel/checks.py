@@ -58,7 +58,7 @@ class Facts:
         op = self.definitions.get(condition) if isinstance(condition, Register) else None
         sides = [_extent(x) for x in op.operands] if op else []
         match op:
-            case Op("less" | "less_equal") if None not in sides and all(map(_cannot_wrap, sides)):
+            case Op("less" | "less_equal") if None not in sides and all(map(cannot_wrap, sides)):
                 gap = sides[1] - sides[0] - (op.name == "less")
                 yield gap if holds else -gap - 1
             case Op("invert", _, (x,)):
@@ -89,10 +89,10 @@ def _extent(x: Operand) -> Any:
 
 
 @functools.lru_cache(2**10)
-def _cannot_wrap(e: Extent) -> bool:
+def cannot_wrap(e: Extent) -> bool:
     low, high = extents.bounds(e)
     parts = (side for atom in extents.atoms(e) for side in (atom.a, atom.b))
-    return low >= -(2**63) and high < 2**63 and all(map(_cannot_wrap, parts))
+    return low >= -(2**63) and high < 2**63 and all(map(cannot_wrap, parts))
 
 
 def checked(kernel: Kernel, target: Target) -> Kernel:
@@ -214,7 +214,7 @@ def _test(need: Need, known: Sequence[Extent], op: Op) -> Value | None:
 
     def proved(gap: Extent) -> bool:
         gaps = (extents.substitute(gap - _times(gap, fact) * fact, {}) for fact in (0, *known))
-        return _cannot_wrap(need.position) and any(extents.at_most(0, gap) for gap in gaps)
+        return cannot_wrap(need.position) and any(extents.at_most(0, gap) for gap in gaps)
 
     index, low, high = map(_value, need[:3])
     above, under = proved(need.position - need.low), proved(need.high - need.position)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accy.base.extents import Extent, Shape
+from accy.base.records import MALFORMED
 from accy.kernel.hardware import Target
-from accy.library import catalog, custom
-from accy.library.catalog import Choice, Registration
+from accy.library import catalog, custom, registry
+from accy.library.catalog import Choice
 from accy.library.family import Descriptor, Family, Problem, Query, result_types
+from accy.library.registry import Registration
 from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, record, subprograms
 from accy.transforms.batching import batch
@@ -56,14 +58,34 @@ def claim(
         if entry.descriptor not in without and entry.conditions(problem.query) == []:
             for choice in catalog.choices(problem.query, [entry.descriptor], target):
                 return Claim(node, entry.family.ops[_name(node)], choice, by_example=True)
-    for family in _families_with_kernels().get(_name(node), ()) if built_in else ():
+    for family, problem in _posed_for_families(node) if built_in else ():
+        for choice in catalog.choices(problem.query, family.descriptors, target):
+            return Claim(node, family.ops[_name(node)], choice, by_example=False)
+    return None
+
+
+def _posed_for_families(node: Node) -> Iterator[tuple[Family, Problem]]:
+    for family in _families_with_kernels().get(_name(node), ()):
         pose = family.ops[_name(node)]
         if "batched" in node.params and "batched" not in inspect.signature(pose).parameters:
             continue
-        if posed := pose(node, *node.operands, **node.params):
-            for choice in catalog.choices(posed.query, family.descriptors, target):
-                return Claim(node, pose, choice, by_example=False)
-    return None
+        if problem := pose(node, *node.operands, **node.params):
+            yield family, problem
+
+
+def is_well_posed(node: Node) -> bool:
+    """Whether a composite from a file has the attributes and types that the families of its name expect."""
+
+    def held(arrays: Sequence[Type]) -> list[Any]:
+        return [(x.dtype, x.size) for x in arrays]
+
+    try:
+        return all(
+            query.is_valid and held([x.type for x in operands]) == held(query.operands)
+            for _, (query, operands, _) in _posed_for_families(node)
+        )
+    except MALFORMED:
+        return False
 
 
 @dataclass(frozen=True)
@@ -107,7 +129,7 @@ def may_be_registered(node: Node) -> bool:
 
 def static_conditions(program: Program) -> Iterator[list[Extent]]:
     """Lists of extents. If all in one list are 0, a user's kernel applies, but only to fixed lengths."""
-    for node in program.nodes if catalog.registered else ():
+    for node in program.nodes if registry.registered else ():
         for entry, problem in _posed_for_users(node):
             conditions = entry.conditions(problem.query)
             if conditions or (conditions is not None and entry.needs_lengths(problem.query)):
@@ -130,7 +152,7 @@ def _families_with_kernels() -> dict[str, list[Family]]:
 
 
 def _posed_for_users(node: Node) -> Iterator[tuple[Registration, Problem]]:
-    for entry in catalog.registered:
+    for entry in registry.registered:
         if pose := entry.family.ops.get(_name(node)):
             example = _examples(node)[0]
             if problem := pose(example, *example.operands, **example.params):

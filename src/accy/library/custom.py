@@ -13,12 +13,15 @@ from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.errors import KernelError, ShapeError
 from accy.base.extents import Expr, Extent
-from accy.kernel import checks, ir
+from accy.base.location import Location
+from accy.base.records import Record, expect, read_dtype
+from accy.kernel import checks, ir, saved
 from accy.kernel.definition import SCALARS, Definition, In, Out
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address, Constant, Kernel, Op
 from accy.kernel.schedules import Schedule
 from accy.kernel.simulator import DEBUGGER, GPU, simulate
+from accy.library.family import result_types
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -84,16 +87,70 @@ def call(definition: Definition, results: Sequence[Type], *arguments: Any) -> li
     operands, constants = (
         [x for (_, role), x in given if (role is None) == static] for static in (False, True)
     )
-    types = _in_order(definition, results, [x.type for x in operands], constants)
+    return build.results(_node(definition, results, operands, constants, ()))
+
+
+def _node(
+    definition: Definition,
+    results: Sequence[Type],
+    operands: Sequence[Node],
+    constants: Sequence[Any],
+    batches: Batches,
+) -> Node:
+    outputs, inputs = _unbatched(results, operands, batches)
+    types = _in_order(definition, outputs, inputs, constants)
     kernel = checks.checked(definition.instantiate(DEBUGGER, *types, noted=True), DEBUGGER)
-    symbols = tuple(extents.symbols(*(n for x in (*results, *operands) for n in x.shape)))
+    symbols = tuple(extents.symbols(*(n for x in (*outputs, *inputs) for n in x.shape)))
     dtypes, shapes = tuple(x.dtype for x in results), tuple(x.shape for x in results)
     instance = UserCall(
         definition.target, definition.version, kernel, symbols, dtypes, definition, tuple(constants)
     )
-    return build.results(
-        p.custom_call(*operands, instance=instance, shapes=shapes, lengths=symbols, batches=())
+    return p.custom_call(*operands, instance=instance, shapes=shapes, lengths=symbols, batches=batches)
+
+
+def _unbatched(
+    results: Sequence[Type], operands: Sequence[Node], batches: Batches
+) -> tuple[list[Type], list[Type]]:
+    """The types that the kernel sees."""
+    return (
+        [Type(x.dtype, x.shape[len(batches) :]) for x in results],
+        [Type(x.dtype, x.shape[sum(has[n] for _, has in batches) :]) for n, x in enumerate(operands)],
     )
+
+
+def write(node: Node, lines: dict[Location, int]) -> Record:
+    """The kernel of a custom_call, built for a symbol in the place of each length that is not fixed."""
+    call, names = node.params["instance"], dict[Extent, Expr]()
+
+    def named(n: Extent) -> Extent:
+        return (
+            n
+            if isinstance(n, int)
+            else names.setdefault(n, extents.symbol(f"n{len(names)}", max(0, extents.bounds(n)[0])))
+        )
+
+    sides = _unbatched(result_types(node), node.operands, node.params["batches"])
+    outputs, inputs = ([Type(x.dtype, tuple(map(named, x.shape))) for x in side] for side in sides)
+    return saved.write(call.definition, _in_order(call.definition, outputs, inputs, call.constants), lines)
+
+
+def read(record: Record, lines: list[Location], operands: Sequence[Node], shapes: Any, batches: Any) -> Node:
+    """The inverse of `write`, for a record that may be wrong in any way."""
+    definition = saved.read(record, lines)
+    dtypes = [read_dtype(dtype) for _, dtype, _, writable in record["parameters"] if writable]
+    results = [Type(*pair) for pair in zip(dtypes, shapes, strict=True)]
+    having = [[size for size, has in batches if expect(has[n], bool)] for n in range(len(operands))]
+    having += [[size for size, _ in batches]] * len(results)
+    leading = zip([*(x.shape for x in operands), *shapes], having, strict=True)
+    is_batched = all(list(shape[: len(axes)]) == axes for shape, axes in leading)
+    if not (results and is_batched and len(operands) == len(definition.inputs)):
+        raise ShapeError(f"{definition.target} does not fit its operands")
+    for x in results:
+        p.require_shape(definition.target, x.shape)
+    definition.instantiate(
+        saved.TARGETS["cpu"], *_in_order(definition, *_unbatched(results, operands, batches), ())
+    )
+    return _node(definition, results, operands, (), batches)
 
 
 def _in_order(
@@ -111,22 +168,17 @@ def expand(target: Target, node: Node, *operands: Node, schedule: Schedule | Non
     target = DEBUGGER if target is GPU else target
     roles = [role for role in definition.inputs if role is not None]
     known = [role in SCALARS and x.op == "constant" for role, x in zip(roles, node.operands, strict=True)]
-    types = _in_order(
-        definition,
-        [Type(x.dtype, x.shape[len(batches) :]) for x in results],
-        [
-            Constant(x.dtype, x.params["value"].item())
-            if known[n]
-            else Type(x.dtype, x.shape[sum(has[n] for _, has in batches) :])
-            for n, x in enumerate(node.operands)
-        ],
-        instance.constants,
-    )
+    outputs, inputs = _unbatched(results, node.operands, batches)
+    given = [
+        Constant(x.dtype, x.params["value"].item()) if fixed else type_
+        for x, type_, fixed in zip(node.operands, inputs, known, strict=True)
+    ]
+    types = _in_order(definition, outputs, given, instance.constants)
     noted = definition.checked or target is DEBUGGER
     kernel = definition.instantiate(target, *types, noted=noted)
     for depth, (size, has) in enumerate(reversed(batches)):
-        inputs = iter(drop(has, known))
-        kernel = _batched(kernel, size, [x.writable or next(inputs) for x in kernel.buffers], depth)
+        mapped = iter(drop(has, known))
+        kernel = _batched(kernel, size, [x.writable or next(mapped) for x in kernel.buffers], depth)
     kernel = checks.checked(kernel, target) if noted else kernel
     kernel, failures = (kernel, ()) if target is DEBUGGER else checks.flagged(kernel)
     cleared = tuple(not whole for whole in definition.overwrites(target, *types))

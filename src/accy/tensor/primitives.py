@@ -70,7 +70,7 @@ def _valid_axes(op: str, x: Node, axes: Axes) -> None:
     _require(holds, op, f"an operand with the distinct axes {axes}", x)
 
 
-def _valid_shape(op: str, shape: Shape) -> None:
+def require_shape(op: str, shape: Shape) -> None:
     if any(isinstance(n, int) and n < 0 for n in shape):
         raise ShapeError(f"{op} cannot make the shape {shape}: a length is negative")
     if extents.bounds(extents.size([n for n in shape if n != 0]))[0] > extents.LONGEST:
@@ -113,7 +113,7 @@ def constant(*, value: np.ndarray) -> Type:
 @primitive
 def iota(*, shape: Shape, axis: int) -> Type:
     """Each element's own index along `axis`."""
-    _valid_shape("iota", shape)
+    require_shape("iota", shape)
     return Type(dtypes.int64, shape)
 
 
@@ -185,7 +185,7 @@ def materialize(x: Node) -> Type:
 @primitive
 def broadcast(x: Node, *, shape: Shape, axes: Axes) -> Type:
     """Axis `i` of `x` becomes axis `axes[i]` of the result, stretched if its length is 1. `axes` ascends."""
-    _valid_shape("broadcast", shape)
+    require_shape("broadcast", shape)
     holds = len(axes) == x.ndim and list(axes) == sorted(set(axes) & set(range(len(shape))))
     holds = holds and all(n in (1, shape[axis]) for n, axis in zip(x.shape, axes, strict=True))
     _require(holds, "broadcast", f"an operand that fits the axes {axes} of {shape}", x)
@@ -194,7 +194,7 @@ def broadcast(x: Node, *, shape: Shape, axes: Axes) -> Type:
 
 @primitive
 def reshape(x: Node, *, shape: Shape) -> Type:
-    _valid_shape("reshape", shape)
+    require_shape("reshape", shape)
     new, old = extents.size(shape), x.type.size
     _require(_may_fit(new, old) and _may_fit(old, new), "reshape", f"{new} elements to make {shape}", x)
     return Type(x.dtype, shape)
@@ -209,7 +209,7 @@ def transpose(x: Node, *, axes: Axes) -> Type:
 @primitive
 def slice(x: Node, *, start: Shape, shape: Shape, step: Axes) -> Type:
     """`shape` elements from `start` on, a positive `step` apart."""
-    _valid_shape("slice", shape)
+    require_shape("slice", shape)
     holds = len(start) == len(shape) == len(step) == x.ndim and all(
         by > 0 and _may_fit(0, first) and (count == 0 or _may_fit(first + (count - 1) * by + 1, length))
         for first, count, by, length in zip(start, shape, step, x.shape, strict=True)
@@ -222,7 +222,7 @@ def slice(x: Node, *, start: Shape, shape: Shape, step: Axes) -> Type:
 def pad(x: Node, value: Node, *, start: Shape, shape: Shape, step: Axes) -> Type:
     """The inverse of `slice`: `x` placed at `start` and `step` in an array of `shape` full of `value`."""
     _same_dtype("pad", x, value)
-    _valid_shape("pad", shape)
+    require_shape("pad", shape)
     _require(value.ndim == 0, "pad", "a scalar to pad with", value)
     RULES["slice"](Node("parameter", (), {}, Type(x.dtype, shape)), start=start, shape=x.shape, step=step)
     return Type(x.dtype, shape)

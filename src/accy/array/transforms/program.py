@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from accy.array import context, pytree, tracing
 from accy.array.context import Guards, Trace, as_device
-from accy.array.core import Array, Form, form_of, node_of, wrap
+from accy.array.core import Array, Form, common_device, form_of, moved, node_of, wrap
 from accy.array.functions.products import trace_sum
 from accy.array.lengths import Size, size_of
 from accy.array.promotion import result_type
 from accy.array.tracing import Traced
-from accy.array.transforms.trees import Layout, fitted
+from accy.array.transforms.trees import Layout, fitted, results_of
 from accy.backends.device import Device
 from accy.base.errors import DTypeError, ShapeError, TracingError
 from accy.base.extents import Extent
@@ -36,7 +38,25 @@ def trace(function: Any, *examples: Any, **options: Any) -> Any:
     inputs = Layout(pytree.flatten(examples)[1], tuple(map(form_of, pytree.leaves(examples))))
     own = Trace(assumes=True)
     with context.changed(trace=context.current().trace or own):
-        return Program(tracing.trace(function, *examples), inputs, own.guards)
+        return Program(
+            tracing.trace(function, *examples), inputs, own.guards, _names(function, len(examples))
+        )
+
+
+def _names(function: Callable[..., Any], count: int) -> tuple[str, ...]:
+    """Those that `*args` takes are args0, args1 and so on."""
+    bound = inspect.signature(function).bind_partial(*[None] * count).arguments
+    found = (
+        [name] if rest is None else [f"{name}{n}" for n in range(len(rest))] for name, rest in bound.items()
+    )
+    return tuple(name for names in found for name in names)
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Reads what `Program.save` wrote. No code in the file is run, and every op is checked again."""
+    from accy.array.transforms import saved
+
+    return Program(*saved.load(path))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +67,19 @@ class Program:
     _inputs: Layout
     _guards: Guards
     """What array functions had to assume about symbolic lengths. Each call checks it."""
+    _names: tuple[str, ...]
+    _moved: dict[Device, list[Array]] = dataclasses.field(default_factory=dict, init=False)
+    """The constants, on each device where it has run."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What it takes, in order and by the function's own names, with a `spec` for each array."""
+        return dict(zip(self._names, self._inputs.example, strict=True))
+
+    @property
+    def results(self) -> Any:
+        """What it returns, with a `spec` for each array."""
+        return results_of(self._recorded).example
 
     def __repr__(self) -> str:
         return str(self._recorded.program)
@@ -58,6 +91,12 @@ class Program:
         """Compiles for `device` now. The function that this returns moves its arguments there."""
         tracing.executable_for(self._recorded.program, as_device(device))
         return functools.partial(self._run, as_device(device))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the program and its constants to one file for `accy.load`, whole or not at all."""
+        from accy.array.transforms import saved
+
+        saved.save(path, self._recorded, self._inputs, self._guards, self._names)
 
     def interpret(self, *layers: Interpreter) -> Program:
         """Shows every op to each layer in turn, and returns the Program that comes out of the last."""
@@ -89,8 +128,16 @@ class Program:
         leaves = pytree.leaves(args)
         self._inputs.require_structure(args, "the arguments of this program")
         operands = [self._arranged(x, form) for x, form in zip(leaves, self._inputs.forms, strict=True)]
+        constants = self._recorded.captured
+        if not context.is_tracing():
+            device = as_device(
+                device or common_device(operands) or context.current().device or common_device(constants[:1])
+            )
+            if device not in self._moved:
+                self._moved[device] = [moved(x, device) for x in constants]
+            constants = self._moved[device]
         return self._recorded.unflatten(
-            tracing.apply(self._recorded.program, operands + self._recorded.captured, device, self._guards)
+            tracing.apply(self._recorded.program, operands + constants, device, self._guards)
         )
 
     @staticmethod
