@@ -2,7 +2,7 @@
 
 An outliner turns a call's arguments into a key and a list of operands. A launcher gathers the operands'
 addresses, runs a backend's NativeCall without the GIL and wraps the results. Both are written against
-CPython's stable C interface.
+CPython's stable C interface, but for the slots of accy's own objects.
 """
 
 from __future__ import annotations
@@ -30,6 +30,13 @@ _DOUBLE = Type("double")
 _METH_O, _METH_FASTCALL = 0x8, 0x80
 
 
+class _Tiny:
+    """A Storage in the bytes object `owner`."""
+
+    __slots__ = ("address", "owner")
+    borrowed = False
+
+
 class _Names(NamedTuple):
     """The Python objects that the code refers to."""
 
@@ -39,9 +46,8 @@ class _Names(NamedTuple):
     bool: Any = bool
     none: None = None
     context: object = CURRENT
-    form: str = "_form"
-    data: str = "_data"
     address: str = "address"
+    tiny: type = _Tiny
     containers: Any = {tuple: tuple, list: tuple, slice: operator.attrgetter("start", "stop", "step")}  # noqa: RUF012
 
 
@@ -55,7 +61,7 @@ class _Launcher(NamedTuple):
     names: _Names
     function: int
     fixed: bytes
-    suppliers: tuple[Callable[[], Storage], ...]
+    suppliers: tuple[Callable[[], Storage] | int, ...]
     forms: tuple[Form, ...]
     results: tuple[int, ...]
     finish: Callable[[tuple[Array, ...]], Any]
@@ -101,6 +107,13 @@ def _method(module: Callable[[], str], name: str, flags: int) -> int:
     method = (ctypes.c_size_t * 4)(ctypes.addressof(text), code[name], flags, 0)
     library.keep_forever((code, text, method))
     return ctypes.addressof(method)
+
+
+def _slot(kind: type, name: str) -> int:
+    """Which word of an instance holds an attribute in `__slots__`. That is quicker than its name."""
+    probe, marker = object.__new__(kind), object()
+    setattr(probe, name, marker)
+    return list((ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(probe))).index(id(marker))
 
 
 class _Writer:
@@ -151,6 +164,15 @@ class _Writer:
         self.python("PyTuple_SetItem", items, at, self.checked(reference), result=I32)
         return reference
 
+    def get(self, x: Value, kind: type, name: str) -> Value:
+        """A borrowed reference to what is in a slot."""
+        return self.code.load(POINTER, self.code.offset(x, "ptr", _slot(kind, name)))
+
+    def fill(self, x: Value, kind: type, name: str, reference: Value) -> Value:
+        """Hands a reference over to an empty slot."""
+        self.code.store(self.checked(reference), self.code.offset(x, "ptr", _slot(kind, name)))
+        return reference
+
     def append(self, items: Value, item: Value) -> None:
         self.leave_if(self.code.binary("icmp ne", self.python("PyList_Append", items, item, result=I32), 0))
 
@@ -194,7 +216,7 @@ def _walker(w: _Writer) -> str:
         code.branch(condition, handle)
 
     def array() -> None:
-        w.append(key, w.own(w.python("PyObject_GetAttr", x, names.form)))
+        w.append(key, w.get(x, Array, "_form"))
         w.append(operands, x)
 
     def container() -> None:
@@ -316,8 +338,22 @@ def _launch_module() -> str:
         kind = w.type_of(x)
         code.branch(
             w.same(kind, names.array),
-            lambda: add_storage(at, w.python("PyObject_GetAttr", x, names.data)),
+            lambda: add_storage(at, w.shared(w.get(x, Array, "_data"))),
             other,
+        )
+
+    def add_tiny(at: Value, size: Value) -> None:
+        storage = w.put(storages, at, w.python("PyType_GenericAlloc", names.tiny, 0))
+        memory = w.python("PyBytes_FromStringAndSize", _NULL, w.python("PyLong_AsSsize_t", size, result=I64))
+        address = w.python("PyBytes_AsString", w.fill(storage, _Tiny, "owner", memory))
+        w.fill(storage, _Tiny, "address", w.python("PyLong_FromVoidPtr", address))
+        code.store(address, code.offset(addresses, "i64", at))
+
+    def add_supplied(at: Value, supplier: Value) -> None:
+        code.branch(
+            w.same(w.type_of(supplier), names.int),
+            lambda: add_tiny(at, supplier),
+            lambda: add_storage(at, w.python("PyObject_CallNoArgs", supplier)),
         )
 
     def raised() -> Value:
@@ -329,16 +365,11 @@ def _launch_module() -> str:
     def add_result(at: Value, form: Value) -> None:
         array = w.put(arrays, at, w.python("PyType_GenericAlloc", names.array, 0))
         number = w.python("PyLong_AsSsize_t", w.python("PyTuple_GetItem", state.results, at), result=I64)
-        for name, value in ((names.form, form), (names.data, w.python("PyTuple_GetItem", storages, number))):
-            w.python("PyObject_SetAttr", array, name, value, result=I32)
+        w.fill(array, Array, "_form", w.shared(form))
+        w.fill(array, Array, "_data", w.shared(w.python("PyTuple_GetItem", storages, number)))
 
     w.each(operands, add_operand)
-    w.each(
-        state.suppliers,
-        lambda at, supply: add_storage(
-            code.binary("add", given, at), w.python("PyObject_CallNoArgs", supply)
-        ),
-    )
+    w.each(state.suppliers, lambda at, supplier: add_supplied(code.binary("add", given, at), supplier))
     function, thread = w.python("PyLong_AsVoidPtr", state.function), w.python("PyEval_SaveThread")
     status = code.effect(I64, f"call i64 {function.name}({words})")
     w.python("PyEval_RestoreThread", thread, result=VOID)

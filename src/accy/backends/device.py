@@ -38,7 +38,8 @@ class NativeCall(NamedTuple):
 
     function: int
     fixed: tuple[int, ...]
-    allocators: tuple[Callable[[], Storage], ...]
+    allocators: tuple[Callable[[], Storage] | int, ...]
+    """A number asks for that many bytes of Python's own heap."""
     results: tuple[int, ...]
     """Positions among those Storages."""
     fail: Callable[[int], None]

@@ -25,6 +25,9 @@ from accy.base.extents import Extent
 from accy.kernel import ir
 from accy.kernel.ir import Kernel
 
+_TINY_BYTES = 448
+"""Python's allocator gives a result of this size more quickly than a shelf does."""
+
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # A CFUNCTYPE call releases the GIL.
 _address_of = operator.attrgetter("address")
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
@@ -102,6 +105,7 @@ class CpuExecutable:
     ) -> None:
         self._function, self._run, self._statics, self._owned = function, _Run(function), statics, owned
         self._errors, self._results = plan.errors, tuple(map(plan.entry, plan.results))
+        self._outputs = len(plan.output_bytes)
         fresh = [*plan.output_bytes, work_bytes] if work_bytes != 0 else plan.output_bytes
         measure = extents.evaluator(fresh, plan.symbols)
         self._shelves = functools.lru_cache(256)(lambda *lengths: [*map(shelf_for, measure(*lengths))])
@@ -116,7 +120,12 @@ class CpuExecutable:
         return [storages[number] for number in self._results]
 
     def native(self, lengths: Sequence[int]) -> NativeCall:
-        allocators = tuple(functools.partial(PooledStorage, shelf) for shelf in self._shelves(*lengths))
+        allocators = tuple(
+            shelf.size
+            if shelf.size <= _TINY_BYTES and at < self._outputs
+            else functools.partial(PooledStorage, shelf)
+            for at, shelf in enumerate(self._shelves(*lengths))
+        )
         fixed = (self._statics.ctypes.data, *lengths)
         return NativeCall(self._function, fixed, allocators, self._results, self._fail, self)
 
