@@ -121,6 +121,11 @@ COUPLED = {
 }
 
 
+@pytest.fixture
+def untiled(monkeypatch):
+    monkeypatch.setattr("accy.compiler.loops.tiled", lambda *_: None)
+
+
 def loops(plan):
     return [step for step in walk(plan.steps) if isinstance(step, Repeat | While)]
 
@@ -138,7 +143,7 @@ def test_independent_places_need_no_loop_of_launches(planned, function):
     assert not loops(planned(function, *RESIDENT[function])[0])
 
 
-def test_a_stencil_step_is_one_kernel_and_no_copies(planned):
+def test_a_stencil_step_is_one_kernel_and_no_copies(planned, untiled):
     (two_steps,) = loops(planned(wave, (512, 512))[0])
     assert (two_steps.count, len(two_steps.body)) == (3, 2)
 
@@ -209,7 +214,7 @@ def test_a_resident_loop_writes_its_results_where_they_belong(planned):
     assert len(planned(path, (100, 2))[1]) == 1
 
 
-def test_rolls_of_a_stencil_step_are_not_stored(planned):
+def test_rolls_of_a_stencil_step_are_not_stored(planned, untiled):
     def step(_, u):
         return accy.tanh(sum(accy.roll(u, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1)))
 

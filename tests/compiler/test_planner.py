@@ -32,6 +32,20 @@ def test_a_carry_is_updated_in_place(planned):
     )
 
 
+def test_a_carry_is_updated_in_place_by_the_last_sweep(planned, compiled):
+    def function(x):
+        def step(_, x):
+            return (x - x.mean(-1, keepdims=True)) / abs(x).max(-1, keepdims=True) + 1
+
+        return accy.fori_loop(0, 5, step, x)
+
+    assert planned(function, (5000, 300), donated={0})[0].arena_bytes == 0
+    x = expected = np.arange(600.0).reshape(2, 300) ** 2
+    for _ in range(5):
+        expected = (expected - expected.mean(-1, keepdims=True)) / abs(expected).max(-1, keepdims=True) + 1
+    np.testing.assert_allclose(compiled(function, x), expected)
+
+
 def test_intermediates_share_the_arena(planned):
     def network(x, w):
         for _ in range(8):

@@ -81,10 +81,10 @@ class _Loops(Rewriter):
         return self.in_one_kernel(loop) or self.default(loop, *loop.operands)
 
     def in_one_kernel(self, loop: Node, returned: tuple[int, ...] = ()) -> Nodes | None:
-        return (plain := _without_composites(loop)) and resident(plain, self.target, returned)
+        return resident(plain, self.target, returned) if (plain := _without_composites(loop)) else None
 
     def across_time(self, loop: Node) -> Nodes | None:
-        return (plain := _without_composites(loop)) and tiled(plain, self.target)
+        return tiled(plain, self.target) if (plain := _without_composites(loop)) else None
 
     def stepwise(self, loop: Node) -> Nodes:
         body, (init, xs, whole) = self.rewrite(loop.params["body"]), scan_groups(loop, loop.operands)

@@ -47,7 +47,7 @@ _PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # A thread computes so many rows at once, which share their loads.
 _PATCH_ROWS = 4
 
-# The estimates are rough and tiles take a second copy of the grid, so they must promise to be this much faster.
+# The estimates are rough and tiles take a second copy of the grid, so they must promise this much.
 _LEAST_GAIN = 1.25
 
 

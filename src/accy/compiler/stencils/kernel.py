@@ -1,4 +1,4 @@
-"""The kernel that takes several steps of a stencil on one tile. The grid is taken to repeat beyond its ends."""
+"""The kernel that takes several steps of a stencil on one tile. The grid repeats beyond its ends."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class _Block:
         place = indexing.unflatten(k.index(number), tiling.count)
         self.origin = [i * core - halo for i, core, halo in zip(place, tiling.core, self.halo, strict=True)]
         """Where in the grid the stored tile begins."""
-        self.scalars = {x: k.local(x.shape, x.dtype) for x in step.scalars}
+        self.scalars = {x: k.local(self.grid.short_shape(x.shape), x.dtype) for x in step.scalars}
         self.slots = {name: k.local((), dtypes.int32) for name in step.places}
         """Where each tile now is, among those of its type."""
         self.tiles = {}

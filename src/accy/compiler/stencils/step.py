@@ -1,4 +1,4 @@
-"""Finds whether a scan's body is a stencil, by building it for one point: how far it reaches, and its cost."""
+"""Finds whether a scan's body is a stencil by building it for one point: its reach, and its cost."""
 
 from __future__ import annotations
 
