@@ -220,10 +220,12 @@ class Jax(Library):
 
 
 class Accy(Library):
+    """`through` is a device of accy's own to use in place of the run's."""
+
     family = "accy"
 
-    def __init__(self, device: str, dtype: str, exact: bool, mode: str = "static") -> None:
-        super().__init__(device, dtype, exact)
+    def __init__(self, device: str, dtype: str, exact: bool, mode: str = "static", through: str = "") -> None:
+        super().__init__(device := through or device, dtype, exact)
         self.mode = mode
         self.xp = importlib.import_module("accy")
         self.nn, self.transforms = self.xp.nn, self.xp
@@ -253,6 +255,7 @@ LIBRARIES: dict[str, Callable[[str, str, bool], Library]] = {
     "accy": Accy,
     "accy.eager": functools.partial(Accy, mode="eager"),
     "accy.dynamic": functools.partial(Accy, mode="dynamic"),
+    "accy.webgpu": functools.partial(Accy, through="webgpu"),
     "numpy": NumPy,
     "numba": Numba,
     "opencv": OpenCV,

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import zlib
 
 import numpy as np
 import pytest
@@ -8,9 +9,25 @@ import accy
 from accy.backends import get_device
 from accy.base.errors import DeviceError
 
+WEBGPU_SHARES = {"random_programs": 1, "cli": 0, "examples": 0}
+"""The folders where it is not one test in three."""
+
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the wide sweeps too")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A software driver is slow, so only a share of the tests runs on WebGPU unless they are asked for."""
+
+    def runs(item):
+        if not hasattr(item, "callspec") or "webgpu" not in map(str, item.callspec.params.values()):
+            return True
+        one_in = WEBGPU_SHARES.get(item.path.parent.name, 3)
+        return one_in and zlib.crc32(item.name.encode()) % one_in == 0
+
+    if not config.getoption("--thorough") and "webgpu" not in config.getoption("keyword"):
+        items[:] = filter(runs, items)
 
 
 @pytest.fixture(scope="session")
@@ -18,14 +35,23 @@ def thorough(request):
     return request.config.getoption("--thorough")
 
 
-@pytest.fixture(scope="session", params=["reference", "cpu", "cuda"])
-def device(request):
-    """The name of each device in turn. One that this machine lacks is skipped, with the reason."""
-    try:
-        get_device(request.param)
-    except DeviceError as error:
-        pytest.skip(f"needs {request.param}: {error.args[0]}")
-    return request.param
+@pytest.fixture(scope="session")
+def opened():
+    """Gives the Device of a name. One that this machine lacks is skipped, with the reason."""
+
+    def open_or_skip(name):
+        try:
+            return get_device(name)
+        except DeviceError as error:
+            pytest.skip(f"needs {name}: {error.args[0]}")
+
+    return open_or_skip
+
+
+@pytest.fixture(scope="session", params=["reference", "cpu", "cuda", "webgpu"])
+def device(request, opened):
+    """The name of each device in turn."""
+    return opened(request.param).name
 
 
 @pytest.fixture
@@ -60,12 +86,9 @@ def matches(device):
 
 
 @pytest.fixture(scope="session")
-def card():
+def card(opened):
     """The cuda Device."""
-    try:
-        return get_device("cuda")
-    except DeviceError as error:
-        pytest.skip(f"needs cuda: {error.args[0]}")
+    return opened("cuda")
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from benchmarks.cases import (
     rows,
     science,
     training,
+    webgpu,
 )
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "rows",
     "science",
     "training",
+    "webgpu",
 ]
 
 USUAL_GROUPS = [

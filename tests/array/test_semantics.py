@@ -271,6 +271,8 @@ def test_an_array_may_be_donated_and_passed_again(donated):
 )
 def test_donation_spares_memory_that_is_shared(share):
     x = accy.zeros(40)
+    if x.device == "webgpu" and share is accy.from_dlpack:
+        pytest.skip("WebGPU shares nothing through DLPack")
     other = share(x)
     assert accy.jit(lambda x: x.at[3].set(1), donate_argnums=0)(x).sum() == 1
     assert not np.asarray(other).any()

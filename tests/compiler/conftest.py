@@ -24,11 +24,10 @@ def planned(request):
     return plan
 
 
-@pytest.fixture(params=["cpu", "simulator", "cuda"])
-def compiled(request):
+@pytest.fixture(params=["cpu", "simulator", "cuda", "webgpu"])
+def compiled(request, opened):
     """Runs a function under jit on each device that has a compiler, and gives NumPy arrays."""
-    if request.param == "cuda":
-        request.getfixturevalue("card")
+    opened(request.param)
 
     def run(function, *arrays, **options):
         placed = [accy.asarray(x, device=request.param) for x in arrays]

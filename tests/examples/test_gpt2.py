@@ -45,9 +45,11 @@ def distilgpt2():
         pytest.skip(f"needs the Hugging Face hub: {error}")
 
 
-def test_distilgpt2(device, distilgpt2, thorough, capsys):
+def test_distilgpt2(device, distilgpt2, thorough, opened, capsys):
     if device == "reference" and not thorough:
         pytest.skip("slow on the reference device; pass --thorough")
+    if device == "webgpu" and opened(device).adapter.buffer_bytes < 2**28:
+        pytest.skip("the embedding is larger than a buffer of this adapter")
     tokenizer = transformers.AutoTokenizer.from_pretrained(distilgpt2)
     prompt = "The quickest way to learn a language is"
     continued = compare(distilgpt2, tokenizer.encode(prompt), 12, device)

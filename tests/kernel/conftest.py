@@ -5,18 +5,14 @@ import numpy as np
 import pytest
 
 import accy
-from accy.backends import get_device
 from accy.backends.plan import Launch, Plan, Slot
-from accy.base.errors import DeviceError, KernelError
+from accy.base.errors import KernelError
 
 
-@pytest.fixture(scope="session", params=["simulator", "cpu", "cuda"])
-def hardware(request):
+@pytest.fixture(scope="session", params=["simulator", "cpu", "cuda", "webgpu"])
+def hardware(request, opened):
     """Each kind of device that runs kernels, in turn."""
-    try:
-        return get_device(request.param)
-    except DeviceError as error:
-        pytest.skip(f"needs {request.param}: {error.args[0]}")
+    return opened(request.param)
 
 
 @pytest.fixture(scope="session")

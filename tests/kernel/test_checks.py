@@ -96,7 +96,9 @@ def a_misaligned_copy(out: k.Out, x: k.In):
     ],
     ids=repr,
 )
-def test_a_bad_index_raises_at_its_line(launch, kernel, raises_at_comment):
+def test_a_bad_index_raises_at_its_line(launch, hardware, kernel, raises_at_comment):
+    if hardware.name == "webgpu" and kernel is a_misaligned_copy:
+        pytest.skip("WebGPU has no asynchronous copies")
     with raises_at_comment(kernel, IndexError):
         launch(kernel, X, X)
 

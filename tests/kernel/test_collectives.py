@@ -71,7 +71,9 @@ def tensor_cores(out: k.Out, a: k.In, b: k.In):
             out[lane // 2 * 8 + t // 4, 8 * half + t % 4 * 2 + lane % 2] = sums[lane]
 
 
-def test_asynchronous_copies_and_matrix_instructions(launch):
+def test_asynchronous_copies_and_matrix_instructions(launch, hardware):
+    if hardware.name == "webgpu":
+        pytest.skip("WebGPU has neither")
     a, b = rng.integers(-4, 5, size=(2, 16, 16)).astype(np.float16)
     np.testing.assert_array_equal(launch(tensor_cores, accy.spec("float32", (16, 16)), a, b), a @ b)
 

@@ -4,19 +4,10 @@ import numpy as np
 import pytest
 
 import accy
-from accy.backends import get_device
 from accy.base import extents
-from accy.base.errors import DeviceError
 from accy.compiler.pipeline import plan_program
 from accy.tensor.node import Type
 from accy.tensor.program import record
-
-
-def opened(name):
-    try:
-        return get_device(name)
-    except DeviceError as error:
-        pytest.skip(f"needs {name}: {error.args[0]}")
 
 
 def loaded(program, device, **changes):
@@ -37,8 +28,8 @@ def loaded(program, device, **changes):
     return call
 
 
-@pytest.fixture(scope="session", params=["simulator", "cpu", "cuda"])
-def compile_op(request):
+@pytest.fixture(scope="session", params=["simulator", "cpu", "cuda", "webgpu"])
+def compile_op(request, opened):
     """Compiles a function of one node for each kind of device in turn, as a function of one array."""
     device = opened(request.param)
 
@@ -49,8 +40,8 @@ def compile_op(request):
     return compiled
 
 
-@pytest.fixture(scope="session", params=["simulator", "plain gpu", "cpu", "plain cpu", "cuda"])
-def compiled(request):
+@pytest.fixture(scope="session", params=["simulator", "plain gpu", "cpu", "plain cpu", "cuda", "webgpu"])
+def compiled(request, opened):
     """Compiles a function of arrays for each kind of target in turn, from an example or a spec for each.
 
     A plain target has no subgroups, wide vectors or optional ops.
@@ -79,8 +70,8 @@ def agrees(compiled):
     return check
 
 
-@pytest.fixture(scope="session", params=["simulator", "cpu", "cuda"])
-def kernels(request):
+@pytest.fixture(scope="session", params=["simulator", "cpu", "cuda", "webgpu"])
+def kernels(request, opened):
     """The name of each device that runs kernels, in turn."""
     opened(request.param)
     return request.param

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -150,11 +150,12 @@ def as_dtype(dtype: Any) -> DType:
 def devices() -> list[DeviceName]:
     """The devices that this machine can run programs on."""
     found = [get_device("cpu")]
-    while True:
-        try:
+    with suppress(DeviceError):
+        while True:
             found.append(get_device(f"cuda:{len(found) - 1}"))
-        except DeviceError:
-            return [DeviceName(device.name) for device in (*found, get_device("reference"))]
+    with suppress(DeviceError):
+        found.append(get_device("webgpu"))
+    return [DeviceName(device.name) for device in (*found, get_device("reference"))]
 
 
 def default_device(device: Device | str) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ _BACKENDS = {
     "cuda": "accy.backends.cuda.device",
     "reference": "accy.backends.reference",
     "simulator": "accy.backends.simulator",
+    "webgpu": "accy.backends.webgpu.device",
 }
 
 _opened: dict[str, Device] = {}

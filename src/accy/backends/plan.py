@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from accy.base.errors import AccyError
-from accy.base.extents import Expr, Extent
+from accy.base.extents import Expr, Extent, substitute
 from accy.base.location import Location
 from accy.kernel.ir import Kernel
 from accy.tensor.node import Type
@@ -104,3 +104,33 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
                 yield from walk(step.test + step.body)
             case Branch():
                 yield from walk(step.if_true + step.if_false)
+
+
+def in_order(
+    steps: Sequence[Step], values: dict[Expr, int], holds: Callable[[Slot], bool], failed: Callable[[], bool]
+) -> Iterator[Launch | HostCall]:
+    """The work that a host has to do, one step after another. The loops' counters are kept among `values`."""
+
+    def through(steps: Sequence[Step]) -> Iterator[Launch | HostCall]:
+        for step in steps:
+            match step:
+                case Repeat(counter, count, body):
+                    for iteration in range(known(count, values)):
+                        values[counter] = iteration
+                        yield from through(body)
+                case While(test, condition, body):
+                    yield from through(test)
+                    while holds(condition) and not failed():
+                        yield from through(body + test)
+                case Branch(condition, if_true, if_false):
+                    yield from through(if_true if holds(condition) else if_false)
+                case _:
+                    yield step
+
+    return through(steps)
+
+
+def known(e: Extent, values: Mapping[Expr, Extent]) -> int:
+    value = substitute(e, values)
+    assert isinstance(value, int), f"{e} must be known before the launch"
+    return value

@@ -6,7 +6,7 @@ import numpy as np
 
 from accy.backends.device import Device, Executable, Storage
 from accy.backends.host import HostMemory, HostStorage, view
-from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Step, While
+from accy.backends.plan import Launch, Plan, Slot, Step, in_order
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.errors import KernelError
@@ -55,28 +55,14 @@ class _Call:
         return [storages[kind][self.known(at)] for kind, at in self.plan.results]
 
     def run(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            match step:
-                case Launch(kernel, slots):
-                    found = [
-                        self.buffer(slot, memory.dtype, memory.size)
-                        for slot, memory in zip(slots, kernel.buffers, strict=True)
-                    ]
-                    simulate(kernel, [x for x, _ in found], self.symbols, GPU, [flags for _, flags in found])
-                case Repeat(counter, count, body):
-                    for iteration in range(self.known(count)):
-                        self.symbols[counter] = iteration
-                        self.run(body)
-                case While(test, condition, body):
-                    self.run(test)
-                    while self.holds(condition) and not self.flags.any():
-                        self.run(body + test)
-                case Branch(condition, if_true, if_false):
-                    self.run(if_true if self.holds(condition) else if_false)
-                case HostCall(function, slots, types):
-                    function(
-                        *(self.array(slot, x.dtype, x.shape) for slot, x in zip(slots, types, strict=True))
-                    )
+        for step in in_order(steps, self.symbols, self.holds, lambda: bool(self.flags.any())):
+            if isinstance(step, Launch):
+                pairs = zip(step.buffers, step.kernel.buffers, strict=True)
+                found = [self.buffer(slot, memory.dtype, memory.size) for slot, memory in pairs]
+                simulate(step.kernel, [x for x, _ in found], self.symbols, GPU, [flags for _, flags in found])
+            else:
+                given = zip(step.buffers, step.types, strict=True)
+                step.function(*(self.array(slot, x.dtype, x.shape) for slot, x in given))
 
     def holds(self, condition: Slot) -> bool:
         return bool(self.array(condition, dtypes.bool_, ()))

@@ -1,4 +1,4 @@
-"""What a CPU lacks, made of shared memory and barriers: subgroups, asynchronous copies and warp products."""
+"""What a target lacks, made of shared memory and barriers: subgroups, asynchronous copies, warp products."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from accy.base import dtypes
 from accy.kernel import ir
 from accy.kernel.buffers import SUBGROUP, Buffer, barrier, shared
-from accy.kernel.builder import Builder
+from accy.kernel.builder import Builder, current
 from accy.kernel.control import branch
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address, Block, Kernel, Op
@@ -36,14 +36,15 @@ def emulate(kernel: Kernel, target: Target) -> Kernel:
 def _posted(x: Value) -> Callable[[Scalar, int], Value]:
     """A function that gives a lane of `x` as any thread of the subgroup has it."""
     thread, threads = team()
-    board = shared((threads, x.lanes), x.dtype)
+    boards, key = current().boards, (x.lanes, x.dtype)
+    board = boards[key] = boards.get(key) or shared((threads, x.lanes), x.dtype)
     board[thread, 0] = x
     barrier()
     return lambda source, lane: board[thread // SUBGROUP * SUBGROUP + source, lane]
 
 
 def _collected(result: Value) -> Value:
-    """No thread may post again, in a loop, before all have read."""
+    """No thread may post again before all have read."""
     barrier()
     return result
 

@@ -19,7 +19,7 @@ from accy.backends.device import Device
 from accy.base import dtypes
 from accy.base.errors import DeviceError, DTypeError, ShapeError
 
-_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+_CPU, _CUDA, _PINNED, _MANAGED, _WEBGPU = 1, 2, 3, 13, 15
 _UNSIGNED, _BFLOAT = 1, 4
 _LEGACY_STREAM = 1
 _CUDA_ALIGNMENT = 16
@@ -51,6 +51,8 @@ def _tensor_in(capsule: Any) -> _Tensor:
 
 
 def _location(device: Device) -> tuple[int, int]:
+    if device.name == "webgpu":
+        return _WEBGPU, 0
     return (_CUDA, device.ordinal) if device.name.startswith("cuda") else (_CPU, 0)  # type: ignore[attr-defined]
 
 
@@ -74,6 +76,8 @@ def to_dlpack(
             raise BufferError(f"cannot share {x._form} on {x.device.name} with the DLPack device {dl_device}")
         x, copy = moved(x, as_device("cpu")), None
     device = device_of(x)
+    if _location(device)[0] == _WEBGPU:
+        raise BufferError(f"WebGPU cannot share {x._form}; ask for a copy on the CPU")
     if copy:
         x = copied(x)
     if _location(device)[0] == _CUDA and stream != -1:

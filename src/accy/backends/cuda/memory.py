@@ -6,56 +6,17 @@ still uses it is ahead in the stream.
 
 from __future__ import annotations
 
-import contextlib
 import gc
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from accy.backends.cuda.driver import Context, checked, cuda
-
-_SMALLEST = 512
-# A block's size keeps this many leading bits, so that near sizes share blocks and at most 1/16 is wasted.
-_SIZE_BITS = 5
+from accy.backends.pool import Block, Pool
 
 
-class Block:
-    """Memory of ours, which goes back to its free list when the last reference goes."""
-
-    __slots__ = ("__weakref__", "_free", "address", "size")
-    borrowed = False
-
-    def __init__(self, address: int, size: int, free: list[int]) -> None:
-        self.address, self.size, self._free = address, size, free
-
-    def __del__(self) -> None:
-        self._free.append(self.address)
-
-
-class Pool:
-    """Takes memory from the driver as it is needed, and keeps it by size. Use it inside the context."""
-
-    def __init__(self, take: Callable[[int], Any], give_back: Callable[[int], Any]) -> None:
-        self._take, self._give_back = take, give_back
-        self._free: defaultdict[int, list[int]] = defaultdict(list)
-
-    def shelf(self, size: int) -> tuple[int, list[int]]:
-        """The size of the blocks that serve a request, and the free ones."""
-        size = _SMALLEST if size <= _SMALLEST else size + -size % (1 << (size.bit_length() - _SIZE_BITS))
-        return size, self._free[size]
-
-    def allocate(self, size: int) -> Block:
-        size, free = self.shelf(size)
-        try:
-            return Block(free.pop(), size, free)
-        except IndexError:
-            return Block(int(checked(self._take(size))), size, free)
-
-    def empty(self) -> None:
-        for free in self._free.values():
-            with contextlib.suppress(IndexError):  # An allocator in another thread may take the last one.
-                while True:
-                    checked(self._give_back(free.pop()))
+def _pool(take: Callable[[int], Any], give_back: Callable[[int], Any]) -> Pool:
+    return Pool(lambda size: int(checked(take(size))), lambda address: checked(give_back(address)))
 
 
 class Loan:
@@ -76,8 +37,8 @@ class Memory:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._pool = Pool(cuda.cuMemAlloc, cuda.cuMemFree)
-        self.pinned = Pool(cuda.cuMemAllocHost, cuda.cuMemFreeHost)
+        self._pool = _pool(cuda.cuMemAlloc, cuda.cuMemFree)
+        self.pinned = _pool(cuda.cuMemAllocHost, cuda.cuMemFreeHost)
         """Host memory that kernels can use, at the same addresses."""
         self._arena: Block | None = None
         self._ended: list[object] = []

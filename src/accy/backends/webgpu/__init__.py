@@ -1,0 +1,1 @@
+"""Any GPU, through WGSL and `wgpu`, which reaches Vulkan, Metal and Direct3D."""
