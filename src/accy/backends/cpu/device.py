@@ -63,29 +63,30 @@ class CpuDevice(host.HostMemory):
     def load(self, plan: Plan) -> Executable:
         driver = Driver(plan)
         entry = library.load(self.machine, driver.module(), "run", optimize=False)
-        owned: list[Any] = [entry]
-        addresses, scratch_bytes = [], 0
-        may_never_end = any(isinstance(step, While) for step in walk(plan.steps))
+        codes = {item: code_of(item, self.emit) for item in driver.statics if isinstance(item, Kernel)}
+        kernels = library.load_all(
+            self.machine, [x.text for x in codes.values()], "kernel", self.target.cores
+        )
+        owned: list[Any] = [entry, *kernels.values()]
+        addresses: list[Any] = []
         for item in driver.statics:
             match item:
                 case Kernel():
-                    text, needed, polls = code_of(item, self.emit)
-                    scratch_bytes, may_never_end = max(scratch_bytes, needed), may_never_end or polls
-                    owned.append(library.load(self.machine, text, "kernel"))
-                    addresses.append(owned[-1]["kernel"])
+                    addresses.append(kernels[codes[item].text]["kernel"])
                 case HostCall():
                     owned.append(_Callback(functools.partial(_call_host, item)))
                     addresses.append(ctypes.cast(owned[-1], ctypes.c_void_p).value)
                 case Slot("constant", int(number)):
                     owned.append(self.upload(plan.constants[number]))
                     addresses.append(owned[-1].address)
+        scratch_bytes = max((x.scratch_bytes for x in codes.values()), default=0)
         work_bytes = plan.arena_bytes + scratch_bytes * self.target.cores
 
         def executable(interrupt: int) -> CpuExecutable:
             statics = [self.pool.address, self.pool.launch, scratch_bytes, interrupt, *addresses]
             return CpuExecutable(plan, entry["run"], np.array(statics, np.int64), work_bytes, owned)
 
-        if not may_never_end:
+        if not any(x.polls for x in codes.values()) and While not in map(type, walk(plan.steps)):
             return executable(0)
         watched, unwatched = (executable(interrupts.words()[word]) for word in ("pressed", "never"))
         return functools.partial(_run_interruptibly, watched, unwatched)

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import itertools
 import weakref
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
 
@@ -31,16 +33,28 @@ def _linker(generation: int) -> llvm.LLJIT:
 
 def load(machine: Machine, text: str, *names: str, optimize: bool = True) -> Library:
     """The functions `names` of a module. Equal modules are loaded once."""
-    library = _loaded.get((machine, text))
-    if library is None:
-        builder = llvm.JITLibraryBuilder().add_object_img(machine.compile(text, optimize))
-        for name in names:
-            builder.export_symbol(name)
-        number = next(_numbers)
-        linker = _linker(number // _LIBRARIES_EACH)
-        code = builder.add_current_process().link(linker, f"accy{number}")
-        library = _loaded[machine, text] = Library((name, code[name]) for name in names)
-        weakref.finalize(library, _unload, code, linker).atexit = False
+    return _loaded.get((machine, text)) or _linked(machine, text, machine.compile(text, optimize), names)
+
+
+def load_all(machine: Machine, texts: Collection[str], name: str, threads: int) -> dict[str, Library]:
+    """Like `load` for each module, on several threads and the longest first."""
+    found = {text: library for text in texts if (library := _loaded.get((machine, text)))}
+    new = sorted(set(texts) - set(found), key=len, reverse=True)
+    with ThreadPoolExecutor(threads) as pool:
+        for text, code in zip(new, (pool.map if len(new) > 1 else map)(machine.compile, new), strict=True):
+            found[text] = _linked(machine, text, code, [name])
+    return found
+
+
+def _linked(machine: Machine, text: str, code: bytes, names: Sequence[str]) -> Library:
+    builder = llvm.JITLibraryBuilder().add_object_img(code)
+    for name in names:
+        builder.export_symbol(name)
+    number = next(_numbers)
+    linker = _linker(number // _LIBRARIES_EACH)
+    tracker = builder.add_current_process().link(linker, f"accy{number}")
+    library = _loaded[machine, text] = Library((name, tracker[name]) for name in names)
+    weakref.finalize(library, _unload, tracker, linker).atexit = False
     return library
 
 

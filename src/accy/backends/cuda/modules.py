@@ -39,11 +39,9 @@ class Modules:
     def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, Function]:
         modules = {kernel: code_of(kernel, self.emit) for kernel in dict.fromkeys(kernels)}
         new = [module for module in dict.fromkeys(modules.values()) if module not in self._loaded]
-        # The driver assembles without the GIL, while LLVM goes on to the next kernel.
-        with ThreadPoolExecutor() as pool:
-            binaries = [pool.submit(self._assemble, module.ptx()) for module in new]
-        for module, binary in zip(new, binaries, strict=True):
-            self._loaded[module] = _load(module, binary.result())
+        with ThreadPoolExecutor() as pool:  # Both LLVM and the driver work without the GIL.
+            for module, binary in zip(new, pool.map(lambda x: self._assemble(x.ptx()), new), strict=True):
+                self._loaded[module] = _load(module, binary)
         return {kernel: self._loaded[module] for kernel, module in modules.items()}
 
     def steering(self, kernel: Kernel) -> Function:

@@ -1,6 +1,9 @@
 """From LLVM text to an object file or assembly, through the disk cache."""
 
-import functools
+import collections
+import contextlib
+import ctypes
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import llvmlite
@@ -22,17 +25,44 @@ class Machine:
         return cached(key, lambda: self._compile(text, optimize))
 
     def _compile(self, text: str, optimize: bool) -> bytes:
-        machine = _target_machine(self, optimize)
-        header = f'target triple = "{self.triple}"\ntarget datalayout = "{machine.target_data}"\n'
         # A context of its own gives back the module's types and constants along with it.
-        with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
-            module.verify()  # Code generation aborts the process on bad input.
-            if optimize:
-                _tidy(module, machine)
-            return machine.emit_assembly(module).encode() if self.assembly else machine.emit_object(module)
+        with _borrowed(self, optimize) as machine, llvm.create_context() as context:
+            header = f'target triple = "{self.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+            with llvm.parse_assembly(header + text, context) as module:
+                module.verify()  # Code generation aborts the process on bad input.
+                if optimize:
+                    _tidy(module, machine)
+                return _generate(module, machine, self.assembly)
 
 
-@functools.cache
+_idle: dict[tuple[Machine, bool], list[llvm.TargetMachine]] = collections.defaultdict(list)
+
+
+@contextlib.contextmanager
+def _borrowed(machine: Machine, optimize: bool) -> Iterator[llvm.TargetMachine]:
+    """A code generator serves one thread at a time."""
+    idle = _idle[machine, optimize]
+    try:
+        generator = idle.pop()
+    except IndexError:
+        generator = _target_machine(machine, optimize)
+    yield generator
+    idle.append(generator)
+
+
+def _generate(module: llvm.ModuleRef, machine: llvm.TargetMachine, assembly: bool) -> bytes:
+    """Goes round llvmlite's global lock: LLVM lets threads generate code at once, each in its own context."""
+    library = llvm.ffi.lib
+    with llvm.ffi.OutputString() as error:
+        code = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, not assembly, error)
+        if not code:
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(library.LLVMPY_GetBufferStart(code), library.LLVMPY_GetBufferSize(code))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(code)
+
+
 def _target_machine(machine: Machine, optimize: bool) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
