@@ -69,6 +69,18 @@ class HostCall:
     function: Callable[..., None]
     buffers: tuple[Slot, ...]
     types: tuple[Type, ...]
+    updates: bool = False
+    """Whether it changes the arrays, and with them the buffers."""
+
+    def on_copies(self, read: Callable[..., np.ndarray], write: Callable[[Slot, np.ndarray], None]) -> None:
+        """For a device whose memory the host cannot see. `read` takes a slot, a dtype and a shape."""
+        arrays = [
+            np.array(read(slot, x.dtype, x.shape)) for slot, x in zip(self.buffers, self.types, strict=True)
+        ]
+        self.function(*arrays)
+        for slot, array in zip(self.buffers, arrays, strict=True):
+            if self.updates and array.size:
+                write(slot, array)
 
 
 Step: TypeAlias = Launch | Repeat | While | Branch | HostCall
