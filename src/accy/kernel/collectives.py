@@ -9,7 +9,7 @@ from accy.base.dtypes import DType
 from accy.base.elementwise import REDUCTIONS, identity
 from accy.kernel.buffers import SUBGROUP, Buffer, barrier, require_own_threads, shared, shuffle
 from accy.kernel.builder import current, error, target
-from accy.kernel.control import branch, lanes
+from accy.kernel.control import below, branch, lanes
 from accy.kernel.ir import Address, Memory
 from accy.kernel.schedules import team
 from accy.kernel.values import Scalar, Value, apply, convert, natural_dtype, where
@@ -104,16 +104,26 @@ def exchange(totals: Sequence[Value], combine: str, members: int, stride: int = 
     shuffled = 0 if threads % SUBGROUP else min(end, target().subgroup)
     with current().teamwork():
         totals, stride = _butterfly(totals, combine, stride, shuffled), max(stride, shuffled)
-        while stride < end:
-            board, count = _board((len(totals), threads), totals[0].dtype), min(_RADIX, end // stride)
-            for slot, total in enumerate(totals):
-                board[slot, thread] = total
+        if stride >= end:
+            return totals
+        board, left = _board((len(totals), threads), totals[0].dtype), end // stride
+
+        def post(values: Sequence[Value]) -> None:
+            for slot, value in enumerate(values):
+                board[slot, thread] = value
+
+        def gathered(first: Scalar, count: int, apart: int) -> list[Value]:
+            found = ([board[slot, first + n * apart] for n in range(count)] for slot in range(len(totals)))
+            return [functools.reduce(_join(combine), values) for values in found]
+
+        post(totals)
+        barrier()
+        while left > _RADIX:  # The first few members take over from the rest, whose subgroups can idle.
+            left //= _RADIX
+            for own in below(thread % end, left * stride):
+                post(gathered(thread // end * end + own, _RADIX, left * stride))
             barrier()
-            first = thread // (stride * count) * (stride * count) + thread % stride
-            others = ([board[slot, first + n * stride] for n in range(count)] for slot in range(len(totals)))
-            totals = [functools.reduce(_join(combine), found) for found in others]
-            stride *= count
-    return totals
+        return gathered(thread // end * end + thread % stride, left, stride)
 
 
 def block_reduce(x: Scalar, combine: str = "add") -> Value:
