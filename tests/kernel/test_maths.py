@@ -67,7 +67,11 @@ def samples(name, dtype, count):
     ]
 
 
-def assert_accurate(name, operands, found):
+def is_subnormal(x):
+    return (x != 0) & (abs(x) < np.finfo(x.dtype).tiny)
+
+
+def assert_accurate(name, operands, found, device=""):
     dtype = operands[0].dtype
     precise = operands if name in EXACT else [x.astype(np.longdouble) for x in operands]
     exact = (REFERENCES.get(name) or getattr(np, name))(*precise)
@@ -80,6 +84,8 @@ def assert_accurate(name, operands, found):
     close = ((found == rounded) | (abs(found - exact) <= allowed * ulp)) & (
         np.signbit(found) == np.signbit(rounded)
     )
+    if device == "webgpu" and dtype == np.float32:
+        close |= np.any([is_subnormal(x) for x in (rounded, *operands)], axis=0)
     wrong = np.flatnonzero(~(close | np.isnan(found) & np.isnan(rounded)))[:5]
     assert not wrong.size, f"{name}{[x[wrong] for x in operands]} is {found[wrong]}, not {rounded[wrong]}"
 
@@ -99,12 +105,12 @@ def compiled(device):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", NAMES)
-def test_within_four_ulp(compiled, thorough, name, dtype):
+def test_within_four_ulp(compiled, device, thorough, name, dtype):
     operands = samples(name, dtype, 200_000 if thorough else 2000)
     if name == "floor_divide":  # At infinities accy.floor_divide follows the array API, and not NumPy.
         operands = [x[np.isfinite(operands).all(0)] for x in operands]
     function = accy.nn.sigmoid if name == "sigmoid" else getattr(accy, name)
-    assert_accurate(name, operands, compiled(function, *operands))
+    assert_accurate(name, operands, compiled(function, *operands), device)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -122,25 +128,26 @@ def test_on_explicit_vectors_without_fused_multiply_add(name, dtype):
 
 
 @pytest.mark.parametrize("exponent", [-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 5])
-def test_known_exponents(run, exponent):
+def test_known_exponents(run, hardware, exponent):
     @k.define
     def power(out: k.Out, x: k.In):
         for i in k.parallel(out.shape[0]):
             out[i] = x[i] ** exponent
 
     (x,) = samples("exp", np.float32, 200)
-    assert_accurate("pow", [x, np.full_like(x, exponent)], run(power, np.empty_like(x), x))
+    assert_accurate("pow", [x, np.full_like(x, exponent)], run(power, np.empty_like(x), x), hardware.name)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_results_that_a_float_can_hold_are_exact(compiled, dtype):
+def test_results_that_a_float_can_hold_are_exact(compiled, device, dtype):
     base, exponent = (grid.ravel().astype(dtype) for grid in np.mgrid[-12:13, 0:7])
     np.testing.assert_array_equal(
         compiled(accy.pow, base, exponent), base.astype(int) ** exponent.astype(int)
     )
     whole = np.arange(11, dtype=dtype)
     np.testing.assert_array_equal(compiled(accy.log10, 10**whole), whole)
-    np.testing.assert_array_equal(compiled(accy.log2, 0.5 ** (14 * whole)), -14 * whole)
+    halvings = (12 if device == "webgpu" else 14) * whole  # WebGPU may have no subnormals.
+    np.testing.assert_array_equal(compiled(accy.log2, 0.5**halvings), -halvings)
     assert compiled(accy.exp, whole)[0] == compiled(accy.cos, whole)[0] == compiled(accy.erfc, whole)[0] == 1
 
 
@@ -168,8 +175,9 @@ def test_integer_rules(compiled, dtype):
 
 
 @pytest.mark.parametrize("dtype", sorted(dtypes.HALVES, key=str))
-def test_every_half_has_its_own_neighbour(compiled, dtype):
+def test_every_half_has_its_own_neighbour(compiled, device, dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    x = x[~is_subnormal(x.astype("f"))] if device == "webgpu" else x
     y = np.roll(x, 12345)
     np.testing.assert_array_equal(compiled(accy.nextafter, x, y).astype("f"), np.nextafter(x, y).astype("f"))
 
@@ -184,6 +192,8 @@ def test_powers_of_two(device, dtype):
     with np.errstate(over="ignore"):
         expected = np.exp2(x.astype(float)).astype(dtype)
     found = np.asarray(accy.exp2(accy.asarray(x, device=device)))
+    if device == "webgpu":
+        found = np.where(is_subnormal(expected), expected, found)
     np.testing.assert_array_equal(found[: whole.size], expected[: whole.size])
     np.testing.assert_array_max_ulp(found[whole.size : -1], expected[whole.size : -1], 4)
     assert np.isnan(found[-1])

@@ -61,9 +61,10 @@ def test_halves_round_to_nearest_even(dtype):
 
 def test_the_driver_does_not_rewrite_floats():
     def careless(x):
-        return (x + 1e7) - 1e7, x * 0, x - x, x / x, x + 0.0, x != x, accy.maximum(x, 1), (x * 1e30) * 1e-30
+        rounding = (x + 1e7) - 1e7, (x * 1e30) * 1e-30
+        return *rounding, x * 0, x - x, x / x, x + 0.0, x != x, accy.maximum(x, 1), accy.where(x < 2, 2, x)
 
-    x = np.float32([1.3, np.inf, np.nan, -0.0, -2, 1e20])
+    x = np.float32([1.3, np.inf, np.nan, -0.0, -2, 1e20, 3e38])
     with np.errstate(all="ignore"), accy.default_device("reference"):
         expected = careless(accy.asarray(x))
     for found, wanted in zip(accy.jit(careless)(accy.asarray(x)), expected, strict=True):

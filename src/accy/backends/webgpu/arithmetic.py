@@ -175,6 +175,8 @@ class Arithmetic:
             a, b = self._opaque(a, dtype), self._opaque(b, dtype)
         elif dtype in FLOATS and a == b and operator != "<":
             return self.let(f"!{self.is_nan(a, dtype)}")
+        elif dtype in FLOATS:  # NVIDIA would make a comparison and a select into a maximum, which drops NaNs.
+            a, b = (self._opaque(a, dtype), b) if a in self._numbers else (a, self._opaque(b, dtype))
         return self.let(f"{a} {operator} {b}")
 
     def not_equal(self, dtype: DType, a: str, b: str) -> str:
@@ -188,6 +190,11 @@ class Arithmetic:
 
     def divide(self, dtype: DType, a: str, b: str) -> str:
         a, b = self._settled(a, dtype), self._opaque(b, dtype)
+        if self.adapter.fuses:  # A GPU multiplies by the reciprocal, which must not be subnormal.
+            large = 2.0 ** (np.finfo(dtype).maxexp // 2)
+            up, down, one = (self.literal(n, dtype) for n in (large, 1 / large, 1))
+            scale = self.let(f"select(select({one}, {up}, abs({b}) < {down}), {down}, abs({b}) > {up})")
+            a, b = (self._opaque(self.let(f"{x} * {scale}"), dtype) for x in (a, b))
         return self._refined(dtype, self.let(f"{a} / {b}"), b, a, f"1.0 / {b}")
 
     def sqrt(self, dtype: DType, x: str) -> str:

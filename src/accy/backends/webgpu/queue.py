@@ -20,8 +20,9 @@ from accy.backends.webgpu.emitter import word_bytes
 BINDING_ALIGNMENT = 256
 """Every adapter can bind a buffer from a multiple of this many bytes on."""
 
-# A submission costs as much as ten launches. A batch goes once it has so many, or moves enough to hide that.
-_BATCH_LAUNCHES, _BATCH_BYTES = 64, 2**30
+# A submission costs the host several launches' time, and stalls the GPU. So a batch goes once it has many
+# launches, or moves many bytes: more for each batch that is ahead of it, since an idle GPU should start soon.
+_BATCH_LAUNCHES, _BATCH_BYTES = 64, 2**28
 _WORDS_BYTES = _SMALL_BYTES = 2**16
 # The host waits after so many batches, since each holds memory until it has run.
 _MOST_BATCHES = 256
@@ -156,7 +157,10 @@ class Queue:
         self._pass.set_bind_group(0, group, (start,))
         self._pass.dispatch_workgroups(-(-blocks // rows), rows)
         self._bytes += moves
-        if self._bytes >= _BATCH_BYTES or len(self._words) >= _BATCH_LAUNCHES * BINDING_ALIGNMENT:
+        if (
+            self._bytes >> self._batches >= _BATCH_BYTES
+            or len(self._words) >= _BATCH_LAUNCHES * BINDING_ALIGNMENT
+        ):
             self.submit()
             if self._batches >= _MOST_BATCHES:
                 self.wait()
