@@ -89,7 +89,8 @@ def launcher(
     state = _Launcher(
         _Names(), call.function, fixed, suppliers, forms, call.results, finish, call.fail, call.owner
     )
-    return _bound(_launch_module, "launch", _METH_O, state)
+    launch = _bound(_launch_module, "launch", _METH_O, state)
+    return functools.partial(call.guard, launch) if call.guard else launch
 
 
 _NewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -45,6 +45,8 @@ class NativeCall(NamedTuple):
     fail: Callable[[int], None]
     owner: object
     """Whatever keeps the addresses valid."""
+    guard: Callable[[Callable[[Any], Any], Any], Any] | None = None
+    """If there is one, each call is made as `guard(call, operands)`."""
 
 
 class Device(Protocol):

@@ -71,17 +71,17 @@ class Context:
             self.attribute("COMPUTE_CAPABILITY_MAJOR"),
             self.attribute("COMPUTE_CAPABILITY_MINOR"),
         )
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         with self:
             # A blocking stream keeps its order with the default one, where PyTorch and CuPy work.
             self.stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_DEFAULT))
 
     def __enter__(self) -> None:
         checked(cuda.cuCtxPushCurrent(self.handle))
-        self._lock.acquire()
+        self.lock.acquire()
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self.lock.release()
         cuda.cuCtxPopCurrent()
 
     def attribute(self, name: str) -> int:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from accy.backends import host
 from accy.backends.cuda import native
-from accy.backends.cuda.driver import checked, cuda
 from accy.backends.cuda.graph import Graph
 from accy.backends.cuda.launch import FLAG_BYTES, DirectLaunch, Entry, Layout
 from accy.backends.device import NativeCall, Storage
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Run = Callable[[Sequence[int]], None]
 """Starts a plan's work, given the addresses of its arguments and outputs."""
+
+Launcher = Callable[[Any], Any]
 
 _MOST_LAYOUTS = 64
 
@@ -74,26 +76,28 @@ class CudaExecutable:
         return [storages[number] for number in self._results]
 
     def native(self, lengths: Sequence[int]) -> NativeCall | None:
-        """Only a lone kernel, which needs no arena and no turn at the stream, is launched natively."""
-        run, memory = self._runs.get((0, *lengths)), self._device.memory
-        if (
-            not isinstance(run, DirectLaunch)
-            or self._checks
-            or any(f.scratch_bytes for f in self._functions.values())
-        ):
+        device, (arena_bytes, *output_bytes) = self._device, self._sizes(*lengths)
+        allocators, run = tuple(map(device.memory.allocator, output_bytes)), self._runs.get((0, *lengths))
+        guard: Callable[[Launcher, Any], Any] | None
+        table: Any
+        if isinstance(run, DirectLaunch) and not any(f.scratch_bytes for f in self._functions.values()):
+            function, table = native.launcher(), run.table(device.context)
+            guard = self._in_turn if self._checks else None
+        elif self._calls_host or (self._straight and len(self._plan.steps) <= 1):
             return None
-        table = run.table(self._device.context)
-        allocators = tuple(map(memory.allocator, self._sizes(*lengths)[1:]))
-        return NativeCall(
-            native.launcher(),
-            (ctypes.addressof(table),),
-            allocators,
-            self._results,
-            _fail,
-            (self, run, table),
-        )
+        else:
+            graph, run = _GraphGuard(self, arena_bytes, lengths), None  # Graphs are kept only in `_runs`.
+            function, table, guard = native.replayer(), graph.table, graph.call
+        fixed = (ctypes.addressof(table),)
+        return NativeCall(function, fixed, allocators, self._results, native.fail, (self, run, table), guard)
 
-    def _prepare(self, key: tuple[int, ...]) -> Run:
+    def _in_turn(self, launch: Launcher, operands: Any) -> Any:
+        with self._device.context.lock:
+            if self._checks:
+                self._device.unread[self._checks] = None
+            return launch(operands)
+
+    def _prepare(self, key: tuple[int, ...], again: bool = False) -> Run:
         plan, (arena, *lengths) = self._plan, key
         values = dict(zip(plan.symbols, lengths, strict=True))
         constants = [constant.address for constant in self._constants]
@@ -103,7 +107,7 @@ class CudaExecutable:
             return _Stepper(self._device, layout, self._checks)
         single = self._straight and len(plan.steps) <= 1
         # Building a graph costs more than a call without one, and new lengths may never come again.
-        trial = self._straight and not single and bool(plan.symbols) and key not in self._runs
+        trial = self._straight and not single and bool(plan.symbols) and key not in self._runs and not again
         run = (
             _direct(self._device, layout, plan.steps, {}) if single or trial else Graph(self._device, layout)
         )
@@ -113,8 +117,32 @@ class CudaExecutable:
         return run
 
 
-def _fail(status: int) -> None:
-    checked((cuda.CUresult(status),))
+class _GraphGuard:
+    """Gives a native call its turn at the stream, and a graph for wherever the shared arena now is."""
+
+    def __init__(self, executable: CudaExecutable, arena_bytes: int, lengths: Sequence[int]) -> None:
+        self._executable, self._arena_bytes, self._lengths = executable, arena_bytes, lengths
+        self._graph: Callable[[], object] = lambda: None
+        self._arena = self._graph
+        self.table = ctypes.c_uint64()
+
+    def call(self, launch: Launcher, operands: Any) -> Any:
+        with self._executable._device.context.lock:
+            held = self._graph(), self._arena()
+            if None in held:
+                held = self._renew()
+            return self._executable._in_turn(launch, operands)
+
+    def _renew(self) -> tuple[object, object]:
+        executable, device = self._executable, self._executable._device
+        with device.context:
+            arena = device.memory.arena(self._arena_bytes) if self._arena_bytes else None
+            key = (arena.address if arena else 0, *self._lengths)
+            graph = executable._runs.get(key) or executable._prepare(key, again=True)
+        assert isinstance(graph, Graph)
+        self.table.value = graph.replay.table[0]
+        self._graph, self._arena = weakref.ref(graph), weakref.ref(arena or graph)
+        return graph, arena
 
 
 def _direct(device: CudaDevice, layout: Layout, steps: Sequence[Step], counters: Mapping[Expr, int]) -> Run:
@@ -141,10 +169,12 @@ class _Stepper:
         self._addresses = addresses
         self._run(self._layout.plan.steps, {})
 
-    def _read(self, slot: Slot, dtype: DType = dtypes.bool_, shape: Shape = ()) -> np.ndarray:
+    def _address(self, slot: Slot) -> int:
         word = self._layout.word(slot)
-        address = self._addresses[word.number] if isinstance(word, Entry) else word
-        return self._device.read(address, dtype, tuple(map(self._layout.evaluate, shape)))
+        return self._addresses[word.number] if isinstance(word, Entry) else word
+
+    def _read(self, slot: Slot, dtype: DType = dtypes.bool_, shape: Shape = ()) -> np.ndarray:
+        return self._device.read(self._address(slot), dtype, tuple(map(self._layout.evaluate, shape)))
 
     def _run(self, steps: Sequence[Step], counters: Mapping[Expr, int]) -> None:
         for step in steps:
@@ -160,5 +190,5 @@ class _Stepper:
                         self._run(body + test, counters)
                 case Branch(condition, if_true, if_false):
                     self._run(if_true if self._read(condition) else if_false, counters)
-                case HostCall(function, buffers, types):
-                    function(*(self._read(s, t.dtype, t.shape) for s, t in zip(buffers, types, strict=True)))
+                case HostCall():
+                    step.on_copies(self._read, lambda slot, x: self._device.write(self._address(slot), x))

@@ -7,11 +7,10 @@ from a table, which is uploaded when it changes. A loop's counter lives on the c
 from __future__ import annotations
 
 import weakref
-from array import array
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from accy.backends.cuda import steering
+from accy.backends.cuda import native, steering
 from accy.backends.cuda.driver import checked, cuda, filled
 from accy.backends.cuda.launch import WORD, Entry, Layout, Parameters, with_geometry
 from accy.backends.cuda.modules import Function
@@ -32,9 +31,8 @@ class Graph:
     """Build and call it inside the context."""
 
     def __init__(self, device: CudaDevice, layout: Layout) -> None:
-        self._stream = device.context.stream
-        self._table = device.memory.allocate(WORD * (layout.plan.arguments + len(layout.plan.output_bytes)))
-        self._uploaded: Sequence[int] = []
+        count = layout.plan.arguments + len(layout.plan.output_bytes)
+        self._table = device.memory.allocate(WORD * count)
         self._kept: list[object] = []
         graph = checked(cuda.cuGraphCreate(0))
         try:
@@ -45,13 +43,11 @@ class Graph:
         finally:
             cuda.cuGraphDestroy(graph)
         weakref.finalize(self, cuda.cuGraphExecDestroy, self._instance).atexit = False
+        context, stream = int(device.context.handle), int(device.context.stream)
+        self.replay = native.Replay(context, stream, int(self._instance), self._table.address, count)
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        if addresses != self._uploaded:
-            table = array("Q", addresses)
-            checked(cuda.cuMemcpyHtoDAsync(self._table.address, table, WORD * len(table), self._stream))
-            self._uploaded = addresses
-        checked(cuda.cuGraphLaunch(self._instance, self._stream))
+        self.replay(addresses)
 
 
 class _Builder:
