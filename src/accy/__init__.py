@@ -280,7 +280,19 @@ imag = zeros_like
 
 methods.install()
 
-_SUBJECTS = ("catalog", "image", "kernel", "linalg", "nn", "optim", "random", "sparse", "spatial", "tree")
+_SUBJECTS = (
+    "catalog",
+    "distributed",
+    "image",
+    "kernel",
+    "linalg",
+    "nn",
+    "optim",
+    "random",
+    "sparse",
+    "spatial",
+    "tree",
+)
 
 
 def __getattr__(name: str) -> typing.Any:

@@ -32,6 +32,8 @@ def _open(name: str) -> Device:
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name)
     if not match or match[1] not in _BACKENDS or (match[1] != "cuda" and int(match[2] or 0)):
         raise DeviceError(f"there is no device {name!r}; choose from {', '.join(map(repr, _BACKENDS))}")
-    if match[2] and not int(match[2]):
+    backend = importlib.import_module(_BACKENDS[match[1]])
+    usual = backend.usual_ordinal() if match[1] == "cuda" else 0
+    if match[2] and int(match[2]) == usual:
         return get_device(match[1])
-    return importlib.import_module(_BACKENDS[match[1]]).open_device(int(match[2] or 0))
+    return backend.open_device(int(match[2] or usual))

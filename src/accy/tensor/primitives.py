@@ -404,6 +404,12 @@ def cond(predicate: Node, *operands: Node, if_true: Program, if_false: Program) 
 
 
 @primitive
+def collective(x: Node, *, kind: str, peer: int | None) -> Types:
+    """`x` after one of the exchanges of `accy.base.world`, in which every rank takes part."""
+    return (x.type,)
+
+
+@primitive
 def print(*operands: Node, text: str) -> Types:
     """Prints `text.format(*operands)` when the program runs."""
     return ()

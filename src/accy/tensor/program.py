@@ -61,7 +61,9 @@ def subprograms(node: Node) -> Iterator[Program]:
 
 def is_ordered(node: Node) -> bool:
     """Whether the node has an effect, so that it must never be merged, dropped or reordered."""
-    return isinstance(node.types, tuple) and (node.op == "print" or any(p.ordered for p in subprograms(node)))
+    return isinstance(node.types, tuple) and (
+        node.op in ("print", "collective") or any(p.ordered for p in subprograms(node))
+    )
 
 
 def keep_in_order(node: Node) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from accy.base import dtypes, elementwise, extents
+from accy.base import dtypes, elementwise, extents, world
 from accy.base.dtypes import DType
 from accy.base.errors import BoundsError, CheckError
 from accy.base.extents import Expr, Extent, Shape
@@ -214,6 +214,10 @@ class Reference(Interpreter):
         self, node: Node, predicate: ndarray, *operands: ndarray, if_true: Program, if_false: Program
     ) -> list[ndarray]:
         return self.run(if_true if predicate else if_false, operands)
+
+    def collective(self, node: Node, x: ndarray, **params: Any) -> list[ndarray]:
+        world.exchange(x := np.array(x, order="C"), **params)
+        return [x]
 
     def print(self, node: Node, *operands: ndarray, text: str) -> list[ndarray]:
         builtins.print(text.format(*operands))

@@ -168,8 +168,8 @@ class Reader:
         return Type(records.read_dtype(dtype), shape)
 
     def op(self, op: str, operands: list[Node], saved: Record) -> Node:
-        if op in ("custom_call", "run_kernel"):
-            raise ValueError(f"a {op} is not checked")
+        if op in ("custom_call", "run_kernel", "collective"):
+            raise ValueError(f"a {op} cannot be saved")
         params = {name: self.value(value) for name, value in saved.items()}
         wanted = {} if op in ELEMENTWISE else inspect.get_annotations(p.RULES[op])
         for name, value in params.items():

@@ -100,6 +100,11 @@ class Batcher(Lifting):
 
     select = convert = bitcast = check = materialize = _alike
 
+    def collective(self, node: Node, x: Lanes, **_: Any) -> list[Lanes]:
+        """One message carries every lane."""
+        (y,) = rebuild(node, build.move_axis(x.node, 0, x.node.ndim - 1))
+        return [Lanes(build.move_axis(y, y.ndim - 1, 0), True)]
+
     def custom_call(
         self, node: Node, *operands: Lanes, shapes: Sequence[Shape] = (), batches: Any = (), **_: Any
     ) -> Any:

@@ -101,6 +101,9 @@ class Forward(Lifting):
     select = convert = check = broadcast = reshape = transpose = slice = pad = _linear
     reverse = concatenate = gather = materialize = _linear
 
+    def collective(self, node: Node, x: Dual, **_: Any) -> list[Dual]:
+        return [Dual(*rebuild(node, x.primal), *rebuild(node, x.dense))]
+
     def bitcast(self, y: Node, x: Dual, **_: Any) -> Node | None:
         return x.tangent if y.dtype == x.primal.dtype else None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
-from accy.base import dtypes, extents, location
+from accy.base import dtypes, extents, location, world
 from accy.base.errors import TracingError
 from accy.base.extents import Extent, Shape
 from accy.tensor import build
@@ -14,7 +14,7 @@ from accy.tensor.build import elementwise, where
 from accy.tensor.interpreter import rebuild
 from accy.tensor.node import Node
 from accy.tensor.primitives import Axes
-from accy.tensor.program import Program
+from accy.tensor.program import Program, subprograms
 from accy.transforms import control
 from accy.transforms.control import Nodes
 from accy.transforms.dependence import downstream, replay
@@ -53,6 +53,12 @@ def transpose(program: Program, known: Sparse, cotangents: Sparse, totals: Spars
     return [backward.take(node) for node in program.parameters]
 
 
+def _exchanges(node: Node) -> bool:
+    return node.op == "collective" or any(
+        _exchanges(x) for body in subprograms(node) if body.ordered for x in body.nodes
+    )
+
+
 class _Backward:
     """A method gets a node, its cotangent and its operands, and gives the linear ones their shares."""
 
@@ -76,6 +82,8 @@ class _Backward:
         cotangent: Node | Sparse | None = self.take(node)
         if isinstance(node.types, tuple) and (found := self.several.pop(node, None)):
             cotangent = [found.get(index) for index in range(len(node.types))]
+        elif isinstance(node.types, tuple) and _exchanges(node):  # Another rank may have a share.
+            cotangent = [None] * len(node.types)
         if cotangent is not None:
             getattr(self, node.op, self.refuse)(node, cotangent, *node.operands, **node.params)
 
@@ -128,6 +136,10 @@ class _Backward:
 
     def materialize(self, node: Node, ct: Node, x: Node) -> None:
         self.give(x, p.materialize(ct))
+
+    def collective(self, node: Node, cts: Sparse, x: Node, *, kind: str, **_: Any) -> None:
+        wide = build.widen(or_zeros(cts[0], x))  # Its transpose may be a sum.
+        self.give(x, build.convert(rebuild(node, wide, kind=world.TRANSPOSES[kind])[0], x.dtype))
 
     # Rearranging
 

@@ -112,6 +112,10 @@ class _Blame(Reference):
         self.latest = outer
         return value
 
+    def collective(self, node: Node, x: np.ndarray, **_: Any) -> list[np.ndarray]:
+        """The other ranks are not running the program again."""
+        return [x]
+
     def print(self, node: Node, *operands: np.ndarray, text: str) -> list[np.ndarray]:
         return []
 

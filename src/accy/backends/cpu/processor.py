@@ -9,6 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from accy.backends.llvm.machine import Machine
+from accy.base import world
 from accy.base.errors import DeviceError
 from accy.kernel.hardware import Target
 
@@ -29,6 +30,8 @@ def target_of(machine: Machine, cores: int) -> Target:
         features |= has & {"avx512bf16"}
         if {"avx512bf16", "sse4a"} <= has:  # Only AMD's is faster than two multiply-adds.
             features |= {"dot_pairs"}
+        if "sse4a" not in has:  # Intel's square root of a whole register takes 19 cycles.
+            features |= {"slow_sqrt"}
         return target(64, 2**20, vector_registers=32, features=features | {"scale", "compress"})
     return target(32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
 
@@ -38,11 +41,17 @@ def usable_cores() -> int:
         if not setting.isdecimal() or not 1 <= int(setting) <= 4096:
             raise DeviceError(f"ACCY_NUM_THREADS must be a whole number from 1 to 4096, but is {setting!r}")
         return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks = world.on_this_host()[1]
+    own, launchers = (_allowed(process) for process in (0, os.getppid() if ranks > 1 else 0))
+    cores = own if own < launchers else own // ranks  # A launcher may have given each rank cores of its own.
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # A container's quota.
         with contextlib.suppress(OSError, ValueError):
             text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
             quota, period = map(int, text.split())
             if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
+                cores = min(cores, math.ceil(quota / period) // ranks)
+    return max(1, cores)
+
+
+def _allowed(process: int) -> int:
+    return len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,6 +12,7 @@ from accy.backends.cuda.memory import Memory
 from accy.backends.cuda.modules import Modules
 from accy.backends.device import Executable, Storage
 from accy.backends.plan import Plan
+from accy.base import world
 from accy.base.dtypes import DType
 from accy.base.errors import DeviceError
 
@@ -21,7 +22,7 @@ class CudaDevice:
 
     def __init__(self, ordinal: int) -> None:
         version = driver.start()
-        self.ordinal, self.name = ordinal, f"cuda:{ordinal}" if ordinal else "cuda"
+        self.ordinal, self.name = ordinal, "cuda" if ordinal == usual_ordinal() else f"cuda:{ordinal}"
         self.context = driver.Context(ordinal)
         attribute = self.context.attribute
         architecture = describe(
@@ -42,12 +43,15 @@ class CudaDevice:
         with self.context:
             block = self.memory.allocate(dense.nbytes)
             if dense.nbytes:
-                source = dense.ctypes.data
-                checked(cuda.cuMemcpyHtoDAsync(block.address, source, dense.nbytes, self.context.stream))
-                # The driver has read ordinary memory by the time it returns, but not pinned memory.
-                if not dense.flags.owndata and driver.is_pinned(source):
-                    checked(cuda.cuStreamSynchronize(self.context.stream))
+                self.write(block.address, dense)
         return block
+
+    def write(self, address: int, dense: np.ndarray) -> None:
+        """Use it inside the context."""
+        checked(cuda.cuMemcpyHtoDAsync(address, dense.ctypes.data, dense.nbytes, self.context.stream))
+        # The driver has read ordinary memory by the time it returns, but not pinned memory.
+        if not dense.flags.owndata and driver.is_pinned(dense.ctypes.data):
+            checked(cuda.cuStreamSynchronize(self.context.stream))
 
     def borrow(self, address: int, owner: object) -> Storage:
         if address % self.target.vector_bytes:
@@ -108,6 +112,12 @@ class CudaDevice:
     def load(self, plan: Plan) -> Executable:
         with self.context:
             return CudaExecutable(self, plan)
+
+
+def usual_ordinal() -> int:
+    """The card that "cuda" means. The ranks of a job on one host take the cards in turn."""
+    driver.start()
+    return world.on_this_host()[0] % max(1, checked(cuda.cuDeviceGetCount()))
 
 
 def open_device(ordinal: int) -> CudaDevice:
