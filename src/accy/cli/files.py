@@ -1,6 +1,7 @@
 """What the commands on saved programs share: names for a tree's leaves, and errors without a traceback."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import typer
 
 from accy.array import pytree
+from accy.array.transforms.program import Program
 from accy.base.errors import AccyError
 
 
@@ -21,6 +23,11 @@ def labelled(tree: Any) -> dict[str, Any]:
             name += "'"
         found[name] = leaf
     return found
+
+
+def inputs_of(program: Program) -> dict[str, Any]:
+    """In the order of the arguments, where a dict's leaves would be sorted."""
+    return labelled(OrderedDict(program.arguments))
 
 
 @contextmanager

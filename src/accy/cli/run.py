@@ -13,7 +13,7 @@ from accy.array.core import Form
 from accy.array.saving import replacing
 from accy.base import dtypes
 from accy.base.errors import FileError
-from accy.cli.files import labelled, reporting
+from accy.cli.files import inputs_of, labelled, reporting
 
 
 def run(
@@ -30,16 +30,14 @@ def run(
     """Run a saved program."""
     with reporting():
         program = accy.load(file)
-        forms, pairs = labelled(program.arguments), [text.partition("=") for text in inputs or ()]
+        forms, pairs = inputs_of(program), [text.partition("=") for text in inputs or ()]
         paths = {name: path for name, _, path in pairs}
         if sorted(name for name, _, path in pairs if path) != sorted(forms):
             wanted = " ".join(f"--input {name}=FILE.npy" for name in forms) or "no --input"
             raise FileError(f"{file} takes {wanted}, but got {' '.join(inputs or ()) or 'none'}")
         arrays = [_read(name, paths[name], form) for name, form in forms.items()]
-        arguments = pytree.flatten(program.arguments)[1].unflatten(arrays)
-        results = {
-            name: _storable(x) for name, x in labelled(program.compile(device)(*arguments.values())).items()
-        }
+        arguments = pytree.flatten([*program.arguments.values()])[1].unflatten(arrays)
+        results = {name: _storable(x) for name, x in labelled(program.compile(device)(*arguments)).items()}
         if output is None:
             print("".join(f"{name}: {x}\n" for name, x in results.items()), end="")
             return

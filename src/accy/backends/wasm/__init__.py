@@ -1,0 +1,1 @@
+"""Plans as WebAssembly modules, for hosts that have no Python."""
