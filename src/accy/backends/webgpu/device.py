@@ -39,6 +39,7 @@ class WebGPUDevice:
         message = f"Mesa's software driver ended a kernel's loops after {SOFTWARE_STEPS:,} steps"
         errors = [functools.partial(DeviceError, message)]
         self.cut_short = [Checks(self, errors)] if self.adapter.name.startswith("llvmpipe") else []
+        """On that driver alone, the flag that kernels with loops take as one more buffer."""
         self.adapter = dataclasses.replace(self.adapter, fuses=self._fuses())
         self.target = self.adapter.target
 
@@ -56,7 +57,7 @@ class WebGPUDevice:
     def upload(self, array: np.ndarray) -> Storage:
         with self.lock:
             block = self.queue.allocate(array.nbytes)
-            self.queue.write(block.address, np.ascontiguousarray(array).reshape(-1).view(dtypes.uint8))
+            self.queue.write(block.address, array)
         return block
 
     def borrow(self, address: int, owner: object) -> Storage:

@@ -21,7 +21,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.errors import AccyError, DeviceError
 from accy.base.extents import Expr, Extent, Shape
-from accy.kernel.ir import Kernel
+from accy.kernel.ir import Kernel, Memory
 
 if TYPE_CHECKING:
     from accy.backends.webgpu.device import WebGPUDevice
@@ -43,16 +43,16 @@ class Checks:
             self.error = self._errors[np.flatnonzero(contents)[0] // BINDING_ALIGNMENT]
 
 
+def _nbytes(memory: Memory) -> Extent:
+    return memory.size * memory.dtype.itemsize
+
+
 class _Function:
     """A compiled kernel, with the `parts` that each of its buffers is made of."""
 
     def __init__(self, kernel: Kernel, parts: Sequence[Sequence[Part]], pipeline: Pipeline) -> None:
         self._kernel, self._parts, self._pipeline = kernel, parts, pipeline
-        numbers = [
-            kernel.blocks,
-            *kernel.symbols,
-            *(memory.size * memory.dtype.itemsize for memory in kernel.buffers),
-        ]
+        numbers = [kernel.blocks, *kernel.symbols, *map(_nbytes, kernel.buffers)]
         self._unknowns = extents.symbols(*numbers)
         self._numbers = extents.evaluator(numbers, self._unknowns)
 
@@ -82,33 +82,34 @@ class _Function:
             queue.copy(*result)
 
 
+def _compiled(device: WebGPUDevice, kernels: Sequence[Kernel]) -> dict[Kernel, _Function]:
+    def fitted(kernel: Kernel) -> tuple[Kernel, list[list[Part]]]:
+        kernel = without_subgroups(kernel, device.target)
+        if device.cut_short and has_loops(kernel):
+            kernel = watched(kernel, device.target)
+        return bundled(kernel, device.adapter.buffers)
+
+    found = list(map(fitted, kernels))
+    pipelines = device.pipelines.load([kernel for kernel, _ in found], device.adapter)
+    return {x: _Function(*fit, pipeline) for x, fit, pipeline in zip(kernels, found, pipelines, strict=True)}
+
+
 class WebGPUExecutable:
     def __init__(self, device: WebGPUDevice, plan: Plan) -> None:
-        self._device, self._plan, adapter = device, plan, device.adapter
+        self._device, self._plan = device, plan
         launches = [step for step in walk(plan.steps) if isinstance(step, Launch)]
-        fitted = {}
-        for kernel in dict.fromkeys(launch.kernel for launch in launches):
-            portable = without_subgroups(kernel, device.target)
-            if device.cut_short and has_loops(kernel):
-                portable = watched(portable, device.target)
-            fitted[kernel] = bundled(portable, adapter.buffers)
-        pipelines = device.pipelines.load([kernel for kernel, _ in fitted.values()], adapter)
-        self._functions = {
-            original: _Function(*rest, pipeline)
-            for (original, rest), pipeline in zip(fitted.items(), pipelines, strict=True)
-        }
+        self._functions = _compiled(device, list(dict.fromkeys(launch.kernel for launch in launches)))
 
         arena: dict[Slot, set[Extent]] = {}
         for launch in launches:
             for slot, memory in zip(launch.buffers, launch.kernel.buffers, strict=True):
                 if slot.kind == "arena":
-                    arena.setdefault(slot, set()).add(memory.size * memory.dtype.itemsize)
+                    arena.setdefault(slot, set()).add(_nbytes(memory))
         self._slots = [Slot("argument", n) for n in range(plan.arguments)]
         self._slots += [*(Slot("output", n) for n in range(len(plan.output_bytes))), *arena]
         self._output_bytes = extents.evaluator(plan.output_bytes, plan.symbols)
-        self._arena_bytes = extents.evaluator(
-            [functools.reduce(extents.maximum, x) for x in arena.values()], plan.symbols
-        )
+        largest = [functools.reduce(extents.maximum, sizes) for sizes in arena.values()]
+        self._arena_bytes = extents.evaluator(largest, plan.symbols)
 
         self._constants = [device.upload(constant) for constant in plan.constants]
         self._fixed = {Slot("constant", n): Region(x.address) for n, x in enumerate(self._constants)}
@@ -123,9 +124,7 @@ class WebGPUExecutable:
         with device.lock:
             storages = [*arguments, *map(allocate, self._output_bytes(*lengths))]
             storages += [allocate(size, scratch=True) for size in self._arena_bytes(*lengths)]
-            regions = self._fixed | {
-                slot: Region(x.address) for slot, x in zip(self._slots, storages, strict=True)
-            }
+            regions = self._fixed | dict(zip(self._slots, (Region(x.address) for x in storages), strict=True))
             watch = [checks.flag(0) for checks in device.cut_short]
 
             def read(slot: Slot, dtype: DType = dtypes.bool_, shape: Shape = ()) -> np.ndarray:
@@ -138,11 +137,8 @@ class WebGPUExecutable:
             for step in in_order(plan.steps, values, lambda slot: bool(read(slot)), failed):
                 if isinstance(step, Launch):
                     device.unread |= dict.fromkeys(self._checks)
-                    self._functions[step.kernel].launch(
-                        device, [*map(regions.__getitem__, step.buffers), *watch], values
-                    )
+                    buffers = [regions[slot] for slot in step.buffers] + watch
+                    self._functions[step.kernel].launch(device, buffers, values)
                 else:
-                    step.function(
-                        *(read(s, x.dtype, x.shape) for s, x in zip(step.buffers, step.types, strict=True))
-                    )
+                    step.on_copies(read, lambda slot, array: device.queue.write(regions[slot].address, array))
         return [storages[plan.entry(slot)] for slot in plan.results]

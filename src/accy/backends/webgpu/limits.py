@@ -1,6 +1,7 @@
 """Rewrites kernels for two limits of adapters: the buffers that one can bind, and the steps of its loops."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from accy import kernel as k
@@ -22,34 +23,32 @@ class Part(NamedTuple):
     nbytes: Extent
 
 
-def bundled(kernel: Kernel, most: int) -> tuple[Kernel, list[list[Part]]]:
-    """The kernel with its smallest buffers of each type joined until it has `most`, and the parts of each."""
-    bundles = [[position] for position in range(len(kernel.buffers))]
-    excess, firsts = len(bundles) - most, dict[object, int]()
-    for position, memory in sorted(enumerate(kernel.buffers), key=lambda x: extents.estimate(x[1].size)) * (
-        excess > 0
-    ):
-        first = firsts.setdefault((memory.dtype, memory.writable), position)
-        if excess > 0 and first != position:
-            bundles[first].append(bundles[position].pop())
-            excess -= 1
+def _bundles(buffers: Sequence[Memory], most: int) -> list[list[int]]:
+    """Their positions, with the smallest of each type together until there are only `most` bundles."""
+    bundles = {position: [position] for position in range(len(buffers))}
+    firsts: dict[object, int] = {}
+    for position in sorted(bundles, key=lambda position: extents.estimate(buffers[position].size)):
+        first = firsts.setdefault((buffers[position].dtype, buffers[position].writable), position)
+        if len(bundles) > most and first != position:
+            bundles[first] += bundles.pop(position)
+    return list(bundles.values())
 
-    buffers, parts, moved = [], [], dict[Memory, Address]()
-    for bundle in filter(None, bundles):
-        members = [kernel.buffers[position] for position in bundle]
-        itemsize, starts = members[0].dtype.itemsize, list[Extent]([0])
-        for memory in members:  # Each stays aligned to 16 bytes.
-            starts.append(starts[-1] + extents.ceil_div(memory.size * itemsize, 16) * 16)
-        buffers.append(
-            dataclasses.replace(members[0], size=starts[-1] // itemsize) if bundle[1:] else members[0]
-        )
-        parts.append(
-            [Part(at, start, end - start) for at, start, end in zip(bundle, starts, starts[1:], strict=False)]
-        )
-        moved |= {
-            memory: Address(buffers[-1], start // itemsize)
-            for memory, start in zip(members, starts, strict=False)
-        }
+
+def bundled(kernel: Kernel, most: int) -> tuple[Kernel, list[list[Part]]]:
+    """The kernel with at most so many buffers if that can be, and the parts that each is made of."""
+    buffers, parts, moved = [], [], {}
+    for bundle in _bundles(kernel.buffers, most):
+        first = kernel.buffers[bundle[0]]
+        itemsize, own = first.dtype.itemsize, []
+        end: Extent = 0
+        for position in bundle:  # Each stays aligned to 16 bytes.
+            own.append(
+                Part(position, end, 16 * extents.ceil_div(kernel.buffers[position].size * itemsize, 16))
+            )
+            end += own[-1].nbytes
+        buffers.append(dataclasses.replace(first, size=end // itemsize))
+        parts.append(own)
+        moved |= {kernel.buffers[x.position]: Address(buffers[-1], x.start // itemsize) for x in own}
 
     def relocated(op: Op) -> list[Op]:
         match op.operands:

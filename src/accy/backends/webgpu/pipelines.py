@@ -8,6 +8,7 @@ from accy.backends.webgpu.adapter import Adapter
 from accy.backends.webgpu.driver import wgpu
 from accy.backends.webgpu.emitter import emit
 from accy.backends.webgpu.queue import Pipeline
+from accy.base.errors import DeviceError
 from accy.kernel.ir import Kernel
 
 
@@ -25,7 +26,10 @@ class Pipelines:
                     new[text] = pool.submit(
                         self._compile, text, [memory.writable for memory in kernel.buffers]
                     )
-        self._compiled |= {text: future.result() for text, future in new.items()}
+        try:
+            self._compiled |= {text: future.result() for text, future in new.items()}
+        except wgpu.GPUError as error:
+            raise DeviceError(f"{adapter.name} could not compile a kernel: {error.message}") from None
         return [self._compiled[text] for text in texts]
 
     def _compile(self, text: str, writable: Sequence[bool]) -> Pipeline:

@@ -78,19 +78,15 @@ class Queue:
     def _create(self, size: int) -> int:
         if self._arrays.idle_bytes + self._scratch.idle_bytes > _MOST_IDLE_BYTES:
             self._release_idle()
-        address = next(self._addresses)
-        self._buffers[address] = self._buffer(
-            min(size, self._adapter.buffer_bytes), "STORAGE|COPY_SRC|COPY_DST"
-        )
+        address, size = next(self._addresses), min(size, self._adapter.buffer_bytes)
+        self._buffers[address] = self._buffer(size, "STORAGE|COPY_SRC|COPY_DST")
         return address
 
     def _buffer(self, size: int, usage: str) -> Any:
         try:
             return self._device.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
-            raise MemoryError(
-                f"cannot allocate {size:,} bytes on {self._adapter.name}: {error.message}"
-            ) from None
+            raise MemoryError(f"cannot allocate {size:,} bytes on the GPU: {error.message}") from None
 
     def _release_idle(self) -> None:
         self._groups.clear()
@@ -99,31 +95,29 @@ class Queue:
 
     # Commands
 
-    def write(self, address: int, data: np.ndarray) -> None:
-        """From dense bytes. WebGPU moves whole words, and does so ahead of what has not been submitted."""
-        self.submit()
+    def write(self, address: int, array: np.ndarray) -> None:
+        """WebGPU moves whole words, and does so ahead of the commands that have not been submitted."""
+        if self._encoder is not None or array.nbytes > _SMALL_BYTES:  # Earlier writes hold memory until then.
+            self.submit()
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         whole, buffer = data.size // 4 * 4, self._buffers[address]
         if whole:
             self._device.queue.write_buffer(buffer, 0, data[:whole])
         if whole < data.size:
             self._device.queue.write_buffer(buffer, whole, data[whole:].tobytes().ljust(4, b"\0"))
-        self._commands()  # So that the next submission takes the write along.
 
     def read(self, requests: Sequence[tuple[int, int]]) -> list[np.ndarray]:
         """The first bytes at each address, once all the work so far is done."""
         starts = [0, *itertools.accumulate(size + -size % 16 for _, size in requests)]
-        small, usage = starts[-1] <= _SMALL_BYTES, "MAP_READ|COPY_DST"
-        staging = (
-            self._spare.pop() if small and self._spare else self._buffer(max(starts[-1], _SMALL_BYTES), usage)
-        )
+        total = max(starts[-1], 4)
+        small, room = total <= _SMALL_BYTES, max(total, _SMALL_BYTES)
+        staging = self._spare.pop() if small and self._spare else self._buffer(room, "MAP_READ|COPY_DST")
+        encoder = self._commands()
         for (address, size), start in zip(requests, starts, strict=False):
-            self._commands().copy_buffer_to_buffer(
-                self._buffers[address], 0, staging, start, size + -size % 4
-            )
-        self._commands()
+            encoder.copy_buffer_to_buffer(self._buffers[address], 0, staging, start, size + -size % 4)
         self.submit()
-        staging.map_sync("READ_NOSYNC", 0, starts[-1] or 4)
-        data = np.frombuffer(staging.read_mapped(0, starts[-1] or 4), np.uint8)
+        staging.map_sync("READ_NOSYNC", 0, total)
+        data = np.frombuffer(staging.read_mapped(0, total), np.uint8)
         staging.unmap()
         if small:
             self._spare.append(staging)
@@ -144,10 +138,8 @@ class Queue:
         self, pipeline: Pipeline, regions: tuple[Region, ...], blocks: int, symbols: Sequence[int], moves: int
     ) -> None:
         """`moves` is about how many bytes the kernel reads and writes."""
-        size = word_bytes(len(symbols))
-        group = self._groups.get((pipeline.layout, size, regions)) or self._bind(
-            pipeline.layout, size, regions
-        )
+        key = pipeline.layout, word_bytes(len(symbols)), regions
+        group = self._groups.get(key) or self._bind(*key)
         if self._pass is None:
             self._pass = self._commands().begin_compute_pass()
         start, rows = len(self._words), -(-blocks // self._adapter.blocks_across)
@@ -157,10 +149,8 @@ class Queue:
         self._pass.set_bind_group(0, group, (start,))
         self._pass.dispatch_workgroups(-(-blocks // rows), rows)
         self._bytes += moves
-        if (
-            self._bytes >> self._batches >= _BATCH_BYTES
-            or len(self._words) >= _BATCH_LAUNCHES * BINDING_ALIGNMENT
-        ):
+        is_long = len(self._words) >= _BATCH_LAUNCHES * BINDING_ALIGNMENT
+        if is_long or self._bytes >= _BATCH_BYTES << self._batches:
             self.submit()
             if self._batches >= _MOST_BATCHES:
                 self.wait()
@@ -171,10 +161,8 @@ class Queue:
         resources = [{"buffer": self._uniforms, "size": size}]
         resources += ({"buffer": self._buffers[address], "offset": offset} for address, offset in regions)
         entries = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
-        group = self._groups[layout, size, regions] = self._device.create_bind_group(
-            layout=layout, entries=entries
-        )
-        return group
+        group = self._device.create_bind_group(layout=layout, entries=entries)
+        return self._groups.setdefault((layout, size, regions), group)
 
     def _commands(self) -> Any:
         """The batch's encoder, outside any pass."""
@@ -186,8 +174,6 @@ class Queue:
         return self._encoder
 
     def submit(self) -> None:
-        if self._encoder is None:
-            return
         encoder, words = self._commands(), self._words
         self._encoder, self._words, self._bytes = None, bytearray(), 0
         if words:
