@@ -116,7 +116,7 @@ def probe(spans: Sequence[Span]) -> Generator[Any, None, Body]:
     streamed = [x for x, steps in strides.items() if 1 in steps]
     across = [x for x, steps in strides.items() if steps[-2:-1] == [1] and steps[-1] not in (0, 1)]
     return Body(
-        _cost(statements),
+        operations(statements),
         max((x.memory.dtype.itemsize for x in streamed), default=4),
         loops=any(isinstance(x, For | While) for x in everything),
         scalar=any(map(ir.has_lanes, everything)),
@@ -137,7 +137,7 @@ def _require_independent(ops: Sequence[Op]) -> None:
                 raise KernelError(control.SHARED_VARIABLE, op.location)
 
 
-def _cost(statements: Sequence[Statement]) -> int:
+def operations(statements: Sequence[Statement]) -> int:
     """About how many operations they take."""
 
     def repeats(statement: Statement) -> int:
@@ -145,7 +145,7 @@ def _cost(statements: Sequence[Statement]) -> int:
             return max(1, estimate(statement.count))
         return _ASSUMED_STEPS if isinstance(statement, While) else 1
 
-    return sum(1 + repeats(x) * sum(map(_cost, ir.blocks_of(x))) for x in statements)
+    return sum(1 + repeats(x) * sum(map(operations, ir.blocks_of(x))) for x in statements)
 
 
 # Sharing a loop out within a block

@@ -17,6 +17,8 @@ from accy.base.dtypes import DType
 from accy.base.errors import KernelError
 from accy.kernel import ir
 from accy.kernel.ir import Address, Kernel, Memory, Op
+from accy.kernel.matrix import WARP
+from accy.kernel.sharing import operations
 from accy.kernel.vectorize import vectorize
 
 # Swizzled tiles repeat every this many bytes, and must start where their pattern does.
@@ -30,6 +32,13 @@ _REGISTERS, _TILED_BYTES, _TILED_REGISTERS = 64 * 1024, 16 * 1024, 128
 _RESOLVE = """{ .reg .pred odd; .reg .b64 bit;
     and.b64 bit, $1, 1; setp.ne.b64 odd, bit, 0; mov.b64 $0, $1; @odd ld.global.b64 $0, [$1+-1]; }"""
 
+# The parameter after the symbols: whether the next kernels should start while this one runs.
+_HANDS_OVER = Value(I64, "%hands_over")
+
+# A block with so few operations, counted for each warp, costs less to double up than a launch takes.
+# Tiled ones wait for an idle multiprocessor and then fill it, which only a few of them can afford.
+_BRIEF, _FEW_BLOCKS = 5000, 16
+
 
 @dataclass(frozen=True)
 class Module:
@@ -42,6 +51,9 @@ class Module:
     shared_bytes: int
     scratch_bytes: int
     """Global memory that each block needs. If there is any, its address is one more parameter."""
+    can_queue: bool
+    """Whether it gains from starting while another kernel runs. Its blocks then pile up on whichever
+    multiprocessors are free first, so they must be brief, or too large to share one."""
 
     def ptx(self) -> bytes:
         processor, version = self.architecture.processor, self.architecture.ptx
@@ -93,7 +105,7 @@ class _PtxEmitter(MatrixOps):
         code.line("ret void")
 
         name = "accy_" + "".join(c if c.isascii() and c.isalnum() else "_" for c in kernel.name)
-        parameters = ", ".join(map(str, words + [self.scratch] * bool(self.scratch_bytes)))
+        parameters = ", ".join(map(str, [*words, _HANDS_OVER] + [self.scratch] * bool(self.scratch_bytes)))
         header = f'define ptx_kernel void @{name}({parameters}) convergent "nvvm.reqntid"="{kernel.threads}"'
         if shared_bytes >= _TILED_BYTES:
             largest = max(
@@ -105,9 +117,11 @@ class _PtxEmitter(MatrixOps):
             if self.maps:  # Such a kernel stays, one block to a multiprocessor.
                 blocks = 1
             header += f' "nvvm.minctasm"="{max(1, blocks)}"'
-        return Module(
-            self.architecture, name, code.function(header), kernel.threads, shared_bytes, self.scratch_bytes
-        )
+        spreads = shared_bytes < _TILED_BYTES or extents.at_most(kernel.blocks, _FEW_BLOCKS)
+        brief = spreads and operations(kernel.body) * kernel.threads <= _BRIEF * WARP
+        can_queue = brief or kernel.blocks == 1 or 2 * shared_bytes > self.target.shared_bytes
+        sizes = kernel.threads, shared_bytes, self.scratch_bytes
+        return Module(self.architecture, name, code.function(header), *sizes, can_queue)
 
     def special(self, register: str) -> Value:
         return self.code.call(f"llvm.nvvm.read.ptx.sreg.{register}", I32)
@@ -116,8 +130,10 @@ class _PtxEmitter(MatrixOps):
         return assembly(self.code, I64, _RESOLVE, word)
 
     def await_earlier_kernels(self) -> None:
-        """The next kernel may get as far as its own wait while this one runs, which hides its launch."""
-        assembly(self.code, VOID, "griddepcontrol.wait; griddepcontrol.launch_dependents;")
+        """The next kernels start when this one's blocks end; or at once, and wait here in their turn."""
+        text = """{ .reg .pred now; setp.ne.b64 now, $0, 0;
+            griddepcontrol.wait; @now griddepcontrol.launch_dependents; }"""
+        assembly(self.code, VOID, text, _HANDS_OVER)
 
     def place(self, kernel: Kernel) -> int:
         """Lays out shared memory, the most aligned first, and gives its size."""

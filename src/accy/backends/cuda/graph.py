@@ -119,15 +119,18 @@ class _Builder:
     def steer(self, kernel: Kernel, buffers: Sequence[int | Entry], values: Mapping[str, int]) -> None:
         """Adds a kernel of `steering` after all that has been added."""
         self.flush()
-        words = [*buffers, *(2 * values[str(symbol)] for symbol in kernel.symbols)]
+        words = [*buffers, *(2 * values[str(symbol)] for symbol in kernel.symbols), False]
         self.last = [self.kernel(self.device.modules.steering(kernel), 1, words, self.last)]
 
     def flush(self) -> None:
         """Makes nodes of the waiting launches, each after those whose buffers it conflicts with."""
         nodes: list[Any] = []
         needs = prerequisites([touched for *_, touched in self.waiting])
-        for (function, blocks, words, _), earlier in zip(self.waiting, needs, strict=True):
-            nodes.append(self.kernel(function, blocks, words, [nodes[i] for i in earlier] or self.last))
+        launches = list(zip(self.waiting, needs, strict=True))
+        holding = {i for (function, *_), earlier in launches if not function.can_queue for i in earlier}
+        for number, ((function, blocks, words, _), earlier) in enumerate(launches):
+            after = [nodes[i] for i in earlier] or self.last
+            nodes.append(self.kernel(function, blocks, [*words, number not in holding], after))
         needed = set().union(*needs)
         self.last = [node for i, node in enumerate(nodes) if i not in needed] or self.last
         self.waiting = []

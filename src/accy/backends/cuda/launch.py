@@ -88,7 +88,8 @@ class DirectLaunch:
     def __init__(self, function: Function, blocks: int, words: Sequence[int | Entry], memory: Memory) -> None:
         self._function = function.handle
         self._entries = [(at, word.number) for at, word in enumerate(words) if isinstance(word, Entry)]
-        fixed = [0 if isinstance(word, Entry) else word for word in words]
+        # What comes next is not known, but is likeliest to be like this.
+        fixed = [*(0 if isinstance(word, Entry) else word for word in words), function.can_queue]
         self._parameters = Parameters(function, blocks, fixed, memory)
         self._config = with_geometry(cuda.CUlaunchConfig(), function, blocks)
         self._config.hStream = memory.context.stream

@@ -23,6 +23,7 @@ class Function:
     shared_bytes: int
     scratch_bytes: int
     starts_early: bool
+    can_queue: bool
 
 
 class Modules:
@@ -73,6 +74,5 @@ def _load(module: Module, image: bytes) -> Function:
     handle = checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(image)), module.name.encode()))
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cuda.cuFuncSetAttribute(handle, limit, module.shared_bytes))
-    return Function(
-        handle, module.threads, module.shared_bytes, module.scratch_bytes, module.architecture.starts_early
-    )
+    sizes = module.threads, module.shared_bytes, module.scratch_bytes
+    return Function(handle, *sizes, module.architecture.starts_early, module.can_queue)
