@@ -108,11 +108,9 @@ class _PtxEmitter(MatrixOps):
         parameters = ", ".join(map(str, [*words, _HANDS_OVER] + [self.scratch] * bool(self.scratch_bytes)))
         header = f'define ptx_kernel void @{name}({parameters}) convergent "nvvm.reqntid"="{kernel.threads}"'
         if shared_bytes >= _TILED_BYTES:
-            largest = max(
-                (extents.estimate(m.size) * m.dtype.itemsize for m in self.memories if m.space == "private"),
-                default=0,
-            )
-            registers = max(_TILED_REGISTERS, largest // 2)  # Twice what that array takes.
+            private = (m for m in self.memories if m.space == "private")
+            largest = sorted(extents.estimate(m.size) * m.dtype.itemsize for m in private)[-2:]
+            registers = min(max(_TILED_REGISTERS, sum(largest) // 2), 256)  # Twice what those arrays take.
             blocks = min(self.target.shared_bytes // shared_bytes, _REGISTERS // (registers * kernel.threads))
             if self.maps:  # Such a kernel stays, one block to a multiprocessor.
                 blocks = 1

@@ -60,8 +60,6 @@ class _Builder:
         self.waiting: list[tuple[Function, int, list[int | Entry], list[Access]]] = []
         self.last: list[Any] = []
         """The nodes that nothing depends on yet."""
-        # Beside conditional nodes, programmatic edges make compute-sanitizer fail on valid accesses.
-        self.overlaps = all(isinstance(step, Launch) for step in layout.plan.steps)
 
     def inside(self, graph: Any) -> _Builder:
         return _Builder(self.device, self.layout, self.table, self.kept, graph)
@@ -120,7 +118,7 @@ class _Builder:
         """Adds a kernel of `steering` after all that has been added."""
         self.flush()
         words = [*buffers, *(2 * values[str(symbol)] for symbol in kernel.symbols), False]
-        self.last = [self.kernel(self.device.modules.steering(kernel), 1, words, self.last)]
+        self.last = [self.kernel(self.device.modules.steering(kernel), 1, words, [])]
 
     def flush(self) -> None:
         """Makes nodes of the waiting launches, each after those whose buffers it conflicts with."""
@@ -129,21 +127,23 @@ class _Builder:
         launches = list(zip(self.waiting, needs, strict=True))
         holding = {i for (function, *_), earlier in launches if not function.can_queue for i in earlier}
         for number, ((function, blocks, words, _), earlier) in enumerate(launches):
-            after = [nodes[i] for i in earlier] or self.last
+            after = [nodes[i] for i in earlier]
             nodes.append(self.kernel(function, blocks, [*words, number not in holding], after))
         needed = set().union(*needs)
         self.last = [node for i, node in enumerate(nodes) if i not in needed] or self.last
         self.waiting = []
 
     def kernel(self, function: Function, blocks: int, words: Sequence[int | Entry], after: list[Any]) -> Any:
+        """With no kernels to come `after`, it follows the `last` nodes. Those may be conditional, and only
+        an edge between two kernels can be programmatic."""
         final = [self.table + WORD * word.number + 1 if isinstance(word, Entry) else word for word in words]
         parameters = Parameters(function, blocks, final, self.device.memory)
         self.kept.append(parameters)
         node = filled(cuda.CUgraphNodeParams(), type=cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL)
         filled(node.kernel, func=function.handle, kernelParams=parameters.address)
         with_geometry(node.kernel, function, blocks)
-        early = function.starts_early and self.overlaps
-        edges = [_programmatic_edge()] * len(after) if early and after else None
+        edges = [_programmatic_edge()] * len(after) if function.starts_early and after else None
+        after = after or self.last
         return checked(cuda.cuGraphAddNode(self.graph, after, edges, len(after), node))
 
     def new_handle(self) -> Any:
