@@ -19,6 +19,9 @@ from accy.tensor.node import Node, Type
 # Longer heads would not leave room for their tiles.
 _LONGEST_DIM = 512
 
+# On a GPU one launch beats three even where most of its tile is empty.
+_SHORT_ON_GPU = 4
+
 
 def _pose(
     kind: type[Attention],
@@ -83,6 +86,19 @@ def _stacked(parts: int, like: Type) -> Type:
     return Type(dtypes.widened(like.dtype), (parts * like.shape[0], *like.shape[1:]))
 
 
+def _total(parts: int, like: Type, stacked: Node) -> Node:
+    return build.convert(build.reduce(build.reshape(stacked, (parts, *like.shape)), "add", [0]), like.dtype)
+
+
+def _summed(
+    kernel: Callable[..., None], query: Attention, plan: Any, results: Sequence[Type], *operands: Node
+) -> list[Node]:
+    if plan.parts == 1:
+        return _call(kernel, query, plan, results, *operands)
+    found = _call(kernel, query, plan, [_stacked(plan.parts, x) for x in results], *operands)
+    return [_total(plan.parts, like, x) for like, x in zip(results, found, strict=True)]
+
+
 def _forward(kernel: Callable[..., None], query: Attention, schedule: Any, *operands: Node) -> list[Node]:
     """Where the queries are too few to fill the machine, parts of the keys are attended to side by side."""
     if schedule.parts == 1:
@@ -99,8 +115,7 @@ def _on_cpu(query: Attention, panels: cpu.Panels, target: Target, *operands: Nod
     of_q, *others = query.results
     results = [*others, _stacked(panels.parts, of_q)]
     *rest, copies = _call(cpu.backward, query, panels, results, *operands, buffers=1)
-    total = build.reduce(build.reshape(copies, (panels.parts, *of_q.shape)), "add", [0])
-    return [build.convert(total, query.dtype), *rest]
+    return [_total(panels.parts, of_q, copies), *rest]
 
 
 def _on_gpu(
@@ -114,11 +129,11 @@ def _on_gpu(
         shifts = factors = (build.elementwise("log", factors) - shifts) * gpu_sweeps.LOG2_E
     of_q, of_k, of_v = query.results
     sweeps: list[Any] = [(gpu.key_and_value_gradient, [of_k, of_v])]
-    if not extents.at_most(extents.maximum(query.dim, query.value_dim), gpu.LONGEST_FOR_BOTH):
+    if not extents.at_most(extents.maximum(query.dim, query.value_dim), plans[1].engine.longest_for_both):
         sweeps = [(gpu.key_gradient, [of_k]), (gpu.value_gradient, [of_v])]
     given += [shifts, factors, means]
-    found = _call(gpu.query_gradient, query, plans[0], [of_q], *given)
-    return found + [x for kernel, types in sweeps for x in _call(kernel, query, plans[1], types, *given)]
+    found = _summed(gpu.query_gradient, query, plans[0], [of_q], *given)
+    return found + [x for kernel, types in sweeps for x in _summed(kernel, query, plans[1], types, *given)]
 
 
 def _decoding(kernel: Callable[..., None]) -> Callable[..., list[Node]]:
@@ -128,7 +143,8 @@ def _decoding(kernel: Callable[..., None]) -> Callable[..., list[Node]]:
 def _descriptor(name: str, schedules: Any, expand: Any, device: str) -> Descriptor:
     def if_sized(query: Attention, target: Target) -> Iterator[Any]:
         fixed = all(isinstance(n, int) and n <= _LONGEST_DIM for n in (query.dim, query.value_dim))
-        if fixed and max(map(extents.estimate, (query.queries, query.keys))) > SHORT:
+        short = _SHORT_ON_GPU if target.gpu else SHORT
+        if fixed and max(map(extents.estimate, (query.queries, query.keys))) > short:
             yield from schedules(query, target)
 
     return Descriptor(name, 1, dtypes.FLOATS, if_sized, expand, [device])

@@ -11,6 +11,7 @@ from accy.base import dtypes, extents
 from accy.base.extents import estimate
 from accy.kernel.hardware import Target
 from accy.library.attention import gpu_sweeps
+from accy.library.attention.gpu_doubles import Doubles
 from accy.library.attention.gpu_engine import Engine, Fragments, Scalars, Tiling
 from accy.library.attention.gpu_hopper import LaggingWarpgroups, Warpgroups, turn_of
 from accy.library.attention.gpu_sweeps import Plan
@@ -33,6 +34,10 @@ class Candidate:
 _SMALL = [
     Candidate(Fragments, Tiling(64, 32, 2), 256, 190),
     Candidate(Fragments, Tiling(32, 16, 2), 256, 80),
+    Candidate(Fragments, Tiling(16, 16, 2), 128, 60),
+    Candidate(Doubles, Tiling(64, 32, 2), 128, 45),
+    Candidate(Doubles, Tiling(128, 32, 2), 128, 42),
+    Candidate(Doubles, Tiling(16, 16, 2), 128, 20),
     Candidate(Scalars, Tiling(64, 32, 2), 128, 34),
     Candidate(Scalars, Tiling(128, 32, 2), 128, 31),
     Candidate(Scalars, Tiling(32, 32, 2, warp_rows=8), 256, 24),
@@ -62,11 +67,9 @@ CANDIDATES = {
     ],
 }
 
-LONGEST_FOR_BOTH = 128
-"""For longer heads, the cotangents of the keys and of the values have a sweep each."""
-
 # A second kernel, to merge parts, takes as long as a sweep over so many keys.
 _PART_KEYS = 256
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 # More warps than this have no registers to spare for a mask, and fewer leave a multiprocessor waiting.
 _ROOMY_WARPS = 8
@@ -93,6 +96,8 @@ def _plans(kind: str, query: Attention, target: Target, mappable: bool = True) -
     if query.dtype in dtypes.HALVES and "warp_product" in target.features:
         mappable &= "copy_tile" in target.features and extents.at_most(1, query.queries * query.keys)
         engines = [Fragments, Warpgroups, LaggingWarpgroups] if mappable else [Fragments]
+    elif query.dtype == dtypes.float32 and "warpgroup_product" in target.features:
+        engines.append(Doubles)
     dims = [estimate(query.dim), estimate(query.value_dim)]
     held, times = dims[:1] if kind == "forward" else dims, {}
     for c in CANDIDATES[kind]:
@@ -110,10 +115,11 @@ def _work(kind: str, query: Attention, target: Target, plan: Plan) -> float:
     """The scores that the busiest multiprocessor computes. Starting and ending a sweep count as some more."""
     (heads, length), rows = _held(kind, query, plan), plan.tiling.rows
     waves = math.ceil(heads * math.ceil(length / rows) * plan.parts / target.cores)
-    streamed = estimate(query.queries if kind == "keys" else query.keys)
+    streamed = estimate(query.group * query.queries if kind == "keys" else query.keys)
     if query.causal and query.queries == query.keys:
         streamed = max(streamed // waves, (streamed + rows) // 2)
-    return waves * rows * (streamed / plan.parts + 2 * plan.tiling.columns)
+    merging = _PART_KEYS * (kind == "keys" and plan.parts > 1)
+    return waves * rows * (streamed / plan.parts + 2 * plan.tiling.columns + merging)
 
 
 def _held(kind: str, query: Attention, plan: Plan) -> tuple[int, int]:
@@ -129,7 +135,10 @@ def _planned(kind: str, query: Attention, target: Target, engine: type[Engine], 
     plan = Plan(engine, tiling, folds=folds)
     heads, length = _held(kind, query, plan)
     tiles = math.ceil(length / tiling.rows)
-    if kind == "forward" and not engine.whole_tiles:
+    if kind == "keys":
+        splits = (replace(plan, parts=parts) for parts in _PARTS)
+        plan = min(splits, key=lambda split: _work(kind, query, target, split))
+    elif not engine.whole_tiles:
         wanted = target.cores * 2 // (heads * tiles)
         plan = replace(plan, parts=max(1, min(wanted, estimate(query.keys) // _PART_KEYS)))
     return replace(plan, band=_band(plan, heads, tiles, target.cores)) if query.causal else plan
@@ -137,12 +146,12 @@ def _planned(kind: str, query: Attention, target: Target, engine: type[Engine], 
 
 def _band(plan: Plan, heads: int, tiles: int, cores: int) -> int:
     """Blocks that stay are dealt their sweeps beforehand, so for them the band decides how even that is."""
-    turns = math.ceil(heads * tiles / cores)
+    turns = math.ceil(heads * tiles * plan.parts / cores)
     if turns <= _FEW_TURNS:
         return heads
     if turns > _MANY_TURNS or not plan.engine.whole_tiles:
         return _BANDS[0]
-    numbers = turn_of(np.arange(cores), np.arange(turns)[:, None], cores)
+    numbers = turn_of(np.arange(cores), np.arange(turns)[:, None], cores) // plan.parts
     exists = numbers < heads * tiles
 
     def longest_share(band: int) -> int:

@@ -88,6 +88,8 @@ class Engine:
     """And the distance between them."""
     unit: int
     """Heads are padded with zeros to a multiple of this."""
+    longest_for_both = 128
+    """For longer heads, the cotangents of the keys and of the values need a sweep each."""
     whole_tiles = False
     """Whether it reads past a Span's `stop`, up to the end of the array, and needs a step in every sweep."""
 
@@ -188,7 +190,17 @@ class Engine:
         """Waits for the product that was started into `patch`. The `spent` tiles will not be used again."""
 
     def write(self, sink: Sink, dtype: DType, dim: int, sums: Patch, span: Span) -> None:
-        raise NotImplementedError
+        """Straight from the registers, in runs as long as a thread has."""
+        width = math.gcd(dim, next(n for n in (4, 2) if n - 1 in sums.offsets))
+        for i, own in enumerate(self.rows):
+            for row, j in (
+                (row, j) for row in k.below(span.first + own, span.stop) for j in sums.columns[::width]
+            ):
+                elements = k.local(width, dtypes.float32)
+                elements[0] = k.pack([k.convert(sums[i, j + n], dtypes.float32) for n in range(width)])
+                for run in k.below((sums.start + sums.offsets[j]) // width, dim // width):
+                    for lane in k.lanes(width):
+                        sink[span.at(row, run * width + lane)] = elements[lane]
 
     def across(self, value: k.Value, combine: Callable[[k.Value, k.Value], k.Value]) -> k.Value:
         """A value combined over the threads that share its row."""
@@ -203,11 +215,17 @@ def across(
     return value
 
 
-def _cleared(shape: tuple[int, ...]) -> k.Buffer:
-    cells = k.local(shape, dtypes.float32)
+def cleared(shape: tuple[int, ...], dtype: DType = dtypes.float32) -> k.Buffer:
+    cells = k.local(shape, dtype)
     for at in itertools.product(*map(range, shape)):
         cells[at] = 0
     return cells
+
+
+def pairs_patch(cells: k.Buffer, partner: Scalar) -> Patch:
+    """Sums as tensor cores leave them: a thread has two columns of every eight."""
+    offsets = [FRAGMENT_COLUMNS * fragment + j for fragment in range(cells.shape[1]) for j in range(2)]
+    return Patch(cells, partner * 2, offsets, lambda i, j: (i // 2, j // 2, i % 2 * 2 + j % 2))
 
 
 class Scalars(Engine):
@@ -231,7 +249,7 @@ class Scalars(Engine):
 
     def _patch(self, columns: int, run: int) -> Patch:
         offsets = [first + j for first in range(0, columns, run * self.partners) for j in range(run)]
-        return Patch(_cleared((len(self.rows), len(offsets))), self.partner * run, offsets, lambda *at: at)
+        return Patch(cleared((len(self.rows), len(offsets))), self.partner * run, offsets, lambda *at: at)
 
     def zeros(self, which: int) -> Patch:
         return self._patch(self.dims[which], self._RUN)
@@ -260,16 +278,6 @@ class Scalars(Engine):
                 for i, factors in enumerate(left):
                     sums[i, j] = k.fma(factors[lane], right, sums.cells.vector((i, j), run))
 
-    def write(self, sink: Sink, dtype: DType, dim: int, sums: Patch, span: Span) -> None:
-        width = math.gcd(dim, self._RUN)
-        for i, own in enumerate(self.rows):
-            for row, j in (
-                (row, j) for row in k.below(span.first + own, span.stop) for j in sums.columns[::width]
-            ):
-                for run in k.below((sums.start + sums.offsets[j]) // width, dim // width):
-                    for lane in k.lanes(width):
-                        sink[span.at(row, run * width + lane)] = sums.cells[i, j + lane]
-
 
 @k.loop
 def _partly_unrolled(length: int, step: int) -> Iterator[Scalar]:
@@ -285,17 +293,15 @@ class Fragments(Engine):
 
     @classmethod
     def shared_bytes(cls, tiling: Tiling, dtype: DType, held: Sequence[int], streamed: Sequence[int]) -> int:
-        return super().shared_bytes(tiling, dtype, held, streamed) + cls.staging_bytes(tiling, streamed, 4)
+        return super().shared_bytes(tiling, dtype, held, streamed) + cls.staging_bytes(tiling, streamed)
 
     @classmethod
-    def staging_bytes(cls, tiling: Tiling, dims: Sequence[int], itemsize: int) -> int:
-        return tiling.rows // tiling.warp_rows * 8 * (rounded_up(max(dims), cls.unit) + 8) * itemsize
+    def staging_bytes(cls, tiling: Tiling, dims: Sequence[int]) -> int:
+        return tiling.rows // tiling.warp_rows * 8 * (rounded_up(max(dims), cls.unit) + 8) * 2
 
-    def _patch(self, columns: int, cleared: bool = True) -> Patch:
+    def _patch(self, columns: int, zeroed: bool = True) -> Patch:
         shape = self.tiling.warp_rows // FRAGMENT_ROWS, columns // FRAGMENT_COLUMNS, 4
-        cells = _cleared(shape) if cleared else k.local(shape, dtypes.float32)
-        offsets = [first + j for first in range(0, columns, FRAGMENT_COLUMNS) for j in range(2)]
-        return Patch(cells, self.partner * 2, offsets, lambda i, j: (i // 2, j // 2, i % 2 * 2 + j % 2))
+        return pairs_patch(cleared(shape) if zeroed else k.local(shape, dtypes.float32), self.partner)
 
     def zeros(self, which: int) -> Patch:
         return self._patch(self.dims[which])
@@ -336,9 +342,13 @@ class Fragments(Engine):
                 )
 
     def write(self, sink: Sink, dtype: DType, dim: int, sums: Patch, span: Span) -> None:
+        """Halves change hands in shared memory first, since two of them are too short a run."""
+        if dtype not in dtypes.HALVES:
+            super().write(sink, dtype, dim, sums, span)
+            return
         warps, columns = self.threads // WARP, sums.cells.shape[1] * FRAGMENT_COLUMNS
         if not hasattr(self, "staging"):
-            self.staging = k.shared(self.staging_bytes(self.tiling, self.dims, 1), dtype)
+            self.staging = k.shared(self.staging_bytes(self.tiling, self.dims) // dtype.itemsize, dtype)
         own = self.staging.shape[0] // warps * (self.thread // WARP)
         staging = k.Buffer(self.staging.memory, (1, 8, columns + FRAGMENT_COLUMNS), k.index(own))
         rows, corner = _Rows(sink, span.at), Corner(0, span.first + self.corner, 0)

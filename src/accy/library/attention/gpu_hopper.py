@@ -69,7 +69,7 @@ class Warpgroups(Fragments):
         own, passing = (sum(rounded_up(n, TILE_WIDTH) for n in dims) for dims in (held, streamed))
         tiles = (tiling.rows * own + tiling.stages * tiling.columns * passing) * dtype.itemsize
         notes = tiling.rows // FRAGMENT_ROWS * tiling.columns * _NOTE_BYTES * (cls is Warpgroups)
-        return tiles + notes + cls.staging_bytes(tiling, streamed, dtype.itemsize) + _GATE_AND_MAP_BYTES
+        return tiles + notes + cls.staging_bytes(tiling, streamed) + _GATE_AND_MAP_BYTES
 
     def run(self, count: Scalar, describe: Callable[[Scalar], Sweep], body: Callable[[Sweep], None]) -> None:
         tiling, warps, cores = self.tiling, self.threads // WARP, k.target().cores
@@ -185,7 +185,7 @@ class Warpgroups(Fragments):
             ring.release(self.passed + step, self.lane)
 
     def dots(self, which: int) -> Patch:
-        dots, dim = self._patch(self.tiling.columns, cleared=False), self.dims[which]
+        dots, dim = self._patch(self.tiling.columns, zeroed=False), self.dims[which]
         for d in range(0, dim, TILE_WIDTH):
             own = self.holding[which].address(self.turn, self.group * _GROUP_ROWS, d)
             tile = self.passing[which].address(self.numbers[which], 0, d)

@@ -8,11 +8,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
+from accy.base.dtypes import DType
 from accy.kernel import Scalar
 from accy.kernel.maths.floats import known
 from accy.kernel.values import emit
@@ -32,7 +33,7 @@ class Plan:
     band: int = 1
     """Sweeps go from the longest to the shortest over this many heads, whose keys then share the cache."""
     parts: int = 1
-    """The keys are split among this many sweeps."""
+    """What is streamed is split among this many sweeps, whose results are stacked along the batch."""
     folds: bool = False
     """Whether the heads that share keys share sweeps too."""
 
@@ -43,6 +44,9 @@ class Plan:
         """Only what has addresses can be copied while the threads do something else."""
         others = (1,) * (len(query.operands) - 7)
         return (math.inf,) * 3 + ((*others, *[math.inf] * 4) if isinstance(query, AttentionGradient) else ())
+
+    def stored(self, query: Attention) -> DType:
+        return query.dtype if self.parts == 1 else query.per_query.dtype
 
     def order(
         self, number: Any, heads: Any, tiles: Any, least: Callable[..., Any] = k.minimum
@@ -109,6 +113,16 @@ def _over_keys(plan: Plan, x: Operands, engine: Engine, body: Callable[[Sweep], 
         return Sweep(Span(rows.at, first, rows.count), steps, tile, concerns, (rows, sight, before))
 
     engine.run(k.lift(query.batch * heads * plan.parts) * tiles, describe, body)
+
+
+def _after(before: Scalar, span: Span) -> Span:
+    """The same rows, in an array that has so many items `before` the first."""
+
+    def at(*place: Scalar) -> tuple[Scalar, ...]:
+        item, *rest = span.at(*place)
+        return before + item, *rest
+
+    return replace(span, at=at)
 
 
 def _places(engine: Engine, patch: Patch) -> Any:
@@ -204,8 +218,7 @@ def forward(plan: Plan, x: Operands, out: Sink, tops: Sink, totals: Sink) -> Non
             for _ in k.when((engine.partner == 0) & (sweep.held.first + row < rows.count)):
                 at = rows.at(sweep.held.first + row, before=before)
                 tops[at], totals[at] = top[i] * (unit or 1), whole
-        span = Span(lambda *at: rows.at(*at, before=before), sweep.held.first, rows.count)
-        engine.write(out, x.query.dtype if plan.parts == 1 else x.dtype, x.value_dim, sums, span)
+        engine.write(out, plan.stored(x.query), x.value_dim, sums, _after(before, sweep.held))
 
     _over_keys(plan, x, engine, attend)
 
@@ -232,10 +245,10 @@ class _Weights:
         return exp2(score) if self.folded else exp(score - self.note(1)) * self.note(2)
 
 
-def _write_scaled(x: Operands, engine: Engine, sink: Sink, sums: Patch, span: Span) -> None:
+def _write_scaled(plan: Plan, x: Operands, engine: Engine, sink: Sink, sums: Patch, span: Span) -> None:
     for at in _places(engine, sums):
         sums[at] *= x.scale
-    engine.write(sink, x.query.dtype, x.dim, sums, span)
+    engine.write(sink, plan.stored(x.query), x.dim, sums, span)
 
 
 def query_gradient(plan: Plan, x: Operands, of_q: Sink, *_: Sink) -> None:
@@ -258,7 +271,7 @@ def query_gradient(plan: Plan, x: Operands, of_q: Sink, *_: Sink) -> None:
                 slopes[i, j] = x.slope(scores[i, j], slopes[i, j], queries[i].mean, lambda: mask(i, j))
             engine.accumulate(sums, slopes, 0)
             engine.finish(sums, spent=[0])
-        _write_scaled(x, engine, of_q, sums, held)
+        _write_scaled(plan, x, engine, of_q, sums, _after(sweep.about[2], held))
 
     _over_keys(plan, x, engine, differentiate)
 
@@ -273,12 +286,15 @@ def key_gradient(plan: Plan, x: Operands, of_k: Sink | None, of_v: Sink | None, 
     )
 
     def describe(number: Scalar) -> Sweep:
-        item, key_head, rank = _ranked(plan, number, query.batch, query.key_heads, tiles)
+        item, key_head, rank = _ranked(plan, number // plan.parts, query.batch, query.key_heads, tiles)
         sight, first, group = Sight(x, item), rank * tiling.rows, k.lift(query.group)
         start = k.minimum(sight.first(first) // tiling.columns, query_tiles)
         each = k.assume(k.where(first < sight.limit, query_tiles - start, 0), 0, query_tiles)
 
+        begin, end = softmax.share(number % plan.parts, plan.parts, group * each, 1)
+
         def tile(step: Scalar) -> Span:
+            step = begin + step
             member = 0 if query.group == 1 else step // k.maximum(each, 1)
             number = step - member * each
             rows = Rows(query, item, key_head * group + k.assume(member, 0, group - 1), 1)
@@ -287,12 +303,13 @@ def key_gradient(plan: Plan, x: Operands, of_k: Sink | None, of_v: Sink | None, 
         def concerns(tile: Span, first: Scalar, last: Scalar) -> Scalar:
             return (first < sight.keys) & (sight.first(first) < tile.first + tiling.columns)
 
-        return Sweep(
-            Span(Rows(query, item, key_head).key, first, sight.limit), group * each, tile, concerns, sight
-        )
+        held = Span(Rows(query, item, key_head).key, first, sight.limit)
+        before = number % plan.parts * k.lift(query.batch)
+        return Sweep(held, k.maximum(end - begin, 0), tile, concerns, (sight, before))
 
     def differentiate(sweep: Sweep) -> None:
-        held, sight, key_sums, value_sums = sweep.held, sweep.about, engine.zeros(0), engine.zeros(1)
+        held, (sight, before) = sweep.held, sweep.about
+        key_sums, value_sums = engine.zeros(0), engine.zeros(1)
         for tile in engine.steps(sweep):
             scores, slopes = engine.dots(0), of_k and engine.dots(1)
             columns = [_clamped(tile, scores.start + j, query.queries) for j in scores.offsets]
@@ -331,12 +348,12 @@ def key_gradient(plan: Plan, x: Operands, of_k: Sink | None, of_v: Sink | None, 
                 engine.finish(value_sums, spent=[1])
             if slopes:
                 engine.finish(key_sums, spent=[0] if of_v else [0, 1])
-        span = Span(held.at, held.first, sight.keys)
+        span = _after(before, replace(held, stop=sight.keys))
         if of_k:
             for i, j in _places(engine, key_sums) if k.index(held.stop) != query.keys else ():
                 key_sums[i, j] = k.where(held.first + engine.rows[i] < held.stop, key_sums[i, j], 0)
-            _write_scaled(x, engine, of_k, key_sums, span)
+            _write_scaled(plan, x, engine, of_k, key_sums, span)
         if of_v:
-            engine.write(of_v, query.dtype, x.value_dim, value_sums, span)
+            engine.write(of_v, plan.stored(query), x.value_dim, value_sums, span)
 
-    engine.run(k.lift(query.batch * query.key_heads) * tiles, describe, differentiate)
+    engine.run(k.lift(query.batch * query.key_heads * plan.parts) * tiles, describe, differentiate)
