@@ -164,6 +164,24 @@ def test_invariants_are_computed_once(planned):
     assert all(memory.size <= 100 for step in loop.body for memory in step.kernel.buffers)
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_large_cheap_invariant_is_not_stored(planned, compiled, monkeypatch, inside):
+    def function(x, y):
+        def costs():
+            return ((x[:, None] - y) ** 2).sum(-1)
+
+        def step(_, g, outside=costs()):  # noqa: B008
+            return ((costs() if inside else outside) - (outside - g).min(1)[:, None]).min(0) / 2
+
+        return accy.fori_loop(0, 3, step, y[:, 0])
+
+    assert planned(function, (9000, 2), (8000, 2))[0].arena_bytes < 9000 * 8000 // 2
+    monkeypatch.setattr("accy.compiler.loops._is_cached", lambda *_: False)
+    arrays = RNG.normal(size=(90, 2)), RNG.normal(size=(80, 2))
+    expected = accy.jit(function)(*(accy.asarray(x, device="reference") for x in arrays))
+    np.testing.assert_allclose(compiled(function, *arrays), expected)
+
+
 def test_a_check_inside_a_resident_loop_raises_only_if_it_fails(compiled):
     def function(table, steps):
         return accy.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, c[1] + table[c[0]]), (0, 0.0))[1]

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import accy
+from accy.compiler import pairs
 
 RNG = np.random.default_rng(0)
 
@@ -53,3 +56,65 @@ def test_distances_to_a_table_of_centres(compiled):
 
     arrays = RNG.normal(size=(50, 9)), RNG.normal(size=(20, 9))
     np.testing.assert_allclose(compiled(squares, *arrays), squares(*arrays))
+
+
+def apart(x):
+    return x[:, None] - x
+
+
+def within_one_cloud(x):
+    def energy(x):
+        others = accy.arange(len(x))[:, None] != accy.arange(len(x))
+        return accy.where(others, 1 / accy.where(others, (apart(x) ** 2).sum(-1), 1), 0).sum()
+
+    return accy.value_and_grad(energy)(x)
+
+
+def farthest(x):
+    return abs(apart(x)).max(0)
+
+
+def odd_maximum(x):
+    return apart(x).max(1)
+
+
+def weighted(x):
+    return (apart(x) * x[:, :1]).sum(1)
+
+
+def signs_of_zeros(x):
+    return accy.copysign(1, apart(accy.round(x))).sum(1)
+
+
+MIRRORED = {
+    within_one_cloud: True,
+    farthest: True,
+    odd_maximum: False,
+    weighted: False,
+    signs_of_zeros: False,
+}
+
+
+@pytest.mark.parametrize("count", [33, 120, 139])
+@pytest.mark.parametrize("function", MIRRORED)
+def test_half_of_the_pairs_serve_only_where_that_is_exact(compiled, monkeypatch, function, count):
+    triangle = mock.Mock(wraps=pairs.kernels.triangle)
+    monkeypatch.setattr(pairs.kernels, "triangle", triangle)
+    monkeypatch.setattr(pairs, "_LEAST_TRIANGLE_ON_GPU", 0)
+    x = RNG.normal(size=(count, 2))
+    expected = accy.jit(function)(accy.asarray(x, device="reference"))
+    for got, wanted in zip(*map(accy.tree.leaves, (compiled(function, x), expected)), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-10)
+    assert triangle.called == MIRRORED[function]
+
+
+def test_long_columns_are_summed_in_segments(compiled):
+    x, y = RNG.normal(size=(200, 2)), RNG.normal(size=(9000, 2))
+    np.testing.assert_allclose(
+        compiled(lambda x, y: abs(x[:, None] - y).sum(1), x, y), abs(x[:, None] - y).sum(1)
+    )
+
+
+def test_distances_to_centres_are_not_stored(planned):
+    plan, _ = planned(lambda x, c: ((x[:, None] - c) ** 2).sum(-1).argmin(1), (10**5, 16), (64, 16))
+    assert plan.arena_bytes < 10**6

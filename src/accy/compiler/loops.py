@@ -5,12 +5,14 @@ a single large one. A loop that cannot be `resident` is unrolled once if that le
 without being copied.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.extents import estimate
+from accy.compiler.pairs import is_computed, pair_sums
 from accy.compiler.resident import resident
 from accy.compiler.resident.resting import comes_to_rest, with_flag
 from accy.compiler.simplify import simplify
@@ -32,6 +34,10 @@ from accy.transforms.rewrite import unrolled_scan
 # A CPU copies a carry with fewer elements in less time than a second copy of the body takes to compile.
 _WORTH_SWAPPING = 4096
 _MOST_UNROLLED_NODES = 300
+
+# An invariant too large for the cache is computed in each step, if it takes so few operations an element.
+_MOST_RECOMPUTED, _MUCH_SMALLER = 12, 16
+
 _SHIFTING = frozenset({"slice", "pad", "reverse", "broadcast", "transpose"})
 
 
@@ -55,7 +61,7 @@ class _Loops(Rewriter):
     def scan(self, node: Node, *operands: Node, **_: Any) -> Nodes:
         if node.params["length"] == 0 or is_ordered(node):
             return self.default(node, *operands)
-        loop = _hoisted(node, operands)
+        loop = _hoisted(node, operands, self.target)
         returned = tuple(n for n in range(len(node.params["body"].results)) if (node, n) in self.returned)
         if results := self.in_one_kernel(loop, returned) or _with_sums_spread(loop, self.in_one_kernel):
             return results
@@ -77,7 +83,7 @@ class _Loops(Rewriter):
     def while_loop(self, node: Node, *operands: Node, **_: Any) -> Nodes:
         if is_ordered(node):
             return self.default(node, *operands)
-        loop = _hoisted(node, operands)
+        loop = _hoisted(node, operands, self.target)
         return self.in_one_kernel(loop) or self.default(loop, *loop.operands)
 
     def in_one_kernel(self, loop: Node, returned: tuple[int, ...] = ()) -> Nodes | None:
@@ -100,7 +106,7 @@ def _without_composites(loop: Node) -> Node | None:
     """None if that would bypass a kernel that a user has registered."""
     if _contains(loop, may_be_registered):
         return None
-    plain = {key: simplify(body) for key, body in loop.params.items() if isinstance(body, Program)}
+    plain = {key: simplify(body) for key, body in _programs(loop).items()}
     return p.apply(loop.op, *loop.operands, **{**loop.params, **plain})
 
 
@@ -114,7 +120,8 @@ def _copies_a_carry(body: Program, carries: int, target: Target) -> bool:
     least = 2 if target.gpu else _WORTH_SWAPPING
     large = {x for x in body.parameters[:carries] if estimate(x.type.size) >= least}
     moves = any(y in large and y is not x for x, y in zip(body.parameters, body.results, strict=False))
-    shifts = any(node.op in _SHIFTING and node.operands[0] in large for node in body.nodes)
+    fused = upstream(body.results[:carries], given=pair_sums(body))
+    shifts = any(node.op in _SHIFTING and node.operands[0] in large for node in fused)
     return (moves or shifts) and len(body.nodes) <= _MOST_UNROLLED_NODES
 
 
@@ -148,7 +155,7 @@ def _fallible(program: Program) -> list[Node]:
 # Invariants
 
 
-def _invariants(program: Program, changing: int) -> list[Node]:
+def _invariants(program: Program, changing: int, target: Target) -> list[Node]:
     """The values worth computing once, for a body whose first `changing` parameters differ between steps.
 
     What can raise stays inside, as the loop may not run at all.
@@ -163,23 +170,82 @@ def _invariants(program: Program, changing: int) -> list[Node]:
             continue
         if x.op == "bitcast" or (x.op not in ("constant", "projection") and own_cost(x) == 0):
             pending += x.operands  # A view costs nothing where it is.
+        elif _is_only_swept(x, program) and (sources := _small_sources(x, target)):
+            pending += sources
         else:
             found[x] = None
     return list(found)
 
 
-def _hoisted(node: Node, operands: Sequence[Node]) -> Node:
+def _is_cached(x: Node, target: Target) -> bool:
+    return estimate(x.type.nbytes) <= target.cores * target.shared_bytes
+
+
+def _small_sources(x: Node, target: Target) -> list[Node]:
+    """What an array over pairs is computed from, if that is quicker than reading it from memory."""
+    size, cost, sources, pending = estimate(x.type.size), 0, [], [x]
+    if _is_cached(x, target):
+        return []
+    for node in pending:
+        if _MUCH_SMALLER * estimate(node.type.size) <= size:
+            sources.append(node)
+        elif is_computed(node) and cost <= _MOST_RECOMPUTED:
+            cost += own_cost(node) * estimate(node.type.size) // size
+            pending += [y for y in dict.fromkeys(node.operands) if y not in pending]
+        else:
+            return []
+    return sources
+
+
+def _is_only_swept(x: Node, body: Program) -> bool:
+    """Whether the arrays of its size that come from `x` are all reduced, so that none needs storing."""
+    wide = {x}
+    for node in body.nodes:
+        if node.op != "reduce" and not wide.isdisjoint(node.operands):
+            if not is_computed(node):
+                return False
+            wide.add(node)
+    return wide.isdisjoint(body.results)
+
+
+def _hoisted(node: Node, operands: Sequence[Node], target: Target) -> Node:
     """The loop on `operands`, with its invariants as more of them."""
     body = node.params["body"]
     changing = node.params["carries"] + node.params["mapped"] if node.op == "scan" else len(body.results)
-    invariants = _invariants(body, changing)
+    loop = _sunk(p.apply(node.op, *operands, **node.params), changing, target)
+    body, operands = loop.params["body"], loop.operands
+    invariants = _invariants(body, changing, target)
     if not invariants:
-        return p.apply(node.op, *operands, **node.params)
+        return loop
     values = replay(invariants, dict(zip(body.parameters[changing:], operands[changing:], strict=True)))
-    programs = {"body": _with_inputs(body, body.parameters, invariants, body.results)}
-    if test := node.params.get("test"):
-        programs["test"] = _with_inputs(test, test.parameters, invariants, test.results)
-    return p.apply(node.op, *operands, *values, **{**node.params, **programs})
+    programs = {
+        key: _with_inputs(x, x.parameters, invariants, x.results) for key, x in _programs(loop).items()
+    }
+    return p.apply(loop.op, *operands, *values, **{**loop.params, **programs})
+
+
+def _programs(loop: Node) -> dict[str, Program]:
+    return {key: value for key, value in loop.params.items() if isinstance(value, Program)}
+
+
+def _sunk(loop: Node, changing: int, target: Target) -> Node:
+    """The loop with small operands in the place of a large one that each step can compute from them."""
+    for at, x in enumerate(loop.operands[changing:], changing):
+        swept = (_is_only_swept(program.parameters[at], program) for program in subprograms(loop))
+        if (sources := _small_sources(x, target)) and all(swept):
+            break
+    else:
+        return loop
+    operands = [*loop.operands[:at], *loop.operands[at + 1 :], *sources]
+
+    def run(program: Program, *given: Node) -> Nodes:
+        kept, small = given[: -len(sources)], given[-len(sources) :]
+        return inline(program, [*kept[:at], *replay([x], dict(zip(sources, small, strict=True))), *kept[at:]])
+
+    types = [*loop.params["body"].parameter_types, *(source.type for source in sources)]
+    del types[at]
+    programs = {key: record(functools.partial(run, x), types) for key, x in _programs(loop).items()}
+    return _sunk(p.apply(loop.op, *operands, **{**loop.params, **programs}), changing, target)
 
 
 def _with_stacks_shared(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes:

@@ -40,6 +40,9 @@ _SLIGHT = 12
 # A reduction of up to so many terms is written out: where they are neighbours, and where they are not.
 _FEW_IN_A_ROW, _FEW_ACROSS_ROWS = 4, 8
 
+# So is one of up to so many terms that meets a table, if it has at least so many rows and columns.
+_FEW_IN_A_TABLE, _LEAST_TABLE = 32, 8
+
 # From so many elements on, a GPU gains more from saving a pass than it loses by sweeping short rows.
 _WORTH_A_PASS = 2**20
 
@@ -113,6 +116,15 @@ def own_cost(node: Node) -> int:
     return 1 if node.op == "convert" else 2
 
 
+def meets_a_table(reduction: Node) -> bool:
+    """Whether it runs over the short last axis of an array of rows by columns, as a distance to centres does."""
+    x = reduction.operands[0]
+    if x.ndim < 3 or min(map(estimate, x.shape[-3:-1])) < _LEAST_TABLE:
+        return False
+    columns, terms = map(estimate, x.shape[-2:])
+    return terms <= _FEW_IN_A_ROW or (reduction.params["axes"] == (x.ndim - 1,) and terms <= 4 * columns)
+
+
 def find_stages(program: Program, target: Target) -> list[Stage]:
     """The stages, in the program's order."""
     return _Finder(program, target).stages[::-1]
@@ -163,6 +175,13 @@ class _Finder:
         """
         x, axes = reduction.operands[0], reduction.params["axes"]
         terms, in_rows = extents.size(p.lengths(x, axes)), extents.size(x.shape[axes[-1] + 1 :]) == 1
+        if (
+            terms in range(_FEW_IN_A_TABLE + 1)
+            and in_rows
+            and not self.cones[x].inputs
+            and meets_a_table(reduction)
+        ):
+            return False
         if not isinstance(terms, int) or terms > (_FEW_IN_A_ROW if in_rows else _FEW_ACROSS_ROWS):
             return True
         normalised = in_rows and (reduction.type.size, x.shape) in self.stretched
@@ -213,7 +232,7 @@ class _Finder:
         times = sum(demand.times for demand in demands.values())
         if own_cost(node) == 0:  # A repeated scalar, as the gradient of a sum is, has no rows to copy.
             return math.isinf(times) and node.op == "broadcast" and node.operands[0].ndim == 0
-        if len(demands) > _MOST_DEMANDS or math.isinf(times):
+        if len(demands) > _MOST_DEMANDS * (1 if cone.inputs else 4) or math.isinf(times):
             return True
         if _is_rotation(node):
             return False
@@ -227,7 +246,7 @@ class _Finder:
             return False
         own_bytes = size * node.dtype.itemsize
         if _stays_in_a_row(node, demands):
-            return cone.cost > _SLIGHT // 2
+            return cone.cost > (_SLIGHT // 2 if cone.inputs else _SLIGHT)
         input_bytes = sum(min(size, estimate(x.type.size)) * x.dtype.itemsize for x in cone.inputs)
         work = cone.cost if cone.inputs else cone.cost - 1  # Reading a stored value back is an operation too.
         repeating = (times - size) * work * self.operation_bytes + (len(stages) - 1) * input_bytes

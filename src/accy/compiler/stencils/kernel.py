@@ -21,7 +21,8 @@ from accy.kernel import Scalar
 from accy.tensor.node import Node
 from accy.transforms.control import scan_groups
 
-_MOST_THREADS = 512
+_MOST_THREADS = 256
+_LOADS_IN_FLIGHT = 6
 
 
 @dataclass(frozen=True)
@@ -133,19 +134,24 @@ class _Block:
         ends = zip(self.origin, local, self.step.shape, strict=False)
         return tuple((start + i + n * -(extents.bounds(start)[0] // n)) % n for start, i, n in ends)
 
-    def stored_points(self) -> Iterator[tuple[Index, Index]]:
-        """Each with its place in the grid. A CPU copies the runs between the grid's ends as vectors."""
-        (*rows, width), n = self.tiling.stored, self.step.shape[-1]
+    def stored_points(self) -> Iterator[list[tuple[Index, Index, Scalar]]]:
+        """Lists of points to load at once: their places in the tile and the grid, and whether they exist."""
+        (*rows, width), n, size = self.tiling.stored, self.step.shape[-1], math.prod(self.tiling.stored)
         if self.threads > 1:
-            yield from ((local, self.wrapped(local)) for local in self.each(self.tiling.stored))
+            rounds = -(-size // (self.threads * _LOADS_IN_FLIGHT))
+            each = -(-size // (self.threads * rounds))
+            for round_ in k.serial(rounds):
+                numbers = [(round_ * each + load) * self.threads + self.thread for load in range(each)]
+                places = [indexing.unflatten(k.index(i % size), self.tiling.stored) for i in numbers]
+                yield [(at, self.wrapped(at), i < size) for at, i in zip(places, numbers, strict=True)]
             return
-        for row in self.each(rows):
+        for row in _nested(rows):  # A CPU copies the runs between the grid's ends as vectors.
             for turn in k.serial(-(-width // n) + 1):
                 zero = turn * n - k.lift(self.origin[-1] % n)
                 start, stop = k.maximum(zero, 0), k.minimum(zero + n, width)
                 for i in k.vectorized(k.maximum(stop - start, 0), self.tiling.patch[-1]):
                     local, column = within([start + i, start + i - zero], (width, n))
-                    yield (*row, local), (*self.wrapped(row), column)
+                    yield [((*row, local), (*self.wrapped(row), column), True)]
 
     def core_points(self) -> Iterator[tuple[Index, Index]]:
         (*rows, width), shape, start = self.tiling.core, self.step.shape, _moved(self.origin, self.halo)
@@ -172,10 +178,20 @@ class _Block:
             for index, _ in self.channels(x, ()):
                 registers[index] = sources[x][index]
         slots = {name: self.slot(name) for name in self.slots}
-        for local, point in self.stored_points():
-            for (x, _), slot in slots.items():
-                for index, short in self.channels(x, point):
-                    self.tiles[x.type][slot, *short, *local] = sources[x][index]
+        for points in self.stored_points():
+            found = [
+                {
+                    (x, short): sources[x][index]
+                    for x in self.step.taps
+                    for index, short in self.channels(x, point)
+                }
+                for _, point, _ in points
+            ]
+            for (local, _, is_stored), values in zip(points, found, strict=True):
+                for _ in k.when(is_stored):
+                    for (name, slot), ((x, short), value) in itertools.product(slots.items(), values.items()):
+                        if name.grid is x:
+                            self.tiles[x.type][slot, *short, *local] = value
         self.wait()
 
     def store(self, sinks: dict[Node, Any]) -> None:
