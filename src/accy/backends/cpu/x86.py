@@ -1,5 +1,8 @@
 """Where x86 has a better instruction than LLVM would pick, or lacks one that LLVM would call for."""
 
+import functools
+from collections.abc import Sequence
+
 from accy.backends.llvm.arithmetic import Arithmetic, literal
 from accy.backends.llvm.code import I32, Type, Value, constant
 from accy.base import dtypes
@@ -15,19 +18,53 @@ class X86Arithmetic(Arithmetic):
         test = code.binary("fcmp uno", b, b)
         return code.select(test, constant(a.type, "0x7FF8000000000000"), kept)
 
-    def scale(self, dtype: DType, x: Value, n: Value) -> Value:
-        """AVX-512's vscalef, on as many whole registers as the operands reach into."""
-        code, lanes, width = self.code, x.type.lanes, 64 // dtype.itemsize
-        name = f"llvm.x86.avx512.mask.scalef.p{'s' if width == 16 else 'd'}.512"
-        every_lane, usual_rounding = constant(Type(f"i{width}"), -1), constant(I32, 4)
-        x, n = (code.splat(v, max(lanes, 2)) for v in (x, n))
-        total = x
+    def _by_registers(self, name: str, operands: Sequence[Value], *rest: Value) -> Value:
+        """A masked AVX-512 intrinsic, on as many whole registers as the operands reach into."""
+        code, lanes = self.code, operands[0].type.lanes
+        width, kind = (16, "ps") if operands[0].type.element == "float" else (8, "pd")
+        name, every_lane = f"llvm.x86.avx512.{name}.{kind}.512", constant(Type(f"i{width}"), -1)
+        vectors = [code.splat(x, max(lanes, 2)) for x in operands]
+        total = vectors[0]
         for first in range(0, lanes, width):
-            a, b = (code.shuffle(v, v, [(first + i) % lanes for i in range(width)]) for v in (x, n))
-            part = code.call(name, a.type, a, b, a, every_lane, usual_rounding)
-            part = code.shuffle(part, part, [i % width for i in range(x.type.lanes)])
-            total = code.shuffle(total, part, [i + x.type.lanes * (i >= first) for i in range(lanes)])
+            parts = [code.shuffle(x, x, [(first + i) % lanes for i in range(width)]) for x in vectors]
+            part = code.call(name, parts[0].type, *parts, parts[0], every_lane, *rest)
+            part = code.shuffle(part, part, [i % width for i in range(total.type.lanes)])
+            total = code.shuffle(total, part, [i + total.type.lanes * (i >= first) for i in range(lanes)])
         return total
+
+    def scale(self, dtype: DType, x: Value, n: Value) -> Value:
+        usual_rounding = constant(I32, 4)
+        return self._by_registers("mask.scalef", (x, n), usual_rounding)
+
+    def apply(self, name: str, dtype: DType, *operands: Value) -> Value:
+        is_wide_root = name == "sqrt" and dtype == dtypes.float32 and operands[0].type.lanes >= 16
+        if is_wide_root and "slow_sqrt" in self.features:
+            return self._sqrt(*operands)
+        return super().apply(name, dtype, *operands)
+
+    def _sqrt(self, x: Value) -> Value:
+        """A step of Goldschmidt's iteration from an estimate, and then a correction by the exact residual.
+
+        It gives the instruction's result for every float32, and leaves the divider free.
+        """
+        code, fma = self.code, functools.partial(self.fma, dtypes.float32)
+        times, minus = (
+            functools.partial(code.binary, "fmul"),
+            functools.partial(self.negative, dtypes.float32),
+        )
+        half, tiny, up, down = (
+            literal(n, dtypes.float32, x.type.lanes) for n in (0.5, 2**-96, 2**64, 2**-32)
+        )
+        is_tiny = code.binary("fcmp olt", x, tiny)  # Its residual would underflow.
+        square = code.select(is_tiny, times(x, up), x)
+        estimate = self._by_registers("rsqrt14", [square])
+        root, slope = times(square, estimate), times(half, estimate)
+        error = fma(minus(root), slope, half)
+        root, slope = fma(root, error, root), fma(slope, error, slope)
+        root = fma(fma(minus(root), root, square), slope, root)
+        zero_or_infinity = constant(I32, 0x260)
+        is_own_root = code.call(f"llvm.is.fpclass.{x.type.mangled}", x.type.of("i1"), x, zero_or_infinity)
+        return code.select(is_own_root, x, code.select(is_tiny, times(root, down), root))
 
     def dot_pairs(self, dtype: DType, a: Value, b: Value, total: Value) -> Value:
         halves = Type("bfloat", 2 * total.type.lanes)
