@@ -160,8 +160,8 @@ def test_invariants_are_computed_once(planned):
     def function(x, y):
         return accy.fori_loop(0, 9, lambda _, x: x - (x * accy.exp(y.sum(0))).mean(), x)
 
-    (loop,) = loops(planned(function, (100,), (500, 100))[0])
-    assert all(memory.size <= 100 for step in loop.body for memory in step.kernel.buffers)
+    (loop,) = loops(planned(function, (10**7,), (50, 10**7))[0])
+    assert all(memory.size <= 10**7 for step in loop.body for memory in step.kernel.buffers)
 
 
 @pytest.mark.parametrize("inside", [False, True])

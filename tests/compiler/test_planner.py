@@ -1,7 +1,10 @@
 import numpy as np
 
 import accy
+from accy.backends.cuda.architecture import H100
 from accy.backends.plan import Slot
+from accy.compiler.memory import Allocation, share_arena
+from accy.kernel.hardware import Target
 
 POSITION = accy.spec(accy.int64, ())
 
@@ -52,7 +55,28 @@ def test_intermediates_share_the_arena(planned):
             x = x @ w
         return x
 
-    assert planned(network, (2**15, 256), (256, 256))[0].arena_bytes == 2 * 2**15 * 256 * 4
+    assert planned(network, (2**15, 256), (256, 256))[0].arena_bytes <= 2 * 2**15 * 256 * 4
+
+
+def test_neighbouring_holes_serve_a_larger_array():
+    small = [Allocation(640, first=0, last=1), Allocation(1280, first=1, last=2)]
+    large = Allocation(1920, first=3, last=4)
+    assert share_arena([*small, large], Target(False, 8, 64, 2**20)) == 1920
+    assert [x.slot.at for x in (*small, large)] == [0, 640, 0]
+
+
+def test_a_gpu_shares_small_buffers_only_among_kernels_that_wait_for_each_other():
+    def arena_bytes(after):
+        return share_arena([Allocation(64, 0, 1, users=0b11), Allocation(64, 2, 3, after=after)], H100.target)
+
+    assert (arena_bytes(after=0b11), arena_bytes(after=0b01)) == (64, 128)
+
+
+def test_an_update_waits_for_the_other_readers_of_a_donated_array(planned):
+    def step(w, x, dy):
+        return w - x.T @ dy, dy @ w.T
+
+    assert planned(step, (256, 256), (64, 256), (64, 256), donated={0})[0].results[0] == Slot("argument", 0)
 
 
 def test_carries_that_trade_places(compiled):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from accy.base import extents
 from accy.base.errors import AccyError, BoundsError, CheckError
 from accy.base.location import Location
 from accy.compiler.fuse import Group, fuse
+from accy.compiler.joining import join_loops
 from accy.compiler.launches import Kernels, nodes_of
-from accy.compiler.memory import Allocation, Place, share_arena
+from accy.compiler.memory import Allocation, Place, lodge_in_outputs, share_arena
 from accy.kernel.hardware import Target
 from accy.tensor import build
 from accy.tensor.node import Node, Type
@@ -31,6 +33,7 @@ class Draft:
         self.allocations: list[Allocation] = []
         self.constants: list[np.ndarray] = []
         self.errors: list[Callable[[], AccyError]] = []
+        self.flags: list[Allocation] = []
         self.clock = self.loops = 0
 
     def allocate(self, type_: Type) -> Place:
@@ -43,12 +46,23 @@ class Draft:
 
     def flag(self, message: str, location: Location | None, bounds: bool = True) -> Allocation:
         self.errors.append(functools.partial(BoundsError if bounds else CheckError, message, location))
-        return Allocation(4, slot=Slot("flag", len(self.errors) - 1))
+        self.flags.append(Allocation(4, slot=Slot("flag", len(self.flags))))
+        return self.flags[-1]
 
     def add(self, step: Any, used: Sequence[Allocation]) -> None:
         self.steps.append(step)
-        for allocation in used:
-            allocation.last = self.clock
+        own = 1 << self.clock
+        written: Sequence[Any] = used
+        after = own - 1  # A GPU starts a loop or a branch after all that came before.
+        if isinstance(step, Launch):
+            after = functools.reduce(operator.or_, (x.ready for x in used), 0)
+            written = [
+                x for x, memory in zip(step.buffers, step.kernel.buffers, strict=True) if memory.writable
+            ]
+        for x in written:
+            x.after, x.ready = x.after if x.users else after, after | own
+        for x in used:
+            x.last, x.users = self.clock, x.users | own
         self.clock += 1
 
     def nested(self, build: Callable[[], object]) -> tuple[Step, ...]:
@@ -94,8 +108,9 @@ class Draft:
                 place.allocation.slot = Slot("output", len(outputs))
                 outputs.append(place.allocation)
             returned.append(place.allocation)
-        intermediates = [allocation for allocation in self.allocations if allocation.slot is None]
-        arena_bytes = share_arena(intermediates, self.target)
+        steps = join_loops(self.steps, returned, self.flags, self.target)
+        lodge_in_outputs([x for x in self.allocations if x.slot is None], outputs, self.target)
+        arena_bytes = share_arena([x for x in self.allocations if x.slot is None], self.target)
         return Plan(
             symbols,
             arguments,
@@ -103,7 +118,7 @@ class Draft:
             tuple(self.constants),
             tuple(self.errors),
             arena_bytes,
-            _with_slots(tuple(self.steps)),
+            _with_slots(steps),
             _with_slots(tuple(returned)),
         )
 

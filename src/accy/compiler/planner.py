@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, While
-from accy.base import extents
+from accy.base import extents, world
 from accy.compiler.draft import Draft
 from accy.compiler.fuse import Group, fuse, plain_buffers, producer
 from accy.compiler.memory import Allocation, Place
@@ -60,17 +60,32 @@ def _origin(arm: Program, position: int) -> int:
     return arm.parameters.index(x) if x.op == "parameter" else -1
 
 
-def _is_written_last(value: Node, group: Group) -> bool:
-    """Whether the group writes a value in its last sweep, as it waits for all that any sweep waits for."""
+def _is_written_after(value: Node, readers: Collection[Node], group: Group) -> bool:
+    """Whether no sweep needs the `readers` after the one that writes a value, as that waits for no less."""
     reductions = {stage.node for stage in group.stages if stage.reduces}
     if not reductions or group.space is None:
         return True
     waits: dict[Node, set[Node]] = {}
+    needing = set(readers)
     for stage in group.stages:
         read = {x for x, _ in stage.reads}
         waits[stage.node] = (read & reductions).union(*(waits.get(x, ()) for x in read))
-    wide = {stage.node for stage in group.stages if group.space.is_wide(stage)}
-    return value in wide - reductions and all(waits[x] <= waits[value] for x in wide)
+        needing.update([stage.node] if read & (needing - reductions) else [])
+    is_wide = any(stage.node is value and group.space.is_wide(stage) for stage in group.stages)
+    return is_wide and value not in reductions and all(waits[x] <= waits[value] for x in needing)
+
+
+def _updates_last(groups: Sequence[Group], owned: Collection[Node]) -> list[Group]:
+    """A group that only makes results waits for the other readers of what it could overwrite."""
+    last_read = {x: turn for turn, group in enumerate(groups) for x in group.inputs}
+
+    def rank(turn: int) -> tuple[int, bool]:
+        group = groups[turn]
+        types = () if group.after else [x.type for x in group.outputs]
+        latest = max((last_read[x] for x in group.inputs if x in owned and x.type in types), default=turn)
+        return latest, latest > turn
+
+    return [groups[turn] for turn in sorted(range(len(groups)), key=rank)]
 
 
 def _run_into(
@@ -103,10 +118,12 @@ class _Region:
         destinations: Sequence[Place] = (),
     ) -> None:
         self.draft = draft
-        self.groups = fuse(program, draft.target)
+        self.owned = {place.allocation for place in owned}
+        given = zip(program.parameters, arguments, strict=True)
+        changeable = {x for x, place in given if place.allocation in self.owned}
+        self.groups = _updates_last(fuse(program, draft.target), changeable)
         self.results = list(map(underlying, program.results))
         self.destinations = dict(zip(self.results, destinations, strict=False))
-        self.owned = {place.allocation for place in owned}
         self.last_read: dict[Node, float] = {
             x: turn for turn, group in enumerate(self.groups) for x in group.inputs
         }
@@ -175,7 +192,7 @@ class _Region:
             if read.node in self.places and self.places[read.node].allocation is place.allocation
         ]
         aligned = all(stage.is_aligned(read) and read.node.dtype == value.dtype for stage, read in reads)
-        return not reads or (aligned and _is_written_last(value, group))
+        return not reads or (aligned and _is_written_after(value, [x.node for x, _ in reads], group))
 
     def may_change(self, place: Place, others: Sequence[Place]) -> bool:
         shared = any(other.allocation is place.allocation for other in others)
@@ -303,6 +320,16 @@ class _Region:
         if kernel.blocks != 0:
             self.add(Launch(kernel, buffers, (node.location,)), *inputs, *outputs)
         return outputs
+
+    def collective(self, group: Group, node: Node, **params: Any) -> list[Place]:
+        (x,) = node.operands
+        place = self.changeable(x, [])
+        place = place if place.offset == 0 else self.draft.copy(x.type, place)
+        buffers: Any = (place.allocation,)
+        self.add(
+            HostCall(functools.partial(world.exchange, **params), buffers, (x.type,), updates=True), place
+        )
+        return [place]
 
     def print(self, group: Group, node: Node, *, text: str) -> list[Place]:
         places, types = list(map(self.whole, node.operands)), tuple(x.type for x in node.operands)

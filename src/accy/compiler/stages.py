@@ -24,7 +24,7 @@ from accy.tensor import primitives as p
 from accy.tensor.node import Node
 from accy.tensor.program import Program
 
-CONTROL = frozenset({"scan", "while_loop", "cond", "print", "run_kernel"})
+CONTROL = frozenset({"scan", "while_loop", "cond", "print", "run_kernel", "collective"})
 """The ops that are steps of a plan as they stand. They take and give whole buffers."""
 
 UNCHANGED = frozenset({"after", "materialize"})
@@ -117,7 +117,7 @@ def own_cost(node: Node) -> int:
 
 
 def meets_a_table(reduction: Node) -> bool:
-    """Whether it runs over the short last axis of an array of rows by columns, as a distance to centres does."""
+    """Whether it runs over the short last axis of an array of rows by columns, as distances do."""
     x = reduction.operands[0]
     if x.ndim < 3 or min(map(estimate, x.shape[-3:-1])) < _LEAST_TABLE:
         return False
@@ -242,7 +242,8 @@ class _Finder:
         slight = cone.cost * len(demands) <= _SLIGHT
         # What all lanes share is computed outside their loops.
         hoisted = size == 1 and cone.cost <= 3 * _SLIGHT
-        if times <= size or hoisted:
+        widens = node.op == "convert" and cone.cost == 1 and cone.inputs and node.dtype == dtypes.float32
+        if times <= size or hoisted or (widens and node.operands[0].dtype in dtypes.HALVES):
             return False
         own_bytes = size * node.dtype.itemsize
         if _stays_in_a_row(node, demands):

@@ -158,6 +158,14 @@ class _PtxEmitter(MatrixOps):
     def op_barrier(self, op: Op) -> None:
         self.code.call("llvm.nvvm.barrier.cta.sync.aligned.all", VOID, constant(I32, 0), pure=False)
 
+    def op_team_barrier(self, op: Op) -> None:
+        """Barrier 0 is the whole block's, which leaves 15 for teams."""
+        code, threads = self.code, op.attributes["threads"]
+        number = code.binary("add", code.binary("udiv", self.thread_number, threads), 1)
+        code.call(
+            "llvm.nvvm.barrier.cta.sync.aligned.count", VOID, number, constant(I32, threads), pure=False
+        )
+
     def op_shuffle(self, op: Op) -> Value:
         """The hardware moves 32 bits at a time."""
         code, (x, source) = self.code, map(self.value, op.operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -101,10 +102,9 @@ class _Sum(NamedTuple):
             totals[at] = identity(self.term.combine, totals.dtype)
 
     def add(self, totals: k.Buffer, at: Scalar, pair: tuple[Scalar, ...]) -> None:
-        found = [source[pair] for source in self.factors]
-        totals[at] = (
-            k.fma(*found, totals[at]) if found[1:] else k.apply(self.term.combine, totals[at], *found)
-        )
+        first, *second = (source[pair] for source in self.factors)
+        join = functools.partial(k.apply, self.term.combine)
+        totals[at] = k.fma(first, second[0], totals[at]) if second else join(totals[at], first)
 
 
 def _sums(tiling: Tiling, hooks: Sequence[Any]) -> list[_Sum]:
@@ -161,7 +161,7 @@ def both_ways(tiling: Tiling, *hooks: Any) -> None:
 
 
 def triangle(tiling: Tiling, *hooks: Any) -> None:
-    """A tile above the diagonal also serves as its mirror image. Each band of rows meets half of the others."""
+    """A tile above the diagonal also serves as its mirror image. Each band of rows meets half the others."""
     sums = _sums(tiling, hooks)
     batch, rows, _ = sums[0].factors[0].extents
     bands = -(-rows // tiling.height)

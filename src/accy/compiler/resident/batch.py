@@ -17,7 +17,7 @@ from accy.tensor.program import Program, subprograms
 # So many elements are chosen among rather than indexed, and an inner loop of so many steps is written out.
 FEW = 4
 
-_UNSUPPORTED = frozenset({"composite", "custom_call", "print"})
+_UNSUPPORTED = frozenset({"composite", "custom_call", "print", "collective"})
 
 
 class Coupled(Exception):

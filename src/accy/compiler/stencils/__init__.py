@@ -39,13 +39,13 @@ class _Core(NamedTuple):
 
 
 _GPU = _Core(launch=2000, operation=0.006, cached_byte=0.025, byte=0.05, cache_bytes=180_000)
-_CPU = _Core(launch=1500, operation=0.0015, cached_byte=0.012, byte=0.05, cache_bytes=750_000)
+_CPU = _Core(launch=1500, operation=0.001, cached_byte=0.015, byte=0.09, cache_bytes=750_000)
 
 _STEPS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 50, 64, 128)
 _PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
-# A thread computes so many rows at once, which share their loads.
-_PATCH_ROWS = 4
+# A thread computes so many rows at once, which share their loads: on a GPU more, unless threads would idle.
+_PATCH_ROWS, _FILLS_A_GPU = 4, 2**20
 
 # The estimates are rough and tiles take a second copy of the grid, so they must promise this much.
 _LEAST_GAIN = 1.25
@@ -70,7 +70,9 @@ def tiled(loop: Node, target: Target) -> Nodes | None:
 def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
     """Those that fit: two at once in a multiprocessor, or in half of a core's cache."""
     lanes = 1 if target.gpu else 2 * target.lanes(step.itemsize)
-    patch = (*(_PATCH_ROWS, 1, 1)[: len(step.shape) - 1], lanes)
+    is_large = math.prod(step.shape) >= _FILLS_A_GPU
+    rows = (2 * _PATCH_ROWS if is_large else _PATCH_ROWS // 2) if target.gpu else _PATCH_ROWS
+    patch = (*(rows, 1, 1)[: len(step.shape) - 1], lanes)
     least = (*patch[:-1], 32 if target.gpu else lanes)
     sides = [
         [unit * n for n in _PATCHES if unit * n < 2 * length + unit]
@@ -99,7 +101,9 @@ def _time(tiling: Tiling, target: Target) -> float:
     length, rounds = estimate(step.length), -(-math.prod(tiling.count) // target.cores)
     moved = (math.prod(tiling.stored) + math.prod(tiling.core)) * step.point_bytes(map(Name, step.taps))
     launches = -(-length // tiling.steps)
-    return launches * (launch + rounds * moved * byte) + length * rounds * math.prod(tiling.shape) * work
+    sides = zip(tiling.shape, tiling.core, tiling.patch, strict=True)
+    computed = math.prod(min(n, (n + core) / 2 + patch) for n, core, patch in sides)  # In an average step.
+    return launches * (launch + rounds * moved * byte) + length * rounds * computed * work
 
 
 def _stepwise_time(step: Step, target: Target) -> float:

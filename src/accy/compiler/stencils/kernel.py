@@ -21,7 +21,7 @@ from accy.kernel import Scalar
 from accy.tensor.node import Node
 from accy.transforms.control import scan_groups
 
-_MOST_THREADS = 256
+_MOST_THREADS = 512
 _LOADS_IN_FLIGHT = 6
 
 
@@ -72,7 +72,7 @@ def kernel(tiling: Tiling, *hooks: Any) -> None:
         at = length - 1 - first - number if step.loop.params["reverse"] else first + number
         parameters, operands = (scan_groups(step.loop, x) for x in (step.body.parameters, hooks[count + 1 :]))
         rows = [Lookup(lambda index, x=x, at=at: x[k.index(at), *index]) for x in operands[1]]
-        block.advance(dict(zip([*parameters[1], *parameters[2]], [*rows, *operands[2]], strict=True)))
+        block.advance(number, dict(zip([*parameters[1], *parameters[2]], [*rows, *operands[2]], strict=True)))
     block.store(dict(zip(step.following, sinks, strict=True)))
     for _ in k.when(block.is_first):
         taken_sink[()] = k.minimum(first + tiling.steps, length)
@@ -205,14 +205,21 @@ class _Block:
                 for index, _ in self.channels(x, ()):
                     sinks[x][index] = registers[index]
 
-    def advance(self, arrays: dict[Node, Any]) -> None:
-        """One step."""
+    def advance(self, number: Scalar, arrays: dict[Node, Any]) -> None:
+        """One step. Patches that lie wholly in what is already wrong are left out."""
         step, tiling, arrays = self.step, self.tiling, arrays | self.scalars
         slots = {name: self.slot(name) for name in self.slots}
         scalars = step.values((), step.scalars, lambda *_: None, arrays)
         for patch in self.each(self.patches):
             corner = _moved(tiling.margin, [i * n for i, n in zip(patch, tiling.patch, strict=True)])
-            self.advance_patch(corner, slots, arrays)
+            sides = zip(
+                patch, tiling.patch, (k.index(number) * r for r in step.reach), tiling.shape, strict=True
+            )
+            matters = [
+                Range((i + 1) * size - 1 - lost, n - 2 * lost + size - 1) for i, size, lost, n in sides
+            ]
+            for _ in k.when(all_hold(matters)):
+                self.advance_patch(corner, slots, arrays)
         for (x, index), value in scalars.items():
             self.scalars[x][index] = value
         for name, taken in step.places.items():
