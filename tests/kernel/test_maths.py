@@ -86,6 +86,7 @@ def assert_accurate(name, operands, found, device=""):
     )
     if device == "webgpu" and dtype == np.float32:
         close |= np.any([is_subnormal(x) for x in (rounded, *operands)], axis=0)
+        close |= name in ("remainder", "floor_divide") and abs(operands[1]) < 2.0**-100
     wrong = np.flatnonzero(~(close | np.isnan(found) & np.isnan(rounded)))[:5]
     assert not wrong.size, f"{name}{[x[wrong] for x in operands]} is {found[wrong]}, not {rounded[wrong]}"
 

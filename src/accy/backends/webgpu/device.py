@@ -13,13 +13,16 @@ from accy import kernel as k
 from accy.backends.device import Executable, Storage
 from accy.backends.plan import Plan
 from accy.backends.webgpu import driver
+from accy.backends.webgpu.emitter import emit
 from accy.backends.webgpu.executable import Checks, WebGPUExecutable
-from accy.backends.webgpu.limits import SOFTWARE_STEPS
+from accy.backends.webgpu.limits import SOFTWARE_STEPS, Part, bundled, has_loops, watched
 from accy.backends.webgpu.pipelines import Pipelines
 from accy.backends.webgpu.queue import Queue, Region
+from accy.backends.webgpu.shuffles import without_subgroups
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.errors import DeviceError
+from accy.kernel.ir import Kernel
 
 
 class WebGPUDevice:
@@ -93,6 +96,20 @@ class WebGPUDevice:
 
     def synchronize(self) -> None:
         self.download(self._empty[0], dtypes.uint8, (0,))
+
+    def empty_cache(self) -> None:
+        with self.lock:
+            self.queue.empty_cache()
+
+    def fitted(self, kernel: Kernel) -> tuple[Kernel, list[list[Part]]]:
+        """The kernel as this adapter can run it, and the parts that each of its buffers is made of."""
+        kernel = without_subgroups(kernel, self.target)
+        if self.cut_short and has_loops(kernel):
+            kernel = watched(kernel, self.target)
+        return bundled(kernel, self.adapter.buffers)
+
+    def listing(self, kernel: Kernel) -> dict[str, str]:
+        return {"wgsl": emit(self.fitted(kernel)[0], self.adapter)}
 
     def load(self, plan: Plan) -> Executable:
         return WebGPUExecutable(self, plan)

@@ -14,9 +14,8 @@ import numpy as np
 
 from accy.backends.device import Storage
 from accy.backends.plan import Launch, Plan, Slot, in_order, known, walk
-from accy.backends.webgpu.limits import Part, bundled, has_loops, watched
+from accy.backends.webgpu.limits import Part
 from accy.backends.webgpu.queue import BINDING_ALIGNMENT, Pipeline, Region
-from accy.backends.webgpu.shuffles import without_subgroups
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.errors import AccyError, DeviceError
@@ -83,13 +82,7 @@ class _Function:
 
 
 def _compiled(device: WebGPUDevice, kernels: Sequence[Kernel]) -> dict[Kernel, _Function]:
-    def fitted(kernel: Kernel) -> tuple[Kernel, list[list[Part]]]:
-        kernel = without_subgroups(kernel, device.target)
-        if device.cut_short and has_loops(kernel):
-            kernel = watched(kernel, device.target)
-        return bundled(kernel, device.adapter.buffers)
-
-    found = list(map(fitted, kernels))
+    found = list(map(device.fitted, kernels))
     pipelines = device.pipelines.load([kernel for kernel, _ in found], device.adapter)
     return {x: _Function(*fit, pipeline) for x, fit, pipeline in zip(kernels, found, pipelines, strict=True)}
 

@@ -70,10 +70,13 @@ class Queue:
         try:
             return pool.allocate(size)
         except MemoryError:
-            gc.collect()
-            self._release_idle()
-            self.wait()
+            self.empty_cache()
         return pool.allocate(size)
+
+    def empty_cache(self) -> None:
+        gc.collect()
+        self._release_idle()
+        self.wait()
 
     def _create(self, size: int) -> int:
         if self._arrays.idle_bytes + self._scratch.idle_bytes > _MOST_IDLE_BYTES:
