@@ -249,6 +249,7 @@ from accy.array.transforms.custom import checkpoint, custom_jvp, custom_vjp
 from accy.array.transforms.debug import debug_nans, debug_print
 from accy.array.transforms.program import Interpreter, Op, Program, load, trace
 from accy.array.transforms.vmap import vmap
+from accy.backends import empty_cache
 from accy.base.errors import AccyError, KernelError
 
 __version__ = "0.1.0"
@@ -291,6 +292,7 @@ _SUBJECTS = (
     "random",
     "sparse",
     "spatial",
+    "torch",
     "tree",
 )
 
@@ -299,6 +301,8 @@ def __getattr__(name: str) -> typing.Any:
     """Imports `accy.nn` and the other subjects when they are first used."""
     if name == "tune":
         return importlib.import_module("accy.array.tuning").tune
+    if name in ("explain", "profile"):
+        return getattr(importlib.import_module("accy.inspection"), name)
     if name == "cross":
         return importlib.import_module("accy.linalg").cross
     if name not in _SUBJECTS:

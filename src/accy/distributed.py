@@ -107,7 +107,7 @@ def _position(x: Array, axis: int | str, spare: int = 0) -> int:
     """Where `axis` is in `_positional(x)`, once that has `spare` more axes."""
     if x.names or isinstance(axis, str):
         named.position(x, axis)
-        return sorted(x.names or ()).index(axis)
+        return sorted(x.names or ()).index(str(axis))
     if not -x.ndim - spare <= axis < x.ndim + spare:
         raise AxisError(f"{x._form} has no axis {axis}")
     return axis % (x.ndim + spare)

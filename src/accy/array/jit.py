@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 from accy.array import pytree
 from accy.array.call import Call
 from accy.array.context import current
-from accy.array.core import traced
+from accy.array.core import Form, traced
 from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen
 from accy.array.matching import Matcher
+from accy.array.recompiles import Recompiles
 from accy.array.tracing import require_function, require_operand
 from accy.base import extents
 from accy.base.errors import TracingError
@@ -65,13 +66,34 @@ def transformed(function: Callable[..., Any], options: Key, result: Callable[...
 
     Transforms with equal `options` then share their code, so that `grad(f)(x)` is traced only once.
     """
-    jitted = getattr(function, "_jitted", None)  # A wrapper may have copied the attribute.
-    if not isinstance(jitted, _Jitted) or getattr(function, "__wrapped__", None) is not jitted.function:
+    if (jitted := _jitted(function)) is None:
         return result
     key = frozen(options)
     if key not in jitted.transforms:
         jitted.transforms[key] = _Jitted(result, jitted.static, frozenset(), jitted.dynamic).entry()
     return jitted.transforms[key]
+
+
+def flat_call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[[list[Any]], Any], list[Any], list[int]]:
+    """A call as `jit` sees it: a function of a list of leaves, those leaves, and the donated ones."""
+    jitted = _jitted(function) or _Jitted(function, frozenset(), frozenset(), False)
+    tree, static = jitted.take_static(tuple(args), kwargs)
+    leaves, structure = pytree.flatten(tree)
+    for leaf in leaves:
+        if not isinstance(leaf, Form):
+            _flatten(leaf)
+    return functools.partial(jitted.call_with, structure, static), leaves, jitted.donated_leaves(structure)
+
+
+def _jitted(function: Callable[..., Any]) -> _Jitted | None:
+    jitted = getattr(function, "_jitted", None)  # A wrapper may have copied the attribute.
+    return (
+        jitted
+        if isinstance(jitted, _Jitted) and getattr(function, "__wrapped__", None) is jitted.function
+        else None
+    )
 
 
 def _both_ways(function: Callable[..., Any], positions: Any, names: Any) -> frozenset[int | str]:
@@ -111,6 +133,7 @@ class _Jitted:
         self.transforms: dict[Key, Callable[..., Any]] = {}
         self.matchers: list[Matcher] = []
         self.history: History = {}
+        self.recompiles = Recompiles(function)
         generalise = functools.partial(_changing_lengths, self.history)
         self.cache = Cache(generalise if dynamic else lambda _, lengths, __: lengths, per_line=False)
 
@@ -132,12 +155,12 @@ class _Jitted:
         return names == sorted(names)
 
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tree, static = self._take_static(args, kwargs)
+        tree, static = self.take_static(args, kwargs)
         leaves, structure = _flatten(tree)
-        return self._traced(structure, static, [*map(traced, leaves)])
+        return self.call_with(structure, static, [*map(traced, leaves)])
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
-        tree, static = self._take_static(args, kwargs)
+        tree, static = self.take_static(args, kwargs)
         for matcher in self.matchers:
             if found := matcher.match(tree):
                 break
@@ -156,14 +179,19 @@ class _Jitted:
             raise TracingError(f"a static argument must be hashable, but got {static}: {error}") from None
         if call is None:
             structure = matcher.structure
-            donated = [at for at, path in enumerate(structure.paths()) if path[1] in self.donated]
-            function = functools.partial(self._traced, structure, static)
+            donated, compiles = self.donated_leaves(structure), self.cache.compiles
+            function = functools.partial(self.call_with, structure, static)
             call = self.cache.find(
                 key, (structure, fixed, *matcher.details), signatures, leaves, function, donated
             )
+            if self.cache.compiles > compiles:
+                self.recompiles.note(structure, signatures, static)
         return call, leaves
 
-    def _take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
+    def donated_leaves(self, structure: pytree.Structure) -> list[int]:
+        return [at for at, path in enumerate(structure.paths()) if path[1] in self.donated]
+
+    def take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
         """The tree of the other arguments, with None at the static positions; and the static arguments."""
         if not self.static:
             return (args, kwargs or None), {}
@@ -177,7 +205,7 @@ class _Jitted:
                 static[at], rest[at] = args[at], None
         return (rest, kwargs or None), static
 
-    def _traced(self, structure: pytree.Structure, static: dict[Any, Any], leaves: list[Any]) -> Any:
+    def call_with(self, structure: pytree.Structure, static: dict[Any, Any], leaves: list[Any]) -> Any:
         args, kwargs = pytree.unflatten(structure, leaves)
         named = {name: x for name, x in static.items() if isinstance(name, str)} | (kwargs or {})
         return self.function(*(static.get(position, x) for position, x in enumerate(args)), **named)

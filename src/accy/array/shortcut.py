@@ -112,7 +112,8 @@ def _method(module: Callable[[], str], name: str, flags: int) -> int:
 
 def _slot(kind: type, name: str) -> int:
     """Which word of an instance holds an attribute in `__slots__`. That is quicker than its name."""
-    probe, marker = object.__new__(kind), object()
+    marker = object()
+    probe: object = object.__new__(kind)
     setattr(probe, name, marker)
     return list((ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(probe))).index(id(marker))
 

@@ -28,6 +28,12 @@ def get_device(name: str) -> Device:
     return _opened[name]
 
 
+def empty_cache() -> None:
+    """Gives back the memory that accy keeps for reuse, on every device. Arrays in use are untouched."""
+    for device in {*_opened.values()}:
+        device.empty_cache()
+
+
 def _open(name: str) -> Device:
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name)
     if not match or match[1] not in _BACKENDS or (match[1] != "cuda" and int(match[2] or 0)):

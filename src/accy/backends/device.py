@@ -12,6 +12,7 @@ from accy.base.dtypes import DType
 if TYPE_CHECKING:
     from accy.backends.plan import Plan
     from accy.kernel.hardware import Target
+    from accy.kernel.ir import Kernel
 
 
 class Storage(Protocol):
@@ -49,8 +50,18 @@ class NativeCall(NamedTuple):
     """If there is one, each call is made as `guard(call, operands)`."""
 
 
+class Stopwatch(Protocol):
+    """Times the work that is queued between two calls. A Device may have its own, as `stopwatch`."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> float: ...
+
+
 class Device(Protocol):
     name: str
+
+    def __hash__(self) -> int: ...
 
     @property
     def target(self) -> Target: ...
@@ -69,5 +80,11 @@ class Device(Protocol):
 
     def synchronize(self) -> None:
         """Waits for the work in flight, and raises any check that failed in it."""
+
+    def empty_cache(self) -> None:
+        """Gives back the memory that is kept for reuse."""
+
+    def listing(self, kernel: Kernel) -> dict[str, str]:
+        """The kernel's code in each of the backend's forms."""
 
     def load(self, plan: Plan) -> Executable: ...

@@ -47,5 +47,11 @@ class HostMemory:
     def download(self, storage: Storage, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
         return view(storage, dtype, shape, writable=False)
 
+    def empty_cache(self) -> None:
+        """NumPy keeps nothing."""
+
+    def listing(self, kernel: object) -> dict[str, str]:
+        return {}
+
     def synchronize(self) -> None:
         """Calls finish before they return."""

@@ -105,17 +105,19 @@ class Plan:
         return slot.at + (self.arguments if slot.kind == "output" else 0)
 
 
+def bodies(step: Step) -> dict[str, tuple[Step, ...]]:
+    """The fields of a step that hold other steps."""
+    return {
+        name: steps for name, steps in vars(step).items() if name in ("test", "body", "if_true", "if_false")
+    }
+
+
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
     """Every step, nested ones included."""
     for step in steps:
         yield step
-        match step:
-            case Repeat():
-                yield from walk(step.body)
-            case While():
-                yield from walk(step.test + step.body)
-            case Branch():
-                yield from walk(step.if_true + step.if_false)
+        for body in bodies(step).values():
+            yield from walk(body)
 
 
 def in_order(

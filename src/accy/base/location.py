@@ -1,5 +1,6 @@
 """Which line of the user's code an operation came from."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, functools.__file__)
 
 
 class Location(NamedTuple):
@@ -43,6 +44,6 @@ def here() -> Location:
 def users_line() -> Location:
     """The innermost line on the stack that is outside accy."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)

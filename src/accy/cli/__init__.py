@@ -4,13 +4,15 @@ import sys
 
 import typer
 
-from accy.cli import catalog, demo, export, inspect, run, tune
+from accy.cli import catalog, demo, export, info, inspect, run, tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command()(run.run)
 app.command()(inspect.inspect)
 app.command()(export.export)
+app.command()(info.info)
+app.add_typer(info.cache, name="cache")
 app.command()(catalog.catalog)
 app.command(context_settings={"allow_interspersed_args": False})(tune.tune)
 

@@ -17,14 +17,18 @@ from accy.tensor.program import Program
 from accy.transforms.rewrite import prune
 
 
-def plan_program(program: Program, target: Target, donated: Collection[int] = ()) -> Plan:
+def plan_program(
+    program: Program, target: Target, donated: Collection[int] = (), stages: dict[str, Program] | None = None
+) -> Plan:
+    """`stages` is given the Programs on the way."""
     simple = prune(simplify(recognise(program), target))
     improved = reduce_pairs(improve_loops(simple, target), target)
     selected = simplify(choose_layouts(select(improved, target)))
     plan = make_plan(selected, program.symbols, target, donated)  # Fuses, lowers and plans memory.
+    stages = {} if stages is None else stages
+    stages |= {"traced": program, "simplified": simple, "selected": selected}
     if os.environ.get("ACCY_DEBUG"):
         kernels = dict.fromkeys(step.kernel for step in walk(plan.steps) if isinstance(step, Launch))
-        stages = {"traced": program, "simplified": simple, "selected": selected}
         programs = (f"# {name}\n{stage}" for name, stage in stages.items())
         print(*programs, *kernels, sep="\n\n", file=sys.stderr)
     return plan

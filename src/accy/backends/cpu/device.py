@@ -1,6 +1,7 @@
 """The CPU as a Device."""
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import operator
@@ -14,7 +15,7 @@ from accy.backends import host
 from accy.backends.cpu import interrupts, library, processor
 from accy.backends.cpu.driver import Driver
 from accy.backends.cpu.emitter import CpuEmitter
-from accy.backends.cpu.memory import PooledStorage, shelf_for
+from accy.backends.cpu.memory import PooledStorage, empty_cache, shelf_for
 from accy.backends.cpu.pool import Pool
 from accy.backends.device import Executable, NativeCall, Storage
 from accy.backends.emitted import code_of
@@ -59,6 +60,16 @@ class CpuDevice(host.HostMemory):
     def emit(self, kernel: Kernel) -> Code:
         polls = any(op.name == "interrupted" for op in ir.ops(kernel.body))
         return Code(*CpuEmitter(self.target, self.machine.triple).module(kernel), polls)
+
+    def listing(self, kernel: Any) -> dict[str, str]:
+        text = self.emit(kernel).text
+        return {
+            "llvm": text,
+            "assembly": dataclasses.replace(self.machine, assembly=True).compile(text).decode(),
+        }
+
+    def empty_cache(self) -> None:
+        empty_cache()
 
     def load(self, plan: Plan) -> Executable:
         driver = Driver(plan)

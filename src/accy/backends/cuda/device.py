@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from accy.backends.cuda import driver
@@ -10,11 +13,13 @@ from accy.backends.cuda.driver import checked, cuda
 from accy.backends.cuda.executable import Checks, CudaExecutable
 from accy.backends.cuda.memory import Memory
 from accy.backends.cuda.modules import Modules
+from accy.backends.cuda.stopwatch import EventStopwatch
 from accy.backends.device import Executable, Storage
 from accy.backends.plan import Plan
 from accy.base import world
 from accy.base.dtypes import DType
 from accy.base.errors import DeviceError
+from accy.kernel.ir import Kernel
 
 
 class CudaDevice:
@@ -104,10 +109,29 @@ class CudaDevice:
 
     def order_before(self, stream: int) -> None:
         """Makes later work in another library's `stream`, numbered as in DLPack, wait for ours so far."""
+        self._order(self.context.stream, stream)
+
+    def order_after(self, stream: int) -> None:
+        """Makes our later work wait for what is in another library's `stream` so far."""
+        self._order(stream, self.context.stream)
+
+    def _order(self, earlier: Any, later: Any) -> None:
         with self.context:
-            event = self.context.event(self.context.stream)
-            checked(cuda.cuStreamWaitEvent(stream, event, 0))
+            event = self.context.event(earlier)
+            checked(cuda.cuStreamWaitEvent(later, event, 0))
             checked(cuda.cuEventDestroy(event))
+
+    @functools.cached_property
+    def stopwatch(self) -> EventStopwatch:
+        return EventStopwatch(self.context)
+
+    def empty_cache(self) -> None:
+        with self.context:
+            self.memory.release_unused()
+
+    def listing(self, kernel: Kernel) -> dict[str, str]:
+        module = self.emit(kernel)
+        return {"llvm": module.text, "ptx": module.ptx().decode()}
 
     def load(self, plan: Plan) -> Executable:
         with self.context:

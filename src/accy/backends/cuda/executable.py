@@ -123,7 +123,7 @@ class _GraphGuard:
     def __init__(self, executable: CudaExecutable, arena_bytes: int, lengths: Sequence[int]) -> None:
         self._executable, self._arena_bytes, self._lengths = executable, arena_bytes, lengths
         self._graph: Callable[[], object] = lambda: None
-        self._arena = self._graph
+        self._arena: Callable[[], object] = lambda: None
         self.table = ctypes.c_uint64()
 
     def call(self, launch: Launcher, operands: Any) -> Any:

@@ -48,7 +48,7 @@ class Memory:
         try:
             return self._pool.allocate(size)
         except MemoryError:
-            self._release_unused()
+            self.release_unused()
         try:
             return self._pool.allocate(size)
         except MemoryError:
@@ -70,7 +70,7 @@ class Memory:
 
         return allocate
 
-    def _release_unused(self) -> None:
+    def release_unused(self) -> None:
         self._arena = None
         gc.collect()
         checked(cuda.cuStreamSynchronize(self.context.stream))
