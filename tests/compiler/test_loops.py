@@ -176,7 +176,7 @@ def test_a_large_cheap_invariant_is_not_stored(planned, compiled, monkeypatch, i
         return accy.fori_loop(0, 3, step, y[:, 0])
 
     assert planned(function, (9000, 2), (8000, 2))[0].arena_bytes < 9000 * 8000 // 2
-    monkeypatch.setattr("accy.compiler.loops._is_cached", lambda *_: False)
+    monkeypatch.setattr("accy.compiler.loops.is_cached", lambda *_: False)
     arrays = RNG.normal(size=(90, 2)), RNG.normal(size=(80, 2))
     expected = accy.jit(function)(*(accy.asarray(x, device="reference") for x in arrays))
     np.testing.assert_allclose(compiled(function, *arrays), expected)

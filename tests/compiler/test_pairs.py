@@ -82,6 +82,15 @@ def weighted(x):
     return (apart(x) * x[:, :1]).sum(1)
 
 
+def by_mass(x):
+    squares = (apart(x) ** 2).sum(-1)
+    return (apart(x) * accy.where(squares > 0.5, x[:, 0] / (1 + squares), 0)[..., None]).sum(0)
+
+
+def shifted(x):
+    return accy.tanh(apart(x) + x).sum(1)
+
+
 def signs_of_zeros(x):
     return accy.copysign(1, apart(accy.round(x))).sum(1)
 
@@ -90,7 +99,9 @@ MIRRORED = {
     within_one_cloud: True,
     farthest: True,
     odd_maximum: False,
-    weighted: False,
+    weighted: True,
+    by_mass: True,
+    shifted: False,
     signs_of_zeros: False,
 }
 
@@ -100,7 +111,7 @@ MIRRORED = {
 def test_half_of_the_pairs_serve_only_where_that_is_exact(compiled, monkeypatch, function, count):
     triangle = mock.Mock(wraps=pairs.kernels.triangle)
     monkeypatch.setattr(pairs.kernels, "triangle", triangle)
-    monkeypatch.setattr(pairs, "_LEAST_TRIANGLE_ON_GPU", 0)
+    monkeypatch.setattr(pairs, "_LEAST_TRIANGLE", 0)
     x = RNG.normal(size=(count, 2))
     expected = accy.jit(function)(accy.asarray(x, device="reference"))
     for got, wanted in zip(*map(accy.tree.leaves, (compiled(function, x), expected)), strict=True):
@@ -113,6 +124,43 @@ def test_long_columns_are_summed_in_segments(compiled):
     np.testing.assert_allclose(
         compiled(lambda x, y: abs(x[:, None] - y).sum(1), x, y), abs(x[:, None] - y).sum(1)
     )
+
+
+def test_a_huge_cloud_stores_no_partial_sums(planned):
+    assert planned(within_one_cloud, (10**6, 3))[0].arena_bytes < 20 * 4 * 10**6
+
+
+def smoothed(x, y, values):
+    return accy.exp(-((x[:, None] - y) ** 2).sum(-1)) @ values
+
+
+def thin_then_reduced(x, w):
+    return accy.tanh(x @ w).sum(1), (x @ (w + 1)).argmin(1)
+
+
+def thin_then_scattered(x, w):
+    return accy.zeros((5, w.shape[1]), x.dtype).at[accy.arange(len(x)) % 5].add(x @ w)
+
+
+PRODUCTS = {
+    smoothed: lambda n: [(n // 100, 3), (n // 200, 3), (n // 200, 2)],
+    thin_then_reduced: lambda n: [(n, 9), (9, 20)],
+    thin_then_scattered: lambda n: [(n, 9), (9, 20)],
+}
+
+
+@pytest.mark.parametrize("function", PRODUCTS)
+def test_a_thin_product_stores_no_large_array(planned, function):
+    assert planned(function, *PRODUCTS[function](10**6))[0].arena_bytes < 10**7
+
+
+@pytest.mark.parametrize("function", PRODUCTS)
+def test_products_that_become_sums(compiled, monkeypatch, function):
+    monkeypatch.setattr("accy.compiler.sweeps.is_cached", lambda *_: False)
+    arrays = [RNG.normal(size=shape) for shape in PRODUCTS[function](10**4 if function is smoothed else 50)]
+    expected = accy.jit(function)(*(accy.asarray(x, device="reference") for x in arrays))
+    for got, wanted in zip(*map(accy.tree.leaves, (compiled(function, *arrays), expected)), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-10, atol=1e-12)
 
 
 def test_distances_to_centres_are_not_stored(planned):

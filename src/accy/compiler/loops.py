@@ -12,12 +12,13 @@ from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.extents import estimate
-from accy.compiler.pairs import is_computed, pair_sums
+from accy.compiler.pairs import pair_sums
 from accy.compiler.resident import resident
 from accy.compiler.resident.resting import comes_to_rest, with_flag
 from accy.compiler.simplify import simplify
 from accy.compiler.stages import own_cost
 from accy.compiler.stencils import tiled
+from accy.compiler.sweeps import Uses, is_cached, is_over_pairs, is_small_beside, sources_of
 from accy.kernel.hardware import Target
 from accy.library.claims import may_be_registered
 from accy.tensor import build
@@ -36,7 +37,7 @@ _WORTH_SWAPPING = 4096
 _MOST_UNROLLED_NODES = 300
 
 # An invariant too large for the cache is computed in each step, if it takes so few operations an element.
-_MOST_RECOMPUTED, _MUCH_SMALLER = 12, 16
+_MOST_RECOMPUTED = 12
 
 _SHIFTING = frozenset({"slice", "pad", "reverse", "broadcast", "transpose"})
 
@@ -165,47 +166,31 @@ def _invariants(program: Program, changing: int, target: Target) -> list[Node]:
     from_data = downstream(program, [*program.parameters[changing:], *tables])
     pending = [x for node in program.nodes if node in stay for x in node.operands] + list(program.results)
     found: dict[Node, None] = {}
+    uses = Uses(program)
     for x in pending:
         if x in stay or x not in from_data or x.op == "parameter" or x in found:
             continue
+        if (
+            x.op == "constant"
+            and x not in uses.results
+            and all(y.op == "gather" and x is not y.operands[0] for y in uses.users[x])
+        ):
+            continue  # Known indices let a loop's kernel choose among its registers.
         if x.op == "bitcast" or (x.op not in ("constant", "projection") and own_cost(x) == 0):
             pending += x.operands  # A view costs nothing where it is.
-        elif _is_only_swept(x, program) and (sources := _small_sources(x, target)):
+        elif (sources := _recomputed_from(x, target)) and x not in sources and uses.only_sweep(x):
             pending += sources
         else:
             found[x] = None
     return list(found)
 
 
-def _is_cached(x: Node, target: Target) -> bool:
-    return estimate(x.type.nbytes) <= target.cores * target.shared_bytes
-
-
-def _small_sources(x: Node, target: Target) -> list[Node]:
-    """What an array over pairs is computed from, if that is quicker than reading it from memory."""
-    size, cost, sources, pending = estimate(x.type.size), 0, [], [x]
-    if _is_cached(x, target):
-        return []
-    for node in pending:
-        if _MUCH_SMALLER * estimate(node.type.size) <= size:
-            sources.append(node)
-        elif is_computed(node) and cost <= _MOST_RECOMPUTED:
-            cost += own_cost(node) * estimate(node.type.size) // size
-            pending += [y for y in dict.fromkeys(node.operands) if y not in pending]
-        else:
-            return []
-    return sources
-
-
-def _is_only_swept(x: Node, body: Program) -> bool:
-    """Whether the arrays of its size that come from `x` are all reduced, so that none needs storing."""
-    wide = {x}
-    for node in body.nodes:
-        if node.op != "reduce" and not wide.isdisjoint(node.operands):
-            if not is_computed(node):
-                return False
-            wide.add(node)
-    return wide.isdisjoint(body.results)
+def _recomputed_from(x: Node, target: Target) -> list[Node] | None:
+    """The sources of an invariant that is no quicker to read from memory than to compute."""
+    sources = None if is_cached(x, target) else sources_of(x, _MOST_RECOMPUTED)
+    large = [source.type.nbytes for source in sources or () if not is_small_beside(source, x)]
+    is_test = x.dtype == dtypes.bool_ and len(large) == 1
+    return sources if is_test or estimate(sum(large)) <= estimate(x.type.nbytes) else None
 
 
 def _hoisted(node: Node, operands: Sequence[Node], target: Target) -> Node:
@@ -231,8 +216,9 @@ def _programs(loop: Node) -> dict[str, Program]:
 def _sunk(loop: Node, changing: int, target: Target) -> Node:
     """The loop with small operands in the place of a large one that each step can compute from them."""
     for at, x in enumerate(loop.operands[changing:], changing):
-        swept = (_is_only_swept(program.parameters[at], program) for program in subprograms(loop))
-        if (sources := _small_sources(x, target)) and all(swept):
+        swept = (Uses(program).only_sweep(program.parameters[at]) for program in subprograms(loop))
+        is_large = not is_cached(x, target) and is_over_pairs(x, _MOST_RECOMPUTED)
+        if is_large and (sources := sources_of(x, _MOST_RECOMPUTED)) and all(swept):
             break
     else:
         return loop

@@ -36,6 +36,8 @@ MOST_PARTS = 32
 # Narrower matrices than this fill a product's tiles only when they are laid side by side.
 _LEAST_COLUMNS = 32
 
+_LARGEST_FOLDED = 64
+
 # Repeated multiplication stays within the accuracy promised for `pow` up to this exponent.
 _GREATEST_FLOAT_POWER = 4
 
@@ -117,8 +119,26 @@ class _Simplifier(Rewriter):
         if node.op != "check" and all(x.op == "constant" and x.ndim == 0 for x in operands):
             folded = Reference({}).evaluate(node, *(x.params["value"] for x in operands))
             return self.full((), folded, node.dtype)
-        moved = self.before_broadcast(node, operands) or self.before_transpose(node, operands)
+        moved = (
+            self.folded_table(node, operands)
+            or self.before_broadcast(node, operands)
+            or self.before_transpose(node, operands)
+        )
         return moved or rebuild(node, *operands)
+
+    def folded_table(self, node: Node, operands: Sequence[Node]) -> Node | None:
+        """Folds work on a few known integers, such as the check of indices that were written out."""
+        tables = [_repeated_scalar(x) or x for x in operands]
+        known = all(x.op == "constant" and x.dtype in dtypes.BITS for x in tables) and any(
+            x.ndim for x in tables
+        )
+        if not known or node.op == "check" or node.type.size > _LARGEST_FOLDED:  # type: ignore[operator]
+            return None
+        value = Reference({}).evaluate(
+            node, *(np.broadcast_to(x.params["value"], node.shape) for x in tables)
+        )
+        is_uniform = node.dtype in dtypes.BITS and (value == value.flat[0]).all()
+        return self.full(node.shape, value.flat[0], node.dtype) if is_uniform else p.constant(value=value)
 
     def before_broadcast(self, node: Node, operands: Sequence[Node]) -> Node | None:
         """Computes a pointwise op only along the axes on which some operand varies."""
@@ -279,6 +299,16 @@ class _Simplifier(Rewriter):
         """One matrix times each of a stack is a batch: the stack's columns are not evenly spaced."""
         if 0 in a.shape:
             return self.full(node.shape, 0, node.dtype)
+        for side, x in enumerate((a, b)):
+            if (
+                x.op == "transpose"
+                and x.ndim == 2
+                and len(params["contract"][side]) == 1
+                and not params["batch"][0]
+            ):
+                contract = build.replaced(params["contract"], side, (1 - params["contract"][side][0],))
+                operands = build.replaced((a, b), side, x.operands[0])  # A product reads either order.
+                return self.make("dot_general", *operands, **{**params, "contract": contract})
         stack, (left, right) = tuple(range(b.ndim - 2)), params["contract"]
         wide = b.ndim > 2 and estimate(b.shape[-1]) >= _LEAST_COLUMNS
         if not wide or a.ndim != 2 or params["batch"][0] or right != (len(stack),):

@@ -41,10 +41,15 @@ _SLIGHT = 12
 _FEW_IN_A_ROW, _FEW_ACROSS_ROWS = 4, 8
 
 # So is one of up to so many terms that meets a table, if it has at least so many rows and columns.
-_FEW_IN_A_TABLE, _LEAST_TABLE = 32, 8
+FEW_IN_A_TABLE, _LEAST_TABLE = 32, 8
 
 # From so many elements on, a GPU gains more from saving a pass than it loses by sweeping short rows.
 _WORTH_A_PASS = 2**20
+
+_SECTOR_BYTES = 32
+
+# An array over so many pairs is computed again for each pass, however dear, as it might not fit in memory.
+_TOO_MANY_PAIRS = 2**30
 
 # A cone with more inputs or cost than this is just taken to be dear, which keeps the analysis linear.
 _MOST_INPUTS, _DEAR = 8, 1000
@@ -134,6 +139,8 @@ class _Demand(NamedTuple):
     times: float
     """How many elements it asks for in all."""
     depth: int
+    scattered: bool = False
+    """Whether they are looked up, so that each array behind them costs a whole sector."""
 
 
 class _Cone(NamedTuple):
@@ -176,7 +183,7 @@ class _Finder:
         x, axes = reduction.operands[0], reduction.params["axes"]
         terms, in_rows = extents.size(p.lengths(x, axes)), extents.size(x.shape[axes[-1] + 1 :]) == 1
         if (
-            terms in range(_FEW_IN_A_TABLE + 1)
+            terms in range(FEW_IN_A_TABLE + 1)
             and in_rows
             and not self.cones[x].inputs
             and meets_a_table(reduction)
@@ -245,12 +252,16 @@ class _Finder:
         widens = node.op == "convert" and cone.cost == 1 and cone.inputs and node.dtype == dtypes.float32
         if times <= size or hoisted or (widens and node.operands[0].dtype in dtypes.HALVES):
             return False
+        if not cone.inputs and size >= _TOO_MANY_PAIRS and times <= _SLIGHT * size:
+            return False
         own_bytes = size * node.dtype.itemsize
         if _stays_in_a_row(node, demands):
             return cone.cost > (_SLIGHT // 2 if cone.inputs else _SLIGHT)
         input_bytes = sum(min(size, estimate(x.type.size)) * x.dtype.itemsize for x in cone.inputs)
         work = cone.cost if cone.inputs else cone.cost - 1  # Reading a stored value back is an operation too.
         repeating = (times - size) * work * self.operation_bytes + (len(stages) - 1) * input_bytes
+        lookups = sum(demand.times for demand in demands.values() if demand.scattered)
+        repeating += lookups * max(0, len(cone.inputs) - 1) * _SECTOR_BYTES
         storing = (1 + len(stages)) * own_bytes + (self.launch_bytes if slight and not cone.rides else 0)
         return storing < repeating
 
@@ -285,12 +296,15 @@ class _Finder:
         in_parts = node.op in ("pad", "concatenate")
         for x, inner in _operand_indices(node, index):
             share = estimate(x.type.size) / max(1, estimate(node.type.size)) if in_parts else 1
-            self.demand(x, stage, inner, _Demand(demand.times * share, demand.depth + 1))
+            scattered = demand.scattered or (
+                node.op == "gather" and x is node.operands[0] and len(node.params["axes"]) == x.ndim
+            )
+            self.demand(x, stage, inner, _Demand(demand.times * share, demand.depth + 1, scattered))
 
     def demand(self, node: Node, stage: Stage, index: Index, demand: _Demand) -> None:
         demands = self.demands[node]
         earlier = demands.get((stage, index), demand)
-        demands[stage, index] = _Demand(max(earlier.times, demand.times), max(earlier.depth, demand.depth))
+        demands[stage, index] = _Demand(*map(max, earlier, demand))  # type: ignore[arg-type]
 
 
 def _taken_whole(node: Node) -> tuple[Node, ...]:

@@ -3,23 +3,24 @@
 Such an array has rows, columns and perhaps a short last axis of components. All its reductions that do not
 wait for each other are done in one pass, whichever way they run, with the lanes on the columns. A pair's
 components are computed side by side, so that they share whatever they have in common. Where the pair
-`(j, i)` gives just what `(i, j)` does, or its negative, only half of the pairs are computed.
+`(j, i)` follows from the work for `(i, j)`, only half of the pairs are computed.
 """
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from accy.base import dtypes, extents
 from accy.base.extents import estimate
 from accy.compiler.pairs import kernels
 from accy.compiler.pairs.kernels import Term
-from accy.compiler.pairs.symmetry import EVEN, NEITHER, parity
+from accy.compiler.pairs.symmetry import EVEN, Mirror
 from accy.compiler.simplify import POINTWISE
 from accy.compiler.stages import meets_a_table
+from accy.compiler.sweeps import MOST_COMPONENTS, dissolve_products, is_computed
 from accy.kernel.hardware import Target
 from accy.library.family import Instance
 from accy.tensor import build
@@ -28,17 +29,20 @@ from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node, Type
 from accy.tensor.program import Program, subprograms
 
-_MOST_COMPONENTS = 4
 _LEAST_SIDE = 32
 
 # The reductions of one pass, whose accumulators should stay in registers.
 _MOST_SUMS = 6
 
-# With fewer pairs, half of them would not fill a GPU.
-_LEAST_TRIANGLE_ON_GPU = 2**21
+# With fewer pairs, half of them would not fill a GPU, nor repay a CPU for the extra work on their images.
+_LEAST_TRIANGLE = 2**21
+
+# Beyond this, a pass both ways would store too many partial results, and each way gets its own.
+_MOST_SIDE = 2**16
 
 
 def reduce_pairs(program: Program, target: Target) -> Program:
+    program = dissolve_products(program, target)
     return _Pairs(target).rewrite(program) if _has_work(program) else program
 
 
@@ -68,18 +72,11 @@ def _as_sum(node: Node) -> _Sum | None:
     shape: Any = node.operands[0].shape
     if node.dtype not in (dtypes.float32, dtypes.float64) or not all(isinstance(n, int) for n in shape):
         return None
-    shape = shape if shape[-1] <= _MOST_COMPONENTS else (*shape, 1)
+    shape = shape if shape[-1] <= MOST_COMPONENTS else (*shape, 1)
     axes = tuple(axis + 4 - len(shape) for axis in node.params["axes"])
     if len(shape) < 3 or min(shape[-3:-1]) < _LEAST_SIDE or axes[0] not in (1, 2):
         return None
     return _Sum(node, (estimate(extents.size(shape[:-3])), *shape[-3:]), axes)
-
-
-def is_computed(node: Node) -> bool:
-    if node.op == "reduce":
-        terms = extents.size(p.lengths(node.operands[0], node.params["axes"]))
-        return extents.at_most(terms, _MOST_COMPONENTS)
-    return node.op in POINTWISE or node.op in p.VIEWS
 
 
 class _Survey(NamedTuple):
@@ -102,7 +99,8 @@ def _survey(program: Program) -> _Survey:
             total = _as_sum(node) if node.op == "reduce" else None
             if total and 2 * stored[node.operands[0]] <= estimate(node.operands[0].type.size):
                 levels[node] += 1
-                found[levels[node], total.shape[:3]].append(total)
+                way = min(total.shape[1:3]) > _MOST_SIDE and 2 in total.axes
+                found[levels[node], total.shape[:3], way].append(total)
     passes: dict[Node, list[_Sum]] = {}
     for alike in found.values():
         for first in range(0, len(alike), _MOST_SUMS):
@@ -156,7 +154,7 @@ class _Pairs(Rewriter):
     def evaluate(self, node: Node, *operands: Any) -> Any:
         if sums := self.passes.get(node):
             if node is sums[0].node:
-                results = _in_one_pass(sums, [self.values[s.node.operands[0]] for s in sums], self.target)
+                results = _in_one_pass(sums, self.values, self.target)
                 self.values |= {total.node: x for total, x in zip(sums, results, strict=True)}
         elif node in self.tables:
             (x,) = operands
@@ -167,25 +165,26 @@ class _Pairs(Rewriter):
         return self.values[node]
 
 
-def _in_one_pass(sums: Sequence[_Sum], arrays: Sequence[Node], target: Target) -> list[Node]:
-    """Equal terms are summed once. With a parity, the sums of columns follow from those of rows."""
-    is_triangle = _is_triangle(sums, target)
-    is_turned = not is_triangle and all(2 in total.axes for total in sums)
+def _in_one_pass(sums: Sequence[_Sum], values: Mapping[Node, Node], target: Target) -> list[Node]:
+    """Equal terms are summed once. In a triangle, a sum down the columns is one along the image's rows."""
+    mirrors = _mirrors(sums, target)
+    is_turned = not mirrors and all(2 in total.axes for total in sums)
     keys, operands = [], {}
-    for total, x in zip(sums, arrays, strict=True):
-        combine, sign, along = total.node.params["combine"], 1, 2 in total.axes
-        while combine == "add" and x.op == "negative":
-            x, sign = x.operands[0], -sign
-        is_product = combine == "add" and x.op == "multiply" and 3 not in total.axes
-        if is_triangle:
-            term = Term(combine, 1 + is_product, True, _parity(total))
-            sign *= 1 if along else term.parity
+    for total, mirror in itertools.zip_longest(sums, mirrors):
+        combine, along, sign = total.node.params["combine"], 2 in total.axes, 1
+        arrays = [values[total.node.operands[0]], *([mirror.image(values)] if mirror else [])]
+        while combine == "add" and all(x.op == "negative" for x in arrays):
+            arrays, sign = [x.operands[0] for x in arrays], -sign
+        is_product = combine == "add" and 3 not in total.axes and all(x.op == "multiply" for x in arrays)
+        if mirror:
+            term = Term(combine, 1 + is_product, True, mirror.signs[mirror.x])
+            arrays, sign = (arrays, sign) if along else (arrays[::-1], sign * term.sign)
         else:
             term = Term(combine, 1 + is_product, along and 1 not in total.axes and not is_turned)
-        keys.append((key := (x, term, 3 in total.axes), sign))
+        keys.append((key := (tuple(arrays), term, 3 in total.axes), sign))
         if key not in operands:
-            factors = [_components(y, total, is_turned) for y in (x.operands if is_product else [x])]
-            operands[key] = list(zip(*factors, strict=True))
+            factors = [y for x in arrays for y in (x.operands if is_product else [x])]
+            operands[key] = list(zip(*(_components(y, total, is_turned) for y in factors), strict=True))
     terms = [key[1] for key, components in operands.items() for _ in components]
     found = iter(_partial_sums(terms, [x for components in operands.values() for x in components], target))
     partials = {key: [next(found) for _ in components] for key, components in operands.items()}
@@ -199,20 +198,26 @@ def _in_one_pass(sums: Sequence[_Sum], arrays: Sequence[Node], target: Target) -
     return results
 
 
-def _is_triangle(sums: Sequence[_Sum], target: Target) -> bool:
-    fills = not target.gpu or math.prod(sums[0].shape[:3]) >= _LEAST_TRIANGLE_ON_GPU
-    return fills and all(map(_parity, sums))
+def _mirrors(sums: Sequence[_Sum], target: Target) -> list[Mirror]:
+    """One for each sum, if all can be had from the pairs above the diagonal, and that pays."""
+    batch, rows, columns, _ = sums[0].shape
+    if rows != columns or rows > _MOST_SIDE or (target.gpu and batch * rows * rows < _LEAST_TRIANGLE):
+        return []
+    mirrors = []
+    for total in sums:
+        (x,) = total.node.operands
+        mirrors.append(mirror := Mirror(x, x.ndim - 2 - (x.shape[-1] == total.shape[3])))
+        pays = mirror.parities[x] or batch * rows * rows >= _LEAST_TRIANGLE
+        if not (
+            mirror.signs[x] and pays if total.node.params["combine"] == "add" else mirror.parities[x] == EVEN
+        ):
+            return []
+    return mirrors
 
 
 def _is_one_way(sums: Sequence[_Sum], target: Target) -> bool:
     agree = any(all(axis in total.axes for total in sums) for axis in (1, 2))
-    return agree and not _is_triangle(sums, target)
-
-
-def _parity(total: _Sum) -> int:
-    (x,), (_, rows, columns, components) = total.node.operands, total.shape
-    found = parity(x, x.ndim - 2 - (x.shape[-1] == components)) if rows == columns else NEITHER
-    return found if found == EVEN or total.node.params["combine"] == "add" else NEITHER
+    return agree and not _mirrors(sums, target)
 
 
 def _components(x: Node, total: _Sum, is_turned: bool) -> list[Node]:
@@ -227,7 +232,7 @@ def _components(x: Node, total: _Sum, is_turned: bool) -> list[Node]:
 def _partial_sums(terms: Sequence[Term], factors: Sequence[Sequence[Node]], target: Target) -> list[Node]:
     """For each term, an array of (batch, tiles, results)."""
     operands = [x for each in factors for x in each]
-    if terms[0].parity:
+    if terms[0].sign:
         kernel, choose = kernels.triangle, kernels.for_triangle
     elif any(term.along for term in terms):
         kernel, choose = kernels.both_ways, kernels.for_both_ways

@@ -38,8 +38,8 @@ class Term(NamedTuple):
     factors: int
     along: bool
     """Whether there is a result for each row, and not for each column."""
-    parity: int = 0
-    """If set, the array is only read above its diagonal, and this times it is taken for below."""
+    sign: int = 0
+    """If set, it is read only above its diagonal. As many more factors, times this, give the mirror image."""
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,9 @@ class _Sum(NamedTuple):
         totals[at] = k.fma(first, second[0], totals[at]) if second else join(totals[at], first)
 
 
-def _sums(tiling: Tiling, hooks: Sequence[Any]) -> list[_Sum]:
+def _sums(tiling: Tiling, hooks: Sequence[Any], copies: int = 1) -> list[_Sum]:
     sources = iter(hooks[len(tiling.terms) :])
-    paired = zip(tiling.terms, hooks, strict=False)
+    paired = (pair for pair in zip(tiling.terms, hooks, strict=False) for _ in range(copies))
     return [_Sum(term, sink, [next(sources) for _ in range(term.factors)]) for term, sink in paired]
 
 
@@ -162,7 +162,8 @@ def both_ways(tiling: Tiling, *hooks: Any) -> None:
 
 def triangle(tiling: Tiling, *hooks: Any) -> None:
     """A tile above the diagonal also serves as its mirror image. Each band of rows meets half the others."""
-    sums = _sums(tiling, hooks)
+    both = _sums(tiling, hooks, copies=2)
+    sums, images = both[::2], both[1::2]
     batch, rows, _ = sums[0].factors[0].extents
     bands = -(-rows // tiling.height)
     item, band, ahead = k.blocks(batch, bands, bands // 2 + 1)
@@ -172,7 +173,13 @@ def triangle(tiling: Tiling, *hooks: Any) -> None:
     for _ in k.when((k.lift(ahead) > 0) & ((2 * ahead < bands) | (band < other))):
         down, across = k.minimum(band, other), k.maximum(band, other)
         _tile(
-            tiling, sums, sums, item, k.assume(down, 0, bands - 2), k.assume(across, 1, bands - 1), apart=True
+            tiling,
+            sums,
+            images,
+            item,
+            k.assume(down, 0, bands - 2),
+            k.assume(across, 1, bands - 1),
+            apart=True,
         )
 
 
@@ -206,4 +213,4 @@ def _tile(
                 s.sink[item, across, i] = total
     for j, _, cell in _columns(tiling, left, length, columns):
         for s, totals in zip(by_column, column_totals, strict=True):
-            s.sink[item, down, j] = -totals[cell] if s.term.parity < 0 else totals[cell]
+            s.sink[item, down, j] = -totals[cell] if s.term.sign < 0 else totals[cell]

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 from accy.base import dtypes, extents
 from accy.base.extents import estimate
+from accy.compiler.stages import own_cost
 from accy.compiler.stencils.kernel import Tiling, kernel
 from accy.compiler.stencils.step import Name, Step, as_step
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
 from accy.library.family import Instance
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -39,13 +41,16 @@ class _Core(NamedTuple):
 
 
 _GPU = _Core(launch=2000, operation=0.006, cached_byte=0.025, byte=0.05, cache_bytes=180_000)
-_CPU = _Core(launch=1500, operation=0.001, cached_byte=0.015, byte=0.09, cache_bytes=750_000)
+_CPU = _Core(launch=500, operation=0.002, cached_byte=0.02, byte=0.09, cache_bytes=5_000_000)
 
 _STEPS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 50, 64, 128)
 _PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 # A thread computes so many rows at once, which share their loads: on a GPU more, unless threads would idle.
 _PATCH_ROWS, _FILLS_A_GPU = 4, 2**20
+
+# It takes fewer rows, and on a CPU one vector in place of two, where they would pass so many operations.
+_PATCH_COST = 200
 
 # The estimates are rough and tiles take a second copy of the grid, so they must promise this much.
 _LEAST_GAIN = 1.25
@@ -60,18 +65,24 @@ def tiled(loop: Node, target: Target) -> Nodes | None:
     if tiling is None or _LEAST_GAIN * _time(tiling, target) > _stepwise_time(step, target):
         return None
     carries, length = loop.params["carries"], loop.params["length"]
-    init, rest = [*loop.operands[:carries], build.full((), 0, dtypes.int64)], loop.operands[carries:]
+    init, rest = (
+        [*loop.operands[:carries], p.materialize(build.full((), 0, dtypes.int64))],
+        loop.operands[carries:],
+    )
     reads = (1,) * len(init) + (math.inf,) * len(rest)
-    instance = Instance("tiled_steps", kernel, tiling, tuple(x.type for x in init), reads)
+    instance = Instance("tiled_steps", kernel, tiling, tuple(x.type for x in init), reads, buffers=1)
     several = control.step_of(lambda *carry: build.results(p.custom_call(*carry, *rest, instance=instance)))
     return unrolled_scan(several, init, [], extents.ceil_div(length, tiling.steps), False, 2)[0][:-1]
 
 
 def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
     """Those that fit: two at once in a multiprocessor, or in half of a core's cache."""
-    lanes = 1 if target.gpu else 2 * target.lanes(step.itemsize)
+    room = max(1, _PATCH_COST // step.cost)
+    lanes = 1 if target.gpu else min(2, room) * target.lanes(step.itemsize)
     is_large = math.prod(step.shape) >= _FILLS_A_GPU
-    rows = (2 * _PATCH_ROWS if is_large else _PATCH_ROWS // 2) if target.gpu else _PATCH_ROWS
+    rows = min(
+        power_of_two(room), (2 * _PATCH_ROWS if is_large else _PATCH_ROWS // 2) if target.gpu else _PATCH_ROWS
+    )
     patch = (*(rows, 1, 1)[: len(step.shape) - 1], lanes)
     least = (*patch[:-1], 32 if target.gpu else lanes)
     sides = [
@@ -107,7 +118,11 @@ def _time(tiling: Tiling, target: Target) -> float:
 
 
 def _stepwise_time(step: Step, target: Target) -> float:
+    """A fused kernel's lanes run along the channels, and each computes them all. On a GPU it has no interior,
+    and so tests every index."""
     launch, work, byte = _rates(step, target)
+    testing = 2 * sum(map(own_cost, step.body.nodes)) if target.gpu else 0
+    work *= max(step.grid.held(x.shape) for x in step.taps) * max(1, testing / step.cost)
     each = (
         math.prod(step.shape)
         / target.cores

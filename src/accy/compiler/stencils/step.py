@@ -29,7 +29,7 @@ _MOST_AXES = 3
 # These bound the kernel's code, and the depth to which building it recurses.
 _MOST_OPS, _DEEPEST = 1500, 60
 
-_UNSUPPORTED = frozenset({"check", "gather", "cumulative", "argsort"})
+_UNSUPPORTED = frozenset({"check", "cumulative", "argsort"})
 
 
 class Name(NamedTuple):

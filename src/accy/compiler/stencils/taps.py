@@ -51,7 +51,7 @@ class Taps(Unrolled):
         if not self.place or not all(isinstance(i, int) for i in short):
             raise Coupled
         for axis, here, length in zip(axes, self.place, map(estimate, self.batch.shape), strict=True):
-            distance = extents.substitute(index[axis] - here, self.pins)
+            distance = extents.substitute(_unwrapped(index[axis], length) - here, self.pins)
             if not isinstance(distance, int):
                 raise Coupled
             distances.append((distance + length // 2) % length - length // 2)
@@ -79,6 +79,9 @@ class Taps(Unrolled):
 
     def concatenate(self, node: Node, index: Index, *parts: Node) -> Scalar:
         axis, (x, *rest) = node.params["axis"], parts
+        if parts == node.operands and node.shape[axis] in self.batch.shape and (roll := _as_roll(node)):
+            wrapped = (index[axis] + roll[1]) % node.shape[axis]
+            return self.element(roll[0], build.replaced(index, axis, wrapped))
         inside = [Range(index[axis], x.shape[axis])]
         if not rest:
             return self.element(x, index, inside)
@@ -95,3 +98,22 @@ class Taps(Unrolled):
             return old
         update = self.element(updates, tuple(index[axis] for axis in p.other_axes(x.ndim, axes)), lands)
         return k.where(holds, k.apply(combine, old, update) if combine else update, old)
+
+
+def _unwrapped(e: Extent, length: int) -> Extent:
+    """One that is equal to `e` modulo `length`, with no remainders by that."""
+    for (atom, *others), factor in ((atoms, factor) for atoms, factor in extents.terms(e).items() if atoms):
+        if atom.kind == "%" and atom.b == length and not others:
+            return _unwrapped(e + factor * (atom.a - atom.expr), length)
+    return e
+
+
+def _as_roll(node: Node) -> tuple[Node, int] | None:
+    """The array whose end and beginning a concatenation joins, and where that end begins."""
+    axis, (end, *others) = node.params["axis"], node.operands
+    if len(others) != 1 or not all(x.op == "slice" and set(x.params["step"]) == {1} for x in node.operands):
+        return None
+    (source,), (beginning,) = end.operands, others
+    meet = beginning.params["start"][axis] == 0 and end.params["start"][axis] == beginning.shape[axis]
+    is_whole = beginning.operands == (source,) and source.shape == node.shape
+    return (source, beginning.shape[axis]) if meet and is_whole else None
