@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -59,7 +60,31 @@ def volume(u):
     )
 
 
+def runge_kutta(u):
+    def slope(u):
+        ahead, behind = accy.roll(u, 1, 1), accy.roll(u, -1, 0)
+        return accy.tanh(ahead + behind - 2 * u) - u * (ahead - behind) / 8
+
+    def step(_, u):
+        a = slope(u)
+        b = slope(u + a / 20)
+        return u + (a + 4 * b + slope(u + (2 * b - a) / 10)) / 60
+
+    return accy.fori_loop(0, 5, step, u)
+
+
+def collide_and_stream(f, walls):
+    def step(_, f):
+        relaxed = accy.exp(-(f * f)) + f.mean(-1, keepdims=True) / 2
+        f = accy.where(walls[..., None] > 1, f[..., np.array([1, 0, 3, 2])], relaxed)
+        return accy.stack([accy.roll(f[..., q], (-1) ** q, q // 2) for q in range(4)], -1)
+
+    return accy.fori_loop(0, 7, step, f)
+
+
 STENCILS = {
+    runge_kutta: [(50, 70)],
+    collide_and_stream: [(30, 45, 4), (30, 45)],
     wave: [(70, 150), (70, 150)],
     life: [(45, 100)],
     heated_plate: [(40, 33)],
@@ -97,6 +122,14 @@ def test_a_step_that_reads_far_away_is_not_tiled(planned, always, far):
         return accy.fori_loop(0, 8, lambda _, u: accy.roll(u, 1, 0) + far(u), u)
 
     assert not is_tiled(planned, function, (100, 100))
+
+
+@pytest.mark.parametrize(("function", "phases"), [(runge_kutta, 3), (collide_and_stream, 2), (wave, 1)])
+def test_neighbours_share_only_dear_work(planned, always, monkeypatch, function, phases):
+    kernel = mock.Mock(wraps=stencils.kernel)
+    monkeypatch.setattr(stencils, "kernel", kernel)
+    planned(function, *STENCILS[function])
+    assert len(kernel.call_args.args[0].step.phases) == phases
 
 
 def test_a_grid_beyond_the_caches_is_tiled(planned):

@@ -16,7 +16,7 @@ from accy.base import dtypes, extents
 from accy.base.extents import estimate
 from accy.compiler.stages import own_cost
 from accy.compiler.stencils.kernel import Tiling, kernel
-from accy.compiler.stencils.step import Name, Step, as_step
+from accy.compiler.stencils.step import Step, as_step
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Instance
@@ -44,7 +44,7 @@ _GPU = _Core(launch=2000, operation=0.006, cached_byte=0.025, byte=0.05, cache_b
 _CPU = _Core(launch=500, operation=0.002, cached_byte=0.02, byte=0.09, cache_bytes=5_000_000)
 
 _STEPS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 50, 64, 128)
-_PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 
 # A thread computes so many rows at once, which share their loads: on a GPU more, unless threads would idle.
 _PATCH_ROWS, _FILLS_A_GPU = 4, 2**20
@@ -65,10 +65,8 @@ def tiled(loop: Node, target: Target) -> Nodes | None:
     if tiling is None or _LEAST_GAIN * _time(tiling, target) > _stepwise_time(step, target):
         return None
     carries, length = loop.params["carries"], loop.params["length"]
-    init, rest = (
-        [*loop.operands[:carries], p.materialize(build.full((), 0, dtypes.int64))],
-        loop.operands[carries:],
-    )
+    taken = p.materialize(build.full((), 0, dtypes.int64))  # So that the first launch is like the others.
+    init, rest = [*loop.operands[:carries], taken], loop.operands[carries:]
     reads = (1,) * len(init) + (math.inf,) * len(rest)
     instance = Instance("tiled_steps", kernel, tiling, tuple(x.type for x in init), reads, buffers=1)
     several = control.step_of(lambda *carry: build.results(p.custom_call(*carry, *rest, instance=instance)))
@@ -80,10 +78,8 @@ def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
     room = max(1, _PATCH_COST // step.cost)
     lanes = 1 if target.gpu else min(2, room) * target.lanes(step.itemsize)
     is_large = math.prod(step.shape) >= _FILLS_A_GPU
-    rows = min(
-        power_of_two(room), (2 * _PATCH_ROWS if is_large else _PATCH_ROWS // 2) if target.gpu else _PATCH_ROWS
-    )
-    patch = (*(rows, 1, 1)[: len(step.shape) - 1], lanes)
+    most = (2 * _PATCH_ROWS if is_large else _PATCH_ROWS // 2) if target.gpu else _PATCH_ROWS
+    patch = (*(min(power_of_two(room), most), 1)[: len(step.shape) - 1], lanes)
     least = (*patch[:-1], 32 if target.gpu else lanes)
     sides = [
         [unit * n for n in _PATCHES if unit * n < 2 * length + unit]
@@ -91,10 +87,11 @@ def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
     ]
     length = estimate(step.length)
     even = dict.fromkeys(-(-length // -(-length // most)) for most in _STEPS)
+    most_bytes = target.shared_bytes // 2 - 1024
     for shape in itertools.product(*sides):
-        for steps in even:
+        for steps in even if math.prod(shape) * step.held_bytes <= most_bytes else ():
             tiling = Tiling(step, steps, shape, patch)
-            if min(tiling.core) <= 0 or tiling.nbytes > target.shared_bytes // 2 - 1024:
+            if min(tiling.core) <= 0 or tiling.nbytes > most_bytes:
                 break
             yield tiling
 
@@ -102,7 +99,7 @@ def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
 def _rates(step: Step, target: Target) -> tuple[float, float, float]:
     """The time of a launch, of one point's step, and of moving one of the grid's bytes."""
     core = _GPU if target.gpu else _CPU
-    is_cached = math.prod(step.shape) * step.point_bytes(step.places) <= core.cache_bytes * target.cores
+    is_cached = math.prod(step.shape) * step.held_bytes <= core.cache_bytes * target.cores
     work = step.cost * core.operation * (max(1, step.itemsize // 4) if target.gpu else step.itemsize)
     return core.launch, work, core.cached_byte if is_cached else core.byte
 
@@ -110,7 +107,7 @@ def _rates(step: Step, target: Target) -> tuple[float, float, float]:
 def _time(tiling: Tiling, target: Target) -> float:
     step, (launch, work, byte) = tiling.step, _rates(tiling.step, target)
     length, rounds = estimate(step.length), -(-math.prod(tiling.count) // target.cores)
-    moved = (math.prod(tiling.stored) + math.prod(tiling.core)) * step.point_bytes(map(Name, step.taps))
+    moved = (math.prod(tiling.stored) + math.prod(tiling.core)) * step.point_bytes(step.grids)
     launches = -(-length // tiling.steps)
     sides = zip(tiling.shape, tiling.core, tiling.patch, strict=True)
     computed = math.prod(min(n, (n + core) / 2 + patch) for n, core, patch in sides)  # In an average step.
@@ -122,10 +119,9 @@ def _stepwise_time(step: Step, target: Target) -> float:
     and so tests every index."""
     launch, work, byte = _rates(step, target)
     testing = 2 * sum(map(own_cost, step.body.nodes)) if target.gpu else 0
-    work *= max(step.grid.held(x.shape) for x in step.taps) * max(1, testing / step.cost)
-    each = (
-        math.prod(step.shape)
-        / target.cores
-        * max(work, step.point_bytes(map(Name, [*step.taps, *step.computed])) * byte)
-    )
+    work *= max(step.grid.held(x.shape) for x in step.grids) * max(1, testing / step.cost)
+    written = [x for phase in step.phases for x in phase.outputs]
+    moved = step.point_bytes([*step.phases[-1].taps, *written])
+    launch *= len(step.phases)
+    each = math.prod(step.shape) / target.cores * max(work, moved * byte)
     return estimate(step.length) * (launch + each)

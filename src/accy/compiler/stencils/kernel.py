@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from accy.compiler import indexing
 from accy.compiler.elements import all_hold, within
 from accy.compiler.indexing import Index, Range
 from accy.compiler.resident.place import Lookup
-from accy.compiler.stencils.step import Name, Step
+from accy.compiler.stencils.step import Name, Phase, Step
 from accy.kernel import Scalar
 from accy.tensor.node import Node
 from accy.transforms.control import scan_groups
@@ -50,7 +50,8 @@ class Tiling:
     @functools.cached_property
     def core(self) -> tuple[int, ...]:
         """The points that are still right after the last step."""
-        return tuple(n - 2 * r * (self.steps - 1) for n, r in zip(self.shape, self.step.reach, strict=True))
+        first, sides = self.step.phases[0], enumerate(zip(self.shape, self.step.reach, strict=True))
+        return tuple(n - 2 * (reach * self.steps - first.reach(axis)) for axis, (n, reach) in sides)
 
     @property
     def count(self) -> tuple[int, ...]:
@@ -58,7 +59,7 @@ class Tiling:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.stored) * self.step.point_bytes(self.step.places)
+        return math.prod(self.stored) * self.step.held_bytes
 
 
 def kernel(tiling: Tiling, *hooks: Any) -> None:
@@ -102,11 +103,11 @@ class _Block:
         place = indexing.unflatten(k.index(number), tiling.count)
         self.origin = [i * core - halo for i, core, halo in zip(place, tiling.core, self.halo, strict=True)]
         """Where in the grid the stored tile begins."""
-        self.scalars = {x: k.local(self.grid.short_shape(x.shape), x.dtype) for x in step.scalars}
+        self.scalars = {x: k.local(self.grid.short_shape(x.shape), x.dtype) for x in step.scalars.outputs}
         self.slots = {name: k.local((), dtypes.int32) for name in step.places}
         """Where each tile now is, among those of its type."""
         self.tiles = {}
-        for type_ in dict.fromkeys(x.type for x in step.taps):
+        for type_ in dict.fromkeys(name.grid.type for name in step.places):
             names = [name for name in step.places if name.grid.type == type_]
             self.tiles[type_] = k.shared(
                 (len(names), *self.grid.short_shape(type_.shape), *tiling.stored), type_.dtype
@@ -173,29 +174,31 @@ class _Block:
         return ((index, self.grid.short_part(x.shape, index)) for index in self.grid.indices(x.shape, point))
 
     def load(self, sources: dict[Node, Any]) -> None:
-        """A spare is filled too, as no step writes its margin."""
+        """The other tiles are cleared, as no step writes their margins."""
         for x, registers in self.scalars.items():
             for index, _ in self.channels(x, ()):
                 registers[index] = sources[x][index]
         slots = {name: self.slot(name) for name in self.slots}
+
+        def elements(point: Index) -> Iterator[tuple[Name, Index, Scalar]]:
+            for name in slots:
+                for index, short in self.channels(name.grid, point):
+                    yield (
+                        name,
+                        short,
+                        0 if name.spare or name.grid not in sources else sources[name.grid][index],
+                    )
+
         for points in self.stored_points():
-            found = [
-                {
-                    (x, short): sources[x][index]
-                    for x in self.step.taps
-                    for index, short in self.channels(x, point)
-                }
-                for _, point, _ in points
-            ]
+            found = [list(elements(point)) for _, point, _ in points]
             for (local, _, is_stored), values in zip(points, found, strict=True):
                 for _ in k.when(is_stored):
-                    for (name, slot), ((x, short), value) in itertools.product(slots.items(), values.items()):
-                        if name.grid is x:
-                            self.tiles[x.type][slot, *short, *local] = value
+                    for name, short, value in values:
+                        self.tiles[name.grid.type][slots[name], *short, *local] = value
         self.wait()
 
     def store(self, sinks: dict[Node, Any]) -> None:
-        slots = {x: self.slot(Name(x)) for x in self.step.taps}
+        slots = {x: self.slot(Name(x)) for x in self.step.grids}
         for local, point in self.core_points():
             for x, slot in slots.items():
                 for index, short in self.channels(x, point):
@@ -206,58 +209,60 @@ class _Block:
                     sinks[x][index] = registers[index]
 
     def advance(self, number: Scalar, arrays: dict[Node, Any]) -> None:
-        """One step. Patches that lie wholly in what is already wrong are left out."""
-        step, tiling, arrays = self.step, self.tiling, arrays | self.scalars
+        """One step."""
+        step, arrays = self.step, arrays | self.scalars
         slots = {name: self.slot(name) for name in self.slots}
-        scalars = step.values((), step.scalars, lambda *_: None, arrays)
-        for patch in self.each(self.patches):
-            corner = _moved(tiling.margin, [i * n for i, n in zip(patch, tiling.patch, strict=True)])
-            sides = zip(
-                patch, tiling.patch, (k.index(number) * r for r in step.reach), tiling.shape, strict=True
-            )
-            matters = [
-                Range((i + 1) * size - 1 - lost, n - 2 * lost + size - 1) for i, size, lost, n in sides
-            ]
-            for _ in k.when(all_hold(matters)):
-                self.advance_patch(corner, slots, arrays)
+        scalars = step.values(step.scalars, (), lambda *_: None, arrays)
+        for phase in step.phases:
+            for corner in self.corners(k.index(number)):
+                self.on_patch(corner, functools.partial(self.compute, phase, slots, arrays))
+            self.wait()
         for (x, index), value in scalars.items():
             self.scalars[x][index] = value
         for name, taken in step.places.items():
             self.slots[name][()] = slots[taken]
-        self.wait()
 
-    def advance_patch(self, corner: Index, slots: dict[Name, Scalar], arrays: dict[Node, Any]) -> None:
+    def corners(self, steps_taken: Extent) -> Iterator[Index]:
+        """Of this thread's patches, less those that lie wholly in what is already wrong."""
+        tiling, lost = self.tiling, [steps_taken * reach for reach in self.step.reach]
+        for patch in self.each(self.patches):
+            corner = [i * size for i, size in zip(patch, tiling.patch, strict=True)]
+            sides = zip(corner, tiling.patch, lost, tiling.shape, strict=True)
+            matters = [Range(i + size - 1 - gone, n - 2 * gone + size - 1) for i, size, gone, n in sides]
+            yield from (_moved(tiling.margin, corner) for _ in k.when(all_hold(matters)))
+
+    def on_patch(self, corner: Index, compute: Callable[[dict[Index, Index]], None]) -> None:
         """A patch that is clear of the grid's borders has no coordinate to wrap or test."""
         step, (*rows, lanes) = self.step, self.tiling.patch
 
         def interior() -> None:
             for lane in k.lanes(lanes):
                 points = [_moved(corner, by) for by in itertools.product(*map(range, rows), [k.index(lane)])]
-                self.compute(
-                    {at: step.point(_moved(self.origin, at), step.reach) for at in points}, slots, arrays
-                )
+                compute({at: step.point(_moved(self.origin, at), step.reach) for at in points})
 
         def border() -> None:
             for row in _nested(rows):
                 for lane in k.lanes(lanes):
                     at = _moved(corner, (*row, k.index(lane)))
-                    self.compute({at: step.point(self.wrapped(at), (0,) * len(at))}, slots, arrays)
+                    compute({at: step.point(self.wrapped(at), (0,) * len(at))})
 
         sides = zip(_moved(self.origin, corner), step.reach, self.tiling.patch, step.shape, strict=True)
         clear = [Range(at - reach, n - 2 * reach - size + 1) for at, reach, size, n in sides]
         k.branch(all_hold(clear), interior, border)
 
-    def compute(self, points: dict[Index, Index], slots: dict[Name, Scalar], arrays: dict[Node, Any]) -> None:
+    def compute(
+        self, phase: Phase, slots: dict[Name, Scalar], arrays: dict[Node, Any], points: dict[Index, Index]
+    ) -> None:
         """Takes each point's place in the tile and in the grid. All the loads come first, and are shared."""
         step, load = self.step, functools.cache(lambda x, *at: self.tiles[x.type][slots[Name(x)], *at])
 
         def neighbour(local: Index, x: Node, short: Index, distances: Sequence[int]) -> Scalar:
             return load(x, *short, *_moved(local, distances))
 
-        found = {
-            local: step.values(point, step.computed, functools.partial(neighbour, local), arrays)
-            for local, point in points.items()
-        }
-        for local, values in found.items():
+        found = [
+            step.values(phase, point, functools.partial(neighbour, at), arrays)
+            for at, point in points.items()
+        ]
+        for local, values in zip(points, found, strict=True):
             for (x, short), value in values.items():
                 self.tiles[x.type][slots[step.places[Name(x)]], *short, *local] = value

@@ -32,20 +32,24 @@ class Taps(Unrolled):
         self,
         grid: Batch,
         point: Index,
-        carried: Container[Node],
+        tiled: Container[Node],
         neighbour: Neighbour,
         arrays: Mapping[Node, Any],
         contracted: Container[Node],
     ) -> None:
         super().__init__(grid, point, {}, {}, contracted)
-        self.carried, self.neighbour, self.arrays = carried, neighbour, arrays
+        self.tiled, self.neighbour, self.arrays = tiled, neighbour, arrays
         self.pins: dict[Expr, Extent] = {}
         """Coordinates of the point that are known, in the part of the grid that is being computed."""
 
     def parameter(self, node: Node, index: Index) -> Scalar:
-        if node not in self.carried:
-            ends = zip(index, node.shape, strict=True)
-            return self.arrays[node][tuple(extents.minimum(extents.maximum(i, 0), n - 1) for i, n in ends)]
+        ends = zip(index, node.shape, strict=True)
+        return self.arrays[node][tuple(extents.minimum(extents.maximum(i, 0), n - 1) for i, n in ends)]
+
+    def compute(self, node: Node, index: Index) -> Scalar:
+        return self.tap(node, index) if node in self.tiled else super().compute(node, index)
+
+    def tap(self, node: Node, index: Index) -> Scalar:
         axes, distances = self.batch.long_axes(node.shape), []
         short = self.batch.short_part(node.shape, index)
         if not self.place or not all(isinstance(i, int) for i in short):
@@ -79,7 +83,7 @@ class Taps(Unrolled):
 
     def concatenate(self, node: Node, index: Index, *parts: Node) -> Scalar:
         axis, (x, *rest) = node.params["axis"], parts
-        if parts == node.operands and node.shape[axis] in self.batch.shape and (roll := _as_roll(node)):
+        if parts == node.operands and node.shape[axis] in self.batch.shape and (roll := as_roll(node)):
             wrapped = (index[axis] + roll[1]) % node.shape[axis]
             return self.element(roll[0], build.replaced(index, axis, wrapped))
         inside = [Range(index[axis], x.shape[axis])]
@@ -108,12 +112,12 @@ def _unwrapped(e: Extent, length: int) -> Extent:
     return e
 
 
-def _as_roll(node: Node) -> tuple[Node, int] | None:
+def as_roll(node: Node) -> tuple[Node, int] | None:
     """The array whose end and beginning a concatenation joins, and where that end begins."""
-    axis, (end, *others) = node.params["axis"], node.operands
-    if len(others) != 1 or not all(x.op == "slice" and set(x.params["step"]) == {1} for x in node.operands):
+    slices = [x for x in node.operands if x.op == "slice" and set(x.params["step"]) == {1}]
+    if node.op != "concatenate" or not len(slices) == len(node.operands) == 2:
         return None
-    (source,), (beginning,) = end.operands, others
+    axis, (end, beginning), (source,) = node.params["axis"], slices, slices[0].operands
     meet = beginning.params["start"][axis] == 0 and end.params["start"][axis] == beginning.shape[axis]
     is_whole = beginning.operands == (source,) and source.shape == node.shape
     return (source, beginning.shape[axis]) if meet and is_whole else None
