@@ -158,6 +158,7 @@ OPS: dict[str, Signature] = {
     "peers": Signature("V", "optional: the ballot of the threads with the same low `bits` bits", pure=False),
     "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
+    "team_barrier": Signature("", "optional: a barrier among each `threads` neighbours", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
     "fail": Signature("VVV", "optional: `what`, the first operand, is not between the other two", pure=False),
     "show": Signature("V*", "with `fail`: prints `parts`, with the operands for the Nones", pure=False),
