@@ -17,6 +17,7 @@ from accy.base.errors import KernelError
 from accy.base.extents import Expr
 from accy.kernel import ir
 from accy.kernel.ir import Address, Block, Constant, For, If, Kernel, Memory, Op, Operand, Register, While
+from accy.kernel.schedules import power_of_two
 from accy.kernel.vectorize import vectorize
 
 _BUILTINS = (
@@ -71,7 +72,8 @@ class _Emitter:
             block = code.let("group.y * grid.x + group.x")
             code.line(f"if {block} >= u32(words[0][1]) {{ return; }}")
         self.indices.bind(kernel.block, [block])
-        self.indices.bind(kernel.thread, ["thread"])
+        # Knowing its range lets the driver drop the bounds checks of shared arrays.
+        self.indices.bind(kernel.thread, [f"thread & {power_of_two(kernel.threads) - 1}u"])
         for number, symbol in enumerate(symbols, 2):
             self.indices.bind(symbol, [f"words[{number // 2}][{number % 2}]"])
         self.block(kernel.body)
