@@ -38,7 +38,7 @@ from accy.kernel.values import Value, convert, emit
 # Ops whose accesses the hardware works out by itself.
 _UNCHECKABLE = (
     *("map_tiles", "copy_tile", "warpgroup_product", "warpgroup_accumulate"),
-    *("open_gate", "arrive", "await_phase"),
+    *("open_gate", "cluster_barrier", "arrive", "await_phase"),
 )
 
 

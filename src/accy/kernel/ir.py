@@ -164,6 +164,7 @@ OPS: dict[str, Signature] = {
     "show": Signature("V*", "with `fail`: prints `parts`, with the operands for the Nones", pure=False),
     "set_condition": Signature("VV", "steers the CUDA graph node with this handle", pure=False),
     # The ops of optional features, which `accy.kernel.matrix` explains.
+    "await_kernels": Signature("", "from here on, the kernel needs what earlier ones wrote", pure=False),
     "subgroup_barrier": Signature("", "a barrier for one subgroup", pure=False),
     "copy_async": Signature("AAV", "starts to copy `count` elements, or to write zeros", pure=False),
     "commit_copies": Signature("", "closes the thread's group of copies", pure=False),
@@ -172,7 +173,8 @@ OPS: dict[str, Signature] = {
     "warp_product": Signature("VVV", "a*b + c on a warp's fragments", pure=False),
     "map_tiles": Signature("AV*", "describes an array's tiles of `rows` rows", pure=False),
     "open_gate": Signature("A", "readies a gate whose phases take `arrivals`", pure=False),
-    "arrive": Signature("A", "counts one arrival at a gate", pure=False),
+    "cluster_barrier": Signature("", "a barrier for `cluster` blocks in a row", pure=False),
+    "arrive": Signature("AV?", "counts one arrival at a gate, maybe in another block", pure=False),
     "await_phase": Signature("AV", "waits for a gate's phase of this parity to end", pure=False),
     "copy_tile": Signature("AAV*", "starts to copy a tile of `rows` rows, then arrives", pure=False),
     "warpgroup_product": Signature("AAAV", "starts a product of swizzled tiles", pure=False),
@@ -210,6 +212,11 @@ class Kernel:
                 used.update(x for x in offsets if isinstance(x, Expr))
                 defined.update(statement.results)
         return tuple(symbol for symbol in extents.symbols(*used) if symbol not in defined)
+
+    @cached_property
+    def cluster(self) -> int:
+        """How many blocks in a row must run at once, because its ops reach from one to another."""
+        return max((op.attributes.get("cluster", 1) for op in ops(self.body)), default=1)
 
     def __str__(self) -> str:
         names: dict[object, str] = {}

@@ -22,9 +22,12 @@ WARP, WARPGROUP = 32, 128
 EMULATED = ("copy_async", "warp_product")
 """The features that a CPU runs too, slowly: see `accy.kernel.emulation`."""
 
-TILE_WIDTH = 64
-"""A swizzled tile has rows of this many 16-bit elements, and a multiple of 8 rows. Row `r` has its
-16-byte piece `p` in place `p ^ r % 8`, so that columns spread over the banks as well as rows do."""
+TILE_BYTES = 128
+"""A swizzled tile has rows this long, and a multiple of 8 rows. Row `r` has its 16-byte piece `p` in place
+`p ^ r % 8`, so that columns spread over the banks as well as rows do."""
+
+TILE_WIDTH = TILE_BYTES // 2
+"""The same in halves."""
 
 
 def _require(feature: str) -> None:
@@ -35,6 +38,15 @@ def _require(feature: str) -> None:
 def _effect(feature: str, name: str, *operands: Operand, **attributes: Any) -> None:
     _require(feature)
     current().effect(name, *operands, **attributes)
+
+
+def await_kernels() -> None:
+    """A kernel's buffers are ready when it starts, unless it says this, once and outside any branch or loop.
+
+    Then it may start while those before it still run, and until here it leaves its buffers alone.
+    """
+    if "await_kernels" in target().features:
+        current().effect("await_kernels")
 
 
 # Feature "copy_async": each thread copies a few bytes from global to shared memory, past its registers.
@@ -87,21 +99,33 @@ def warp_product(a: Value, b: Value, sums: Value) -> Value:
 # Feature "copy_tile": one thread has the copy engine fetch a whole tile, and a gate tells when it is there.
 
 
+ALONE = range(1)
+
+
 @dataclass(frozen=True)
 class TileMap:
     handle: Value
     rows: int
 
 
-def map_tiles(start: Address, shape: Sequence[Extent], strides: Sequence[Extent], rows: int) -> TileMap:
-    """Describes a stack of matrices of halves, to be copied in swizzled tiles of `rows` rows.
+def map_tiles(
+    start: Address,
+    shape: Sequence[Extent],
+    strides: Sequence[Extent],
+    rows: int,
+    tf32: bool = False,
+    warp: int | None = None,
+) -> TileMap:
+    """Describes a stack of matrices, to be copied in swizzled tiles of `rows` rows, maybe rounded to TF32.
 
     `strides` are those of all axes but the last; they and `start` are multiples of 16 bytes. The three or
     four lengths in `shape` are positive and below 2**31. One warp runs this, and only it may use the map.
+    Or all do, on behalf of the one numbered `warp`, which may come before `await_kernels`.
     """
     _require("copy_tile")
     numbers = (operand(x, dtypes.int64) for x in (*shape, *strides))
-    return TileMap(Value(current().value("map_tiles", dtypes.uint64, 1, start, *numbers, rows=rows)), rows)
+    handle = current().value("map_tiles", dtypes.uint64, 1, start, *numbers, rows=rows, tf32=tf32, warp=warp)
+    return TileMap(Value(handle), rows)
 
 
 def open_gate(gate: Address, arrivals: int) -> None:
@@ -109,8 +133,14 @@ def open_gate(gate: Address, arrivals: int) -> None:
     _effect("copy_tile", "open_gate", gate, arrivals=arrivals)
 
 
-def arrive(gate: Address) -> None:
-    _effect("copy_tile", "arrive", gate)
+def cluster_barrier(blocks: int) -> None:
+    """A barrier for a *cluster*: so many blocks in a row, which run at once. It orders only gates."""
+    _effect("copy_tile", "cluster_barrier", cluster=blocks)
+
+
+def arrive(gate: Address, block: Scalar | None = None) -> None:
+    """Counts one arrival at the gate of this block, or at that of a `block` of its cluster."""
+    _effect("copy_tile", "arrive", gate, *([] if block is None else [operand(block, dtypes.int32)]))
 
 
 def await_phase(gate: Address, phase: Scalar) -> None:
@@ -118,24 +148,41 @@ def await_phase(gate: Address, phase: Scalar) -> None:
     _effect("copy_tile", "await_phase", gate, operand(phase % 2, dtypes.int32))
 
 
-def copy_tile(to: Address, gate: Address, tiles: TileMap, at: Sequence[Scalar]) -> None:
-    """Starts to copy the tile whose corner is `at`, with zeros beyond the edges; then arrives at `gate`."""
+def copy_tile(
+    to: Address, gate: Address, tiles: TileMap, at: Sequence[Scalar], sharers: range = ALONE
+) -> None:
+    """Starts to copy the tile whose corner is `at`, with zeros beyond the edges; then arrives at `gate`.
+
+    A cluster may be divided into sets of blocks that are spaced like the first, `sharers`. Each of a set
+    starts a copy, all get all the tiles, and that makes one arrival in each.
+    """
     corner = (operand(x, dtypes.int32) for x in at)
-    _effect("copy_tile", "copy_tile", to, gate, tiles.handle.operand, *corner, rows=tiles.rows)
+    _effect(
+        "copy_tile",
+        "copy_tile",
+        to,
+        gate,
+        tiles.handle.operand,
+        *corner,
+        rows=tiles.rows,
+        blocks=len(sharers),
+        apart=sharers.step,
+    )
 
 
 # Feature "warpgroup_product": a warpgroup multiplies tiles straight from shared memory.
 
 
 def warpgroup_product(
-    sums: Buffer, a: Address, b: Address, keep: Scalar, k_major: tuple[bool, bool], depth: int = TILE_WIDTH
+    sums: Buffer, a: Address, b: Address, keep: Scalar, k_major: tuple[bool, bool], depth: int | None = None
 ) -> None:
-    """Starts `sums = a @ b.T`, or `+=` if `keep` holds, for 64 rows of `a` and the first `depth` steps of k.
+    """Starts `sums = a @ b.T`, or `+=` if `keep` holds, for 64 rows of `a` and all steps of k, or `depth`.
 
-    A k-major operand is one swizzled tile. Any other is transposed: square swizzled tiles, one after
-    another. `sums` is a local float32 array. In it each warp has 16 rows, as `warp_product` has them, for
-    each 8 columns in turn, so that its size says how many rows `b` has.
+    A k-major operand is one swizzled tile. Halves may instead be transposed: square swizzled tiles, one after
+    another. Float32 is cut off to TF32. `sums` is a local float32 array. In it each warp has 16 rows, as
+    `warp_product` has them, for each 8 columns in turn, so that its size says how many rows `b` has.
     """
+    depth = depth or TILE_BYTES // a.memory.dtype.itemsize
     operands = Address(sums.memory, 0), a, b, operand(keep, dtypes.bool_)
     _effect("warpgroup_product", "warpgroup_product", *operands, k_major=k_major, depth=depth)
 

@@ -1,6 +1,7 @@
 """Every GPU product kernel, in the simulator and on a card. Small integers make the sums exact."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -14,12 +15,18 @@ from accy.base.dtypes import bfloat16, float16, float32, float64, int8, int64
 from accy.compiler.pipeline import plan_program
 from accy.kernel.hardware import Target
 from accy.kernel.simulator import simulate
-from accy.library.matmul import gpu
+from accy.library.matmul import gpu, gpu_choice
 from accy.library.matmul.query import BatchedProduct
 
 PORTABLE = Target(gpu=True, cores=2, vector_bytes=16, shared_bytes=48 * 1024)
 LAYOUTS = ["nn", "tt", "nt", "tn"]
 RAGGED, ODD = (2, 136, 264, 200), (1, 37, 41, 67)
+WARPGROUPS = [
+    gpu.WarpgroupTiling(128, 256, 64, 4),
+    gpu.WarpgroupTiling(128, 192, 64, 4, blocks=(2, 1)),
+    gpu.WarpgroupTiling(192, 96, 64, 2, blocks=(2, 2)),
+    gpu.WarpgroupTiling(64, 32, 64, 8, blocks=(2, 1), parts=2),
+]
 
 
 class View:
@@ -40,12 +47,14 @@ class View:
 
 
 def build(query, target, layouts="nn", tiling=None):
-    instance = gpu.instance(query, target)
+    instance = gpu.instance(
+        query, target, tiling or next(x for x in gpu.ranked(query, target) if x.parts == 1)
+    )
     with k.Builder("product", target) as builder:
-        out = k.parameter(query.result_dtype, query.result.shape, writable=True)
+        out = k.parameter(instance.results[0].dtype, instance.results[0].shape, writable=True)
         a = View(layouts[0], query.dtype, (query.batch, query.m, query.k))
         b = View(layouts[1], query.dtype, (query.batch, query.k, query.n))
-        instance.body(tiling or instance.schedule, out, a, b)
+        instance.body(instance.schedule, out, a, b)
     return builder.kernel()
 
 
@@ -64,7 +73,10 @@ def check(request):
         return card.download(result, out.dtype, out.shape)
 
     def compare(query, layouts, tiling=None, target=H100.target, values=None):
-        target, values = dataclasses.replace(target, cores=2), values or {}
+        target, values = (
+            dataclasses.replace(target, cores=max(2, math.prod(getattr(tiling, "blocks", ())))),
+            values or {},
+        )
         if card and not target.features <= card.target.features:
             target = dataclasses.replace(card.target, cores=2)
             if tiling and (
@@ -82,27 +94,27 @@ def check(request):
             (x.swapaxes(1, 2) if layout == "t" else x).astype(query.dtype, order="C")
             for layout, x in zip(layouts, (a, b), strict=True)
         ]
-        out = np.full((batch, m, n), 77, query.result_dtype)
-        found = run(build(query, target, layouts, tiling), target, out, stored, values)
-        np.testing.assert_array_equal(
-            found.astype(float), (a @ b).astype(int).astype(out.dtype).astype(float)
-        )
+        kernel, parts = build(query, target, layouts, tiling), tiling.parts if tiling else 1
+        out = np.full((batch, parts, m, n), 77, kernel.buffers[0].dtype)
+        found = run(kernel, target, out, stored, values).astype(float).sum(axis=1)
+        np.testing.assert_array_equal(found, (a @ b).astype(int).astype(out.dtype).astype(float))
 
     return compare
 
 
 def tilings():
     groups = (
-        (gpu.SCALAR, float32),
-        (gpu.WARP[2], bfloat16),
-        (gpu.WARP[8], float64),
-        (gpu.WARPGROUP + gpu.SWIZZLED, bfloat16),
+        (gpu_choice.SCALAR, float32),
+        (gpu_choice.WARP[2], bfloat16),
+        (gpu_choice.WARP[8], float64),
+        (gpu_choice.WARP_DOUBLES, float32),
+        (gpu_choice.SWIZZLED, bfloat16),
     )
     return [
         pytest.param(c.tiling, dtype, id=f"{c.tiling}-{dtype}")
         for candidates, dtype in groups
         for c in candidates
-    ]
+    ] + [pytest.param(tiling, bfloat16, id=str(tiling)) for tiling in WARPGROUPS]
 
 
 @pytest.mark.parametrize(("tiling", "dtype"), tilings())
@@ -132,7 +144,7 @@ def test_a_target_with_no_optional_ops(check, dtype):
     ("layouts", "shape"), [("nb", RAGGED), ("bt", RAGGED), ("nn", ODD), ("cn", (1, 64, 64, 64))]
 )
 def test_what_the_copy_engine_can_and_cannot_read(check, layouts, shape):
-    check(BatchedProduct(float16, float32, *shape), layouts, gpu.WARPGROUP[0].tiling)
+    check(BatchedProduct(float16, float32, *shape), layouts, WARPGROUPS[0])
 
 
 @pytest.mark.parametrize(("dtype", "unit", "least"), [(float32, 1, 0), (bfloat16, 1, 0), (bfloat16, 16, 1)])
@@ -143,8 +155,28 @@ def test_lengths_known_only_at_run_time(check, dtype, unit, least):
         check(query, "nn", values=dict(zip(symbols, lengths, strict=True)))
 
 
+@pytest.mark.parametrize("tiling", WARPGROUPS[::3], ids=str)
+@pytest.mark.parametrize("layouts", ["nt", "tn"])
+def test_tf32_by_warpgroups_if_both_operands_run_along_k(check, tiling, layouts):
+    query = BatchedProduct(float32, float32, 1, 136, 72, 100, tf32=True)
+    check(query, layouts, dataclasses.replace(tiling, depth=32))
+
+
+@pytest.mark.parametrize("dtype", [float32, float64, bfloat16])
+def test_parts_of_k_that_are_uneven_or_empty(check, dtype):
+    query = BatchedProduct(dtype, dtype, 2, 40, 24, 264)
+    for parts, layouts in (2, "nn"), (4, "tc"):
+        check(query, layouts, dataclasses.replace(next(gpu.ranked(query, H100.target)), parts=parts))
+
+
+@pytest.mark.parametrize(("dtype", "layouts"), [(float32, "nn"), (float32, "tt"), (float64, "nn")])
+def test_float64_warps_fed_by_the_copy_engine(check, dtype, layouts):
+    tiling = gpu.WarpgroupTiling(64, 96, 128 // dtype.itemsize, 3, doubles=(4, 2))
+    check(BatchedProduct(dtype, dtype, 1, 136, 104, 100), layouts, tiling)
+
+
 def test_many_rows_come_in_bands(check):
-    check(BatchedProduct(bfloat16, bfloat16, 1, 2048 + 200, 264, 64), "nt", gpu.WARPGROUP[1].tiling)
+    check(BatchedProduct(bfloat16, bfloat16, 1, 2048 + 200, 264, 64), "nt", WARPGROUPS[1])
 
 
 @pytest.mark.parametrize(
@@ -171,7 +203,7 @@ def test_every_candidate_fits_a_small_shared_memory(features):
     target = dataclasses.replace(A100.target, shared_bytes=(99 if features else 48) * 1024, features=features)
     for dtype in (float16, float32, float64, int64):
         query = BatchedProduct(dtype, dtype, 1, 256, 256, 1024, dtype == float32)
-        tilings = list(gpu.tilings(query, target))
+        tilings = [x for x in gpu.ranked(query, target) if x.parts == 1]
         assert tilings
         for tiling in tilings:
             shared = build(query, target, "nt" if tiling.rows % 128 else "tn", tiling).shared
@@ -179,8 +211,8 @@ def test_every_candidate_fits_a_small_shared_memory(features):
 
 
 def test_only_long_products_with_few_tiles_are_split():
-    assert gpu.splits(BatchedProduct(float32, float32, 1, 128, 128, 16384), H100.target) >= 8
-    assert gpu.splits(BatchedProduct(float32, float32, 1, 4096, 4096, 4096), H100.target) == 1
+    assert next(gpu.ranked(BatchedProduct(float32, float32, 1, 128, 128, 16384), H100.target)).parts >= 8
+    assert next(gpu.ranked(BatchedProduct(float32, float32, 1, 4096, 4096, 4096), H100.target)).parts == 1
 
 
 @pytest.fixture(params=["simulator", "cuda"])
@@ -222,13 +254,23 @@ def test_convolutions_as_products(gpu_device, dtype):
     np.testing.assert_array_equal(np.asarray(found), np.asarray(expected))
 
 
-@pytest.mark.parametrize("shape", [(3, 3, 3), (4, 7, 2), (16, 16, 16)])
-def test_tiny_matrices(gpu_device, shape):
-    (m, depth, n), rng = shape, np.random.default_rng(0)
-    a, b = rng.normal(size=(70, m, depth)), rng.normal(size=(70, depth, n))
-    np.testing.assert_allclose(
-        accy.jit(accy.matmul)(accy.asarray(a, device=gpu_device), b), a @ b, atol=1e-13
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (float64, (3, 3, 3)),
+        (float64, (4, 7, 2)),
+        (float64, (16, 16, 16)),
+        (float32, (7, 9, 5)),
+        (float16, (6, 5, 13)),
+    ],
+)
+def test_tiny_matrices(gpu_device, dtype, shape):
+    (m, depth, n), rng, batch = shape, np.random.default_rng(0), 1103 if gpu_device == "cuda" else 71
+    a, b, bias = (rng.integers(-3, 4, size) for size in ((batch, m, depth), (batch, n, depth), n))
+    found = accy.jit(lambda a, b, bias: abs(a) @ b.mT + bias)(
+        *(accy.asarray(x, dtype, gpu_device) for x in (a, b, bias))
     )
+    np.testing.assert_array_equal(np.asarray(found), abs(a) @ b.mT + bias)
 
 
 def test_only_the_ends_of_a_network_are_transposed():

@@ -9,7 +9,8 @@ from accy.kernel.hardware import Target
 _PTX_OF_DRIVER = {12080: 87, 12090: 88, 13000: 90}
 
 _AMPERE = frozenset({"fma", "exp2", "ballot", "peers", "peek", "copy_async", "warp_product"})
-_HOPPER = _AMPERE | {"copy_tile", "warpgroup_product"}
+_LATER = _AMPERE | {"await_kernels"}
+_HOPPER = _LATER | {"copy_tile", "warpgroup_product", "fast_float64"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Architecture:
     @property
     def starts_early(self) -> bool:
         """Whether a kernel can be launched while the one before it runs."""
-        return self.processor != "sm_80"
+        return "await_kernels" in self.target.features
 
 
 def describe(capability: tuple[int, int], driver: int, cores: int, shared_bytes: int) -> Architecture:
@@ -32,7 +33,7 @@ def describe(capability: tuple[int, int], driver: int, cores: int, shared_bytes:
     hopper = capability == (9, 0)
     processor = "sm_90a" if hopper else "sm_90" if capability > (9, 0) else "sm_80"
     ptx = max(ptx for version, ptx in _PTX_OF_DRIVER.items() if version <= driver)
-    features = _HOPPER if hopper else _AMPERE
+    features = _HOPPER if hopper else _LATER if capability > (9, 0) else _AMPERE
     target = Target(
         True,
         cores,

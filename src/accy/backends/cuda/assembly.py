@@ -4,7 +4,7 @@ from accy.backends.llvm.code import VOID, Code, Type, Value
 
 GLOBAL, SHARED = Type("ptr addrspace(1)"), Type("ptr addrspace(3)")
 
-_REGISTER_CLASSES = {"i32": "r", "i64": "l", "float": "f", "double": "d", GLOBAL.element: "l"}
+_REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d", GLOBAL.element: "l"}
 
 
 def assembly(code: Code, result: Type, text: str, *operands: Value, updates: bool = False) -> Value:

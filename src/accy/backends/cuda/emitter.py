@@ -70,6 +70,15 @@ class _PtxArithmetic(Arithmetic):
         each = [self.code.pure(lane.type, text.format(lane), lane) for lane in lanes(self.code, x)]
         return self.code.pack(each, len(each)) if len(each) > 1 else each[0]
 
+    def convert(self, x: Value, source: DType, dtype: DType) -> Value:
+        """If a narrow store gets the register of a float, ptxas converts the number. A move hides it."""
+        if {source, dtype} <= dtypes.INTEGERS and dtype.itemsize < 4 <= source.itemsize:
+            text = 'call i32 asm "mov.b32 $0, $1;", "=r,r"({}) memory(none) nounwind willreturn'
+            words = lanes(self.code, self.code.resize(x, "i32"))
+            each = [self.code.pure(I32, text.format(word), word) for word in words]
+            x, source = self.code.pack(each, len(each)) if len(each) > 1 else each[0], dtypes.int32
+        return super().convert(x, source, dtype)
+
     def narrow_to_half(self, x: Value, dtype: DType) -> Value:
         if dtype == dtypes.bfloat16:
             return self.code.cast("bitcast", self.code.cast("fptrunc", x, "bfloat"), "i16")
@@ -91,13 +100,12 @@ class _PtxEmitter(MatrixOps):
         self.block_number, self.thread_number = self.special("ctaid.x"), self.special("tid.x")
         self.indices.bind(kernel.block, self.block_number)
         self.indices.bind(kernel.thread, self.thread_number)
-        addresses = [self.resolved(word) for word in words[: len(kernel.buffers)]]
-        if self.architecture.starts_early:
-            self.await_earlier_kernels()
-            # Read-only loads can be moved above the wait, unless their addresses seem to come from after it.
-            addresses = [self.resolved(address) for address in addresses]
-        for memory, address in zip(kernel.buffers, addresses, strict=True):
-            self.memories[memory] = code.cast("inttoptr", address, GLOBAL.element)
+        self.addresses = {m: self.resolved(word) for m, word in zip(kernel.buffers, words, strict=False)}
+        if self.architecture.starts_early and not any(
+            op.name == "await_kernels" for op in ir.ops(kernel.body)
+        ):
+            self.op_await_kernels()
+        self.place_buffers()
         for symbol, word in zip(kernel.symbols, words[len(kernel.buffers) :], strict=True):
             self.indices.bind(symbol, code.binary("ashr", self.resolved(word), 1))
         shared_bytes = self.place(kernel)
@@ -115,6 +123,8 @@ class _PtxEmitter(MatrixOps):
             if self.maps:  # Such a kernel stays, one block to a multiprocessor.
                 blocks = 1
             header += f' "nvvm.minctasm"="{max(1, blocks)}"'
+        if kernel.cluster > 1:
+            header += f' "nvvm.cluster_dim"="{kernel.cluster}"'
         spreads = shared_bytes < _TILED_BYTES or extents.at_most(kernel.blocks, _FEW_BLOCKS)
         brief = spreads and operations(kernel.body) * kernel.threads <= _BRIEF * WARP
         can_queue = brief or kernel.blocks == 1 or 2 * shared_bytes > self.target.shared_bytes
@@ -127,11 +137,17 @@ class _PtxEmitter(MatrixOps):
     def resolved(self, word: Value) -> Value:
         return assembly(self.code, I64, _RESOLVE, word)
 
-    def await_earlier_kernels(self) -> None:
+    def place_buffers(self) -> None:
+        self.memories |= {m: self.code.cast("inttoptr", x, GLOBAL.element) for m, x in self.addresses.items()}
+
+    def op_await_kernels(self, op: Op | None = None) -> None:
         """The next kernels start when this one's blocks end; or at once, and wait here in their turn."""
         text = """{ .reg .pred now; setp.ne.b64 now, $0, 0;
             griddepcontrol.wait; @now griddepcontrol.launch_dependents; }"""
         assembly(self.code, VOID, text, _HANDS_OVER)
+        # Read-only loads can be moved above the wait, unless their addresses seem to come from after it.
+        self.addresses = {memory: self.resolved(address) for memory, address in self.addresses.items()}
+        self.place_buffers()
 
     def place(self, kernel: Kernel) -> int:
         """Lays out shared memory, the most aligned first, and gives its size."""

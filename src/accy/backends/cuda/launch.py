@@ -68,7 +68,7 @@ class Parameters:
 
     def __init__(self, function: Function, blocks: int, words: Sequence[int], memory: Memory) -> None:
         if function.scratch_bytes:
-            self.scratch = memory.allocate(blocks * function.scratch_bytes)
+            self.scratch = memory.allocate(2 * blocks * function.scratch_bytes)
             words = [*words, self.scratch.address]
         self.words = (ctypes.c_uint64 * len(words))(*words)
         first = ctypes.addressof(self.words)
@@ -93,11 +93,14 @@ class DirectLaunch:
         self._parameters = Parameters(function, blocks, fixed, memory)
         self._config = with_geometry(cuda.CUlaunchConfig(), function, blocks)
         self._config.hStream = memory.context.stream
+        self._scratch = blocks * function.scratch_bytes
+        self._launches = 0
         if function.starts_early:
             early = cuda.CUlaunchAttribute()
             early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             filled(self._config, attrs=[early], numAttrs=1)
+        self._attributes = self._config.numAttrs
 
     def table(self, context: Context) -> Any:
         """What `native.launcher` needs to make this launch."""
@@ -110,4 +113,10 @@ class DirectLaunch:
         words = parameters.words
         for at, number in self._entries:
             words[at] = addresses[number]
+        if self._scratch:
+            # A kernel fills its scratch while the one before still runs. That may be using the other half,
+            # and before the first launch, any of it.
+            words[-1] = parameters.scratch.address + self._launches % 2 * self._scratch
+            self._config.numAttrs = self._attributes if self._launches else 0
+            self._launches += 1
         checked(cuda.cuLaunchKernelEx(self._config, self._function, parameters.address, 0))

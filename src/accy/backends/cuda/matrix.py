@@ -10,11 +10,12 @@ from accy.backends.llvm.emitter import Emitter
 from accy.base import dtypes
 from accy.kernel import ir
 from accy.kernel.ir import Address, Op
-from accy.kernel.matrix import TILE_WIDTH, WARP, product_depth
+from accy.kernel.matrix import TILE_BYTES, TILE_WIDTH, WARP, product_depth
 
 _NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32", dtypes.float64: "f64"}
-_ROW_BYTES = 2 * TILE_WIDTH
 _MAP_BYTES = 128
+# A tile map's numbers for unsigned integers of each size, for TF32, and for rows of TILE_BYTES.
+_MAPPED_BITS, _MAPPED_TF32, _MAPPED_SWIZZLE = {2: 1, 4: 2, 8: 4}, 11, 3
 
 
 class MatrixOps(Emitter):
@@ -93,7 +94,7 @@ class MatrixOps(Emitter):
         """The map is made on the card, so its addresses and lengths reach it as any kernel's do."""
         code, rank = self.code, len(op.operands) // 2
         start, shape, strides = op.operands[0], op.operands[1 : rank + 1], op.operands[rank + 1 :]
-        number = self.maps.index(op)
+        number, itemsize = self.maps.index(op), ir.dtype_of(start).itemsize
         draft = code.offset(self.memories[self.drafts], "i8", number * _MAP_BYTES)
         first = code.binary("mul", code.resize(self.block_number, "i64"), self.scratch_bytes)
         handle = code.binary("add", code.binary("add", self.scratch, first), number * _MAP_BYTES)
@@ -108,26 +109,29 @@ class MatrixOps(Emitter):
             for piece in range(0, _MAP_BYTES, 16):
                 self.run(f"st.shared.v2.b64 [$0+{piece}], {{0, 0}};", draft)
             replace("global_address", self.value(start))
-            fields = {"rank": rank - 1, "elemtype": 1, "swizzle_mode": 3}  # u16, 128 B
-            for field, code_number in fields.items():
-                replace(field, code_number)
-            for axis, box in enumerate((TILE_WIDTH, op.attributes["rows"], *[1] * (rank - 2))):
+            replace("rank", rank - 1)
+            replace("elemtype", _MAPPED_TF32 if op.attributes["tf32"] else _MAPPED_BITS[itemsize])
+            replace("swizzle_mode", _MAPPED_SWIZZLE)
+            for axis, box in enumerate((TILE_BYTES // itemsize, op.attributes["rows"], *[1] * (rank - 2))):
                 replace("box_dim", box, axis)
                 replace("global_dim", self.word(shape[-1 - axis]), axis)
                 replace("element_stride", 1, axis)
             for axis, stride in enumerate(strides[::-1]):
-                replace("global_stride", code.binary("mul", self.value(stride), 2), axis)
+                replace("global_stride", code.binary("mul", self.value(stride), itemsize), axis)
 
-        code.branch(code.binary("icmp eq", code.binary("and", self.thread_number, WARP - 1), 0), fill)
-        # Some assemblers drop part of the acquiring fence unless a bulk wait follows it.
-        self.run(
-            f"""bar.warp.sync -1;
-            tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned
-                [$0], [$1], {_MAP_BYTES};
-            fence.proxy.tensormap::generic.acquire.gpu [$0], {_MAP_BYTES};
-            cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;""",
-            handle,
-            draft,
+        def make() -> None:
+            code.branch(code.binary("icmp eq", code.binary("and", self.thread_number, WARP - 1), 0), fill)
+            # Some assemblers drop part of the acquiring fence unless a bulk wait follows it.
+            text = f"""bar.warp.sync -1;
+                tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned
+                    [$0], [$1], {_MAP_BYTES};
+                fence.proxy.tensormap::generic.acquire.gpu [$0], {_MAP_BYTES};
+                cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; prefetch.tensormap [$0];"""
+            self.run(text, handle, draft)
+
+        warp = code.binary("lshr", self.thread_number, 5)
+        make() if op.attributes["warp"] is None else code.branch(
+            code.binary("icmp eq", warp, op.attributes["warp"]), make
         )
         return handle
 
@@ -136,8 +140,14 @@ class MatrixOps(Emitter):
             fence.mbarrier_init.release.cluster;"""
         self.run(text, self.value(op.operands[0]))
 
+    def op_cluster_barrier(self, op: Op) -> None:
+        self.run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
     def op_arrive(self, op: Op) -> None:
-        self.run("mbarrier.arrive.shared::cta.b64 _, [$0];", self.value(op.operands[0]))
+        here = "mbarrier.arrive.shared::cta.b64 _, [$0];"
+        there = """{ .reg .b32 gate; mapa.shared::cluster.u32 gate, $0, $1;
+            mbarrier.arrive.shared::cluster.b64 _, [gate]; }"""
+        self.run(there if op.operands[1:] else here, *map(self.value, op.operands))
 
     def op_await_phase(self, op: Op) -> None:
         text = """{ .reg .pred over; again:
@@ -146,10 +156,18 @@ class MatrixOps(Emitter):
 
     def op_copy_tile(self, op: Op) -> None:
         corner = [f"${n}" for n in reversed(range(3, len(op.operands)))]
-        text = f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {op.attributes["rows"] * _ROW_BYTES};
-            cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes
-                [$0], [$2, {{{", ".join(corner)}}}], [$1];"""
-        self.run(text, *map(self.value, op.operands))
+        code, operands = self.code, list(map(self.value, op.operands))
+        (rows, blocks, apart), mode, receivers = map(op.attributes.get, ("rows", "blocks", "apart")), "", ""
+        if blocks > 1:
+            rank = code.call("llvm.nvvm.read.ptx.sreg.cluster.ctarank", I32)
+            first = code.binary("and", rank, ~((blocks - 1) * apart))
+            mask = code.binary("shl", constant(I32, sum(1 << i * apart for i in range(blocks))), first)
+            mode, receivers = ".multicast::cluster", f", ${len(operands)}"
+            operands.append(code.resize(mask, "i16"))
+        text = f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {blocks * rows * TILE_BYTES};
+            cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes{mode}
+                [$0], [$2, {{{", ".join(corner)}}}], [$1]{receivers};"""
+        self.run(text, *operands)
 
     # Products by warpgroups
 
@@ -163,34 +181,37 @@ class MatrixOps(Emitter):
         )
 
     def descriptor(self, tile: ir.Operand, k_major: bool, step: int, rows: int = TILE_WIDTH) -> Value:
-        """How the tensor cores are told of 16 steps of k in a swizzled tile. It counts in 16 bytes."""
-        code, square = self.code, rows * _ROW_BYTES
-        start = code.binary("lshr", code.cast("ptrtoint", self.value(tile), "i32"), 4)
-        onward = 2 * step if k_major else _ROW_BYTES * step
-        low = code.binary(
-            "add", code.binary("and", start, 0x3FFF), onward // 16 | (1 if k_major else square // 16) << 16
-        )
-        eight_rows, swizzled = 8 * _ROW_BYTES // 16, 1 << 62
-        return code.binary("or", code.resize(low, "i64", signed=False), eight_rows << 32 | swizzled)
+        """How the tensor cores are told of one product's steps of k in a tile. It counts in 16 bytes."""
+        assert isinstance(tile, Address)
+        code, square, itemsize = self.code, rows * TILE_BYTES, tile.memory.dtype.itemsize
+        first = code.binary("lshr", code.cast("ptrtoint", self.memories[tile.memory], "i32"), 4)
+        onward = step * (itemsize if k_major else TILE_BYTES)
+        fixed = code.binary("add", code.binary("and", first, 0x3FFF), (1 if k_major else square // 16) << 16)
+        start = code.binary("add", fixed, self.word(ir.index_operand(tile.offset * itemsize // 16)))
+        low = code.binary("add", start, onward // 16)
+        eight_rows, swizzled = 8 * TILE_BYTES // 16, 1 << 30
+        # Left to itself LLVM would add in 64 bits, and then the assembler can lose the high word.
+        return assembly(code, I64, f"mov.b64 $0, {{$1, {eight_rows | swizzled}}};", low)
 
     def op_warpgroup_product(self, op: Op) -> None:
         (sums, a, b, keep), k_major = op.operands, op.attributes["k_major"]
         assert isinstance(sums, Address)
         count, name = sums.memory.size, _NAMES[ir.dtype_of(a)]
         assert isinstance(count, int)
-        transposes = ", ".join(str(int(not flag)) for flag in k_major)
+        depth = product_depth(ir.dtype_of(a))
+        transposes = "".join(f", {int(not flag)}" for flag in k_major if ir.dtype_of(a) in dtypes.HALVES)
         lines, operands = (
             [f"{{ .reg .pred keep; setp.ne.b32 keep, ${count}, 0; wgmma.fence.sync.aligned;"],
             [self.word(keep)],
         )
-        for step in range(0, op.attributes["depth"], 16):
+        for step in range(0, op.attributes["depth"], depth):
             first = count + len(operands)
             operands += [
                 self.descriptor(tile, flag, step) for tile, flag in zip((a, b), k_major, strict=True)
             ]
             lines.append(
-                f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} {registers(0, count)}, "
-                f"${first}, ${first + 1}, {1 if step else 'keep'}, 1, 1, {transposes};"
+                f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{name}.{name} "
+                f"{registers(0, count)}, ${first}, ${first + 1}, {1 if step else 'keep'}, 1, 1{transposes};"
             )
         self.updating(sums, " ".join([*lines, "wgmma.commit_group.sync.aligned; }"]), *operands)
 

@@ -86,4 +86,5 @@ def _blocks_at_once(kernel: ir.Kernel) -> int:
     )
     private = extents.estimate(sum(x.memory.size for x in declared if isinstance(x, ir.Address)))
     elements = private * kernel.threads + extents.estimate(sum(memory.size for memory in kernel.shared))
-    return max(1, min(_THREADS_AT_ONCE // kernel.threads, _ELEMENTS_AT_ONCE // max(1, elements)))
+    most = max(1, min(_THREADS_AT_ONCE // kernel.threads, _ELEMENTS_AT_ONCE // max(1, elements)))
+    return most + -most % kernel.cluster

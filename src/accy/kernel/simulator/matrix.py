@@ -14,7 +14,7 @@ import numpy as np
 
 from accy.base import dtypes
 from accy.kernel.ir import Address, Op
-from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP, product_depth
+from accy.kernel.matrix import TILE_BYTES, TILE_WIDTH, WARP, WARPGROUP, product_depth
 from accy.kernel.simulator.lockstep import Lockstep
 
 Action = Callable[[], None]
@@ -23,7 +23,7 @@ Action = Callable[[], None]
 @dataclass
 class _Gate:
     needed: int
-    arrivals: int = 0
+    arrivals: float = 0
     deliveries: list[Action] = field(default_factory=list)
 
     def has_ended(self, parity: int) -> bool:
@@ -35,7 +35,7 @@ class MatrixLockstep(Lockstep):
         super().__init__(*arguments)
         self.copies: list[list[Action]] = [[]]
         self.products: list[Action] = []
-        self.maps: list[tuple[Address, list[np.ndarray]]] = []
+        self.maps: list[tuple[Address, list[np.ndarray], bool]] = []
         self.gates: dict[tuple[object, ...], _Gate] = {}
         self.backlog: defaultdict[int, deque[Callable[[], bool]]] = defaultdict(deque)
         """For each producer thread, what it will do once a gate lets it. Each says whether it is done."""
@@ -44,9 +44,13 @@ class MatrixLockstep(Lockstep):
         """A scalar in each active thread, or in the first of `every` so many."""
         return self.spread(x)[self.active][::every]
 
-    def positions(self, address: Address) -> np.ndarray:
-        """Where a shared address is, among the copies that the blocks have."""
-        return self.index(address.offset) + self.size(address.memory) * self.slots
+    def positions(self, address: Address, block: Any = None) -> np.ndarray:
+        """Where a shared address is among the blocks' copies: in its own, or in a `block` of its cluster."""
+        slots = self.slots if block is None else self.slots - self.slots % self.kernel.cluster + block
+        return self.index(address.offset) + self.size(address.memory) * slots
+
+    def await_kernels(self, op: Op) -> None:
+        """Simulated kernels run one after another."""
 
     # Copies by threads
 
@@ -92,8 +96,7 @@ class MatrixLockstep(Lockstep):
 
         def whole(x: np.ndarray, down: int) -> np.ndarray:
             x = np.ascontiguousarray(self.spread(x, x.shape[1]))
-            if x.dtype == dtypes.float32:
-                x = ((x.view(dtypes.uint32) + 0x1000) & 0xFFFFE000).view(dtypes.float32)
+            x = _as_tf32(x) if x.dtype == dtypes.float32 else x
             fragments = x.astype(sums.dtype).reshape(-1, 8, 4, 2, down, depth // 8)
             return fragments.transpose(0, 4, 1, 3, 2, 5).reshape(-1, 8 * down, depth)
 
@@ -103,17 +106,21 @@ class MatrixLockstep(Lockstep):
 
     def map_tiles(self, op: Op, start: Address, *numbers: np.ndarray) -> np.ndarray:
         self.converged(op, WARP)
-        self.maps.append((start, [self.spread(x) for x in (self.index(start.offset), *numbers)]))
+        given = [self.spread(x) for x in (self.index(start.offset), *numbers)]
+        self.maps.append((start, given, op.attributes["tf32"]))
         return np.array([[len(self.maps) - 1]], dtypes.uint64)
 
-    def gate_keys(self, gate: Address) -> list[tuple[object, ...]]:
-        return [(gate.memory, at) for at in self.each(self.positions(gate))]
+    def gate_keys(self, gate: Address, block: Any = None) -> list[tuple[object, ...]]:
+        return [(gate.memory, at) for at in self.each(self.positions(gate, block))]
 
     def open_gate(self, op: Op, gate: Address) -> None:
         self.gates.update((key, _Gate(op.attributes["arrivals"])) for key in self.gate_keys(gate))
 
-    def arrive(self, op: Op, gate: Address) -> None:
-        for key in self.gate_keys(gate):
+    def cluster_barrier(self, op: Op) -> None:
+        self.barrier(op)
+
+    def arrive(self, op: Op, gate: Address, block: np.ndarray | None = None) -> None:
+        for key in self.gate_keys(gate, block):
             self.gates[key].arrivals += 1
         self.catch_up()
 
@@ -139,27 +146,31 @@ class MatrixLockstep(Lockstep):
         self.catch_up()
 
     def copy_tile(self, op: Op, to: Address, gate: Address, handle: np.ndarray, *corner: np.ndarray) -> None:
-        start, numbers = self.maps[handle.item()]
+        start, numbers, tf32 = self.maps[handle.item()]
         source, cells, rows = self.memories[start.memory], self.memories[to.memory], op.attributes["rows"]
+        blocks, width = op.attributes["blocks"], TILE_BYTES // start.memory.dtype.itemsize
 
         def begin(row: int, state: _Gate, position: int, *at: int) -> bool:
             given: list[Any] = [x[row, 0] for x in numbers]
             first, *rest = given
-            down, across = at[-2] + np.arange(rows)[:, None], at[-1] + np.arange(TILE_WIDTH)
+            down, across = at[-2] + np.arange(rows)[:, None], at[-1] + np.arange(width)
             index: list[Any] = [*at[:-2], down, across]
-            inside, offsets, tile = np.ones((rows, TILE_WIDTH), bool), first, position + _swizzled(rows)
+            inside, offsets, tile = np.ones((rows, width), bool), first, position + _swizzled(rows, width)
             for i, length, stride in zip(index, rest, [*rest[len(at) :], 1], strict=False):
                 inside, offsets = inside & (i >= 0) & (i < length), offsets + i * stride
             values = np.zeros(inside.shape, source.data.dtype)
             values[inside] = source.data[offsets[inside]]
-            cells.data[tile] = np.nan
-            state.deliveries.append(lambda: cells.data.put(tile, values))
-            state.arrivals += 1
+            assert cells.written is not None
+            cells.data[tile], cells.written[tile] = np.nan, cells.whole
+            state.deliveries.append(lambda: cells.data.put(tile, _as_tf32(values) if tf32 else values))
+            state.arrivals += 1 / blocks
             return True
 
-        places = map(self.each, (self.positions(to), *corner))
-        for row, key, *place in zip(self.each(self.rows), self.gate_keys(gate), *places, strict=True):
-            self.backlog[row].append(functools.partial(begin, row, self.gates[key], *place))
+        apart, rank = op.attributes["apart"], self.slots % self.kernel.cluster
+        for block in (rank + (i - rank // apart % blocks) * apart for i in range(blocks)):
+            keys, places = self.gate_keys(gate, block), map(self.each, (self.positions(to, block), *corner))
+            for row, key, *place in zip(self.each(self.rows), keys, *places, strict=True):
+                self.backlog[row].append(functools.partial(begin, row, self.gates[key], *place))
         self.catch_up()
 
     # Products by warpgroups
@@ -167,7 +178,7 @@ class MatrixLockstep(Lockstep):
     def tiles(self, first: Address, count: int, rows: int) -> Callable[[], np.ndarray]:
         """Reads, when called, so many swizzled tiles side by side for each warpgroup."""
         at = self.each(self.positions(first), WARPGROUP)[:, None, None] + np.hstack(
-            np.split(_swizzled(count * rows), count)
+            np.split(_swizzled(count * rows, TILE_BYTES // first.memory.dtype.itemsize), count)
         )
         return lambda: self.memories[first.memory].data[at].astype(dtypes.float32)
 
@@ -186,8 +197,8 @@ class MatrixLockstep(Lockstep):
 
     def warpgroup_product(self, op: Op, sums: Address, a: Address, b: Address, keep: np.ndarray) -> None:
         def by_step(tile: Address, length: int, k_major: bool) -> Callable[[], np.ndarray]:
-            read = self.tiles(tile, *((1, length) if k_major else (length // TILE_WIDTH, TILE_WIDTH)))
-            return lambda: (read().mT if k_major else read())[:, : op.attributes["depth"]]
+            read = self.tiles(tile, *((1, length) if k_major else (-(-length // TILE_WIDTH), TILE_WIDTH)))
+            return lambda: _as_tf32(read().mT if k_major else read(), 0)[:, : op.attributes["depth"], :length]
 
         left, right = map(by_step, (a, b), (64, 2 * self.size(sums.memory)), op.attributes["k_major"])
         self.start_product(op, sums, lambda: left().mT @ right(), self.each(keep)[:, None])
@@ -216,7 +227,12 @@ def _as_fragments(matrices: np.ndarray) -> np.ndarray:
     return matrices.reshape(warps, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(-1, columns // 2)
 
 
-def _swizzled(rows: int) -> np.ndarray:
+def _as_tf32(x: np.ndarray, half: int = 0x1000) -> np.ndarray:
+    """Rounded, or with no `half` of the last place added, cut off."""
+    return ((x.view(dtypes.uint32) + half) & 0xFFFFE000).view(dtypes.float32)
+
+
+def _swizzled(rows: int, width: int) -> np.ndarray:
     """Where each element of a swizzled tile is stored."""
     row = np.arange(rows)[:, None]
-    return row * TILE_WIDTH + (np.arange(TILE_WIDTH) ^ row % 8 * 8)
+    return row * width + (np.arange(width) ^ row % 8 * (width // 8))

@@ -9,7 +9,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.kernel.hardware import Target
 from accy.library.family import Descriptor, Family, Problem
-from accy.library.matmul import cpu, cpu_skinny, cpu_tiny, gpu
+from accy.library.matmul import cpu, cpu_skinny, cpu_tiny, gpu, gpu_small
 from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -22,8 +22,10 @@ _SHORT_SUM = 4
 # On a GPU, so is one of matrices with no side longer than this, which would leave most of any tile empty.
 _TINY = 16
 
-# Tuning tries a split only if its parts are a multiple of this long, and so need no padding.
-_PART_UNIT = 64
+# The parts of a split k are a multiple of the first long. Tuning tries only multiples of the second.
+_WIDE_ACCESS, _PART_UNIT = 16, 64
+
+_EXAMPLE = BatchedProduct(dtypes.bfloat16, dtypes.bfloat16, 1, 2048, 2048, 2048)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def pose(
     free = [p.other_axes(x.ndim, batch[side] + contract[side]) for side, x in enumerate((a, b))]
     a, b = _as_matrices(a, batch[0], free[0], contract[0]), _as_matrices(b, batch[1], contract[1], free[1])
     (count, m, k), n = a.shape, b.shape[2]
-    transposed = _ends_with(free[0], batch[0] + contract[0]), not _ends_with(free[1], batch[1] + contract[1])
+    transposed = _last_stored(node.operands[0]) in free[0], _last_stored(node.operands[1]) not in free[1]
     return Problem(BatchedProduct(a.dtype, dtype, count, m, n, k, tf32, transposed), [a, b])
 
 
@@ -55,8 +57,13 @@ def _as_matrices(x: Node, *groups: Axes) -> Node:
     return build.reshape(ordered, [extents.size(p.lengths(x, group)) for group in groups])
 
 
-def _ends_with(free: Axes, others: Axes) -> bool:
-    return max(free, default=-1) > max(others, default=-1)
+def _last_stored(x: Node) -> int:
+    """The axis along which neighbours seem to be stored together."""
+    if x.op == "transpose":
+        return int(x.params["axes"].index(_last_stored(x.operands[0])))
+    if x.op == "broadcast" and x.operands[0].ndim:
+        return int(x.params["axes"][_last_stored(x.operands[0])])
+    return _last_stored(x.operands[0]) if x.op == "slice" else x.ndim - 1
 
 
 def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
@@ -83,7 +90,7 @@ def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node,
 def _part(query: BatchedProduct, splits: int) -> BatchedProduct:
     if splits == 1:
         return query
-    depth = gpu.PART_UNIT * extents.ceil_div(query.k, gpu.PART_UNIT * splits)
+    depth = _WIDE_ACCESS * extents.ceil_div(query.k, _WIDE_ACCESS * splits)
     return replace(query, result_dtype=dtypes.widened(query.dtype), batch=query.batch * splits, k=depth)
 
 
@@ -103,8 +110,6 @@ def _tiled(
 ) -> list[Node]:
     splits, part = schedule.splits, _part(query, schedule.splits)
     instance = algorithm.instance(part, target, schedule.tiling)
-    if target.gpu:
-        a, b = gpu.rearranged(query, target, schedule.tiling, a, b)
     if splits == 1:
         return build.results(p.custom_call(a, b, instance=instance))
     count, m, n, depth = query.batch, query.m, query.n, part.k
@@ -116,10 +121,9 @@ def _tiled(
     return [build.convert(total, query.result_dtype)]
 
 
-def _descriptor(name: str, version: int, algorithm: Any, device: str) -> Descriptor:
+def _descriptor(name: str, version: int, algorithm: Any) -> Descriptor:
     schedules, expand = functools.partial(_schedules, algorithm), functools.partial(_tiled, algorithm)
-    example = BatchedProduct(dtypes.bfloat16, dtypes.bfloat16, 1, 2048, 2048, 2048)
-    return Descriptor(name, version, dtypes.NUMBERS, schedules, expand, [device], example)
+    return Descriptor(name, version, dtypes.NUMBERS, schedules, expand, ["cpu"], _EXAMPLE)
 
 
 FAMILY = Family(
@@ -128,9 +132,10 @@ FAMILY = Family(
     {"dot_general": pose},
     [
         Descriptor("tiny_product", 1, dtypes.FLOATS, cpu_tiny.schedules, cpu_tiny.expand, ["cpu"]),
+        Descriptor("small_product", 1, dtypes.FLOATS, gpu_small.schedules, gpu_small.expand, ["gpu"]),
         Descriptor("thin_product", 1, dtypes.NUMBERS, _if_thin, _as_reduction),
-        _descriptor("skinny_product", 1, cpu_skinny, "cpu"),
-        _descriptor("packed_product", 1, cpu, "cpu"),
-        _descriptor("tiled_product", 1, gpu, "gpu"),
+        _descriptor("skinny_product", 1, cpu_skinny),
+        _descriptor("packed_product", 1, cpu),
+        Descriptor("tiled_product", 2, dtypes.NUMBERS, gpu.schedules, gpu.expand, ["gpu"], _EXAMPLE),
     ],
 )

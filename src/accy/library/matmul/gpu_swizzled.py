@@ -17,7 +17,7 @@ from accy.library.family import Sink
 from accy.library.matmul import gpu_tiles
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Factor, Panel, Tiling
 
-_PIECE = 8
+_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,20 @@ class SwizzledTiling(Tiling):
         return panels * dtype.itemsize + 4 * staging <= target.shared_bytes
 
 
-class _SwizzledPanel(Panel):
-    def __init__(self, factor: Factor, length: int, tiling: Tiling, dtype: DType, by_step: bool) -> None:
+class SwizzledPanel(Panel):
+    def __init__(
+        self, factor: Factor, length: int, tiling: Tiling, dtype: DType, by_step: bool = False
+    ) -> None:
         self.factor, self.length, self.depth, self.dtype = factor, length, tiling.depth, dtype
-        self.k_major, self.shape = factor.k_major, (tiling.stages, length, TILE_WIDTH)
+        self.k_major, whole_squares = factor.k_major, length + -length % tiling.depth
+        self.shape = tiling.stages, length if self.k_major else whole_squares, tiling.depth
         self.size = math.prod(self.shape)
 
     def at(self, stage: k.Scalar, free: k.Scalar, along_k: k.Scalar) -> tuple[k.Scalar, ...]:
-        square, across = divmod(free, TILE_WIDTH)
-        row, column = (free, along_k) if self.k_major else (square * TILE_WIDTH + along_k, across)
-        piece = k.convert(column // _PIECE, dtypes.int32) ^ k.convert(row % _PIECE, dtypes.int32)
-        return stage, row, k.assume(piece, 0, _PIECE - 1) * _PIECE + column % _PIECE
+        (square, across), width = divmod(free, self.depth), self.depth // _PIECES
+        row, column = (free, along_k) if self.k_major else (square * self.depth + along_k, across)
+        piece = k.convert(column // width, dtypes.int32) ^ k.convert(row % _PIECES, dtypes.int32)
+        return stage, row, k.assume(piece, 0, _PIECES - 1) * width + column % width
 
     def publish(self) -> None:
         matrix.publish_tiles()
@@ -48,7 +51,7 @@ def product(tiling: SwizzledTiling, result: DType, out: Sink, a: Factor, b: Fact
     corner = tiling.corner(k.blocks(tiling.count(a.batch, a.length, b.length)), a, b)
     warps, dtype = tiling.rows // FRAGMENT_ROWS, a.source.dtype
     thread, shape = k.threads(warps * WARP), gpu_tiles.staging_shape(warps, tiling.columns, result)
-    left, right, room = gpu_tiles.panels(tiling, a, b, corner, dtype, math.prod(shape), kind=_SwizzledPanel)
+    left, right, room = gpu_tiles.panels(tiling, a, b, corner, dtype, math.prod(shape), kind=SwizzledPanel)
     sums = k.local((1, tiling.columns // FRAGMENT_COLUMNS, 4), dtypes.float32)
     for j in range(sums.shape[1]):
         sums[0, j, 0] = k.pack([k.convert(0, sums.dtype)] * 4)

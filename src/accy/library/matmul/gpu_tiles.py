@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -31,9 +31,19 @@ class Tiling:
     columns: int
     depth: int
     stages: int
+    parts: int = field(default=1, kw_only=True)
+    """Where there are too few tiles, k is cut into parts. Each matrix of the result is then so many."""
 
     def count(self, batch: Extent, m: Extent, n: Extent) -> Extent:
-        return batch * extents.ceil_div(m, self.rows) * extents.ceil_div(n, self.columns)
+        return batch * self.parts * extents.ceil_div(m, self.rows) * extents.ceil_div(n, self.columns)
+
+    def steps(self, depth: Extent) -> Extent:
+        return extents.ceil_div(depth, self.parts * self.depth)
+
+    def start(self, corner: Corner, factor: Factor) -> tuple[k.Scalar, k.Scalar]:
+        """Which matrix of a factor a tile's sums come from, and where along k they start."""
+        batch, part = divmod(corner.batch, self.parts)
+        return batch, part * k.lift(self.steps(factor.depth)) * self.depth
 
     def corner(self, number: k.Scalar, a: Factor, b: Factor) -> Corner:
         """Tiles are numbered down the columns of one band of rows after another."""
@@ -44,7 +54,7 @@ class Tiling:
         band, place = divmod(within, tallest * across)
         column, row = divmod(place, k.minimum(tallest, down - band * tallest))
         row, column = k.assume(band * tallest + row, 0, down - 1), k.assume(column, 0, across - 1)
-        return Corner(k.assume(batch, 0, a.batch - 1), row * self.rows, column * self.columns)
+        return Corner(k.assume(batch, 0, a.batch * self.parts - 1), row * self.rows, column * self.columns)
 
 
 @dataclass(frozen=True)
@@ -122,13 +132,37 @@ def factors(a: Source, b: Source) -> tuple[Factor, Factor]:
     return Factor(a, k_axis=2), Factor(b, k_axis=1)
 
 
+@dataclass(frozen=True)
+class Portion:
+    """One of `count` portions of some work."""
+
+    number: k.Scalar
+    count: Extent
+
+    @k.loop
+    def of(self, total: int) -> Iterator[k.Scalar]:
+        size = extents.ceil_div(total, self.count)
+        for i in k.serial(k.lift(size)):
+            yield from k.below(self.number * k.lift(size) + i, total)
+
+
+WHOLE = Portion(0, 1)
+
+
 @k.loop
 def shared_out(
-    thread: k.Scalar, threads: int, rows: int, columns: int, width: int, rolled: bool = False
+    thread: k.Scalar,
+    threads: int,
+    rows: int,
+    columns: int,
+    width: int,
+    rolled: bool = False,
+    portion: Portion = WHOLE,
 ) -> Iterator[Any]:
     """The corners of one thread's share of a tile's runs of `width`. Neighbours take neighbouring runs."""
     runs = rows * columns // width
-    for turn in (k.serial if rolled else k.unrolled)(math.ceil(runs / threads)):
+    turns = math.ceil(runs / threads)
+    for turn in portion.of(turns) if rolled else k.unrolled(turns):
         for run in k.below(turn * threads + thread, runs):
             row, column = divmod(run, columns // width)
             yield row, column * width
@@ -144,13 +178,14 @@ class Panel:
     def __init__(self, factor: Factor, length: int, tiling: Tiling, dtype: DType, by_step: bool) -> None:
         self.factor, self.length, self.depth, self.dtype = factor, length, tiling.depth, dtype
         self.k_major = factor.k_major and not by_step
-        steps = extents.ceil_div(factor.depth, tiling.depth)
+        steps = tiling.steps(factor.depth)
         stages, outer, inner = self.at(min(tiling.stages, extents.bounds(steps)[1]), length, tiling.depth)
         self.shape = stages, outer, inner + (4 if dtype.itemsize >= (4 if factor.k_major else 8) else 8)
         self.size = math.prod(self.shape)
 
-    def place(self, room: k.Buffer, offset: int, batch: k.Scalar, first: k.Scalar) -> None:
-        self.stages, self.batch, self.first = k.Buffer(room.memory, self.shape, offset), batch, first
+    def place(self, room: k.Buffer, offset: int, first: k.Scalar, batch: k.Scalar, start: k.Scalar) -> None:
+        self.stages = k.Buffer(room.memory, self.shape, offset)
+        self.first, self.batch, self.start = first, batch, start
 
     def at(self, stage: k.Scalar, free: k.Scalar, along_k: k.Scalar) -> tuple[k.Scalar, ...]:
         return (stage, free, along_k) if self.k_major else (stage, along_k, free)
@@ -167,7 +202,7 @@ class Panel:
         asynchronous = "copy_async" in k.target().features and run and source.dtype == self.dtype
         for place in shared_out(thread, threads, *factor.stored(self.length, self.depth), width):
             i, j = factor.stored(*place)
-            free, along_k = self.first + i, step * self.depth + j
+            free, along_k = self.first + i, self.start + step * self.depth + j
             present = (free < k.lift(factor.length)) & (along_k < k.lift(factor.depth))
             if asynchronous and width * itemsize >= 4:
                 address = source.address(factor.at(self.batch, free, along_k))
@@ -203,15 +238,15 @@ def panels(
     left = kind(a, tiling.rows, tiling, dtype, by_step)
     right = kind(b, tiling.columns, tiling, dtype, by_step)
     room = k.shared(max(left.size + right.size, least), dtype)
-    left.place(room, 0, corner.batch, corner.row)
-    right.place(room, left.size, corner.batch, corner.column)
+    left.place(room, 0, corner.row, *tiling.start(corner, a))
+    right.place(room, left.size, corner.column, *tiling.start(corner, b))
     return left, right, room
 
 
 @k.loop
 def pipeline(tiling: Tiling, left: Panel, right: Panel, thread: k.Scalar, threads: int) -> Iterator[k.Scalar]:
     """The steps along k. Gives the stage that holds each, while the later stages are on their way."""
-    steps, ahead = k.lift(extents.ceil_div(left.factor.depth, tiling.depth)), tiling.stages - 1
+    steps, ahead = k.lift(tiling.steps(left.factor.depth)), tiling.stages - 1
     asynchronous = "copy_async" in k.target().features
 
     def fetch(wanted: k.Scalar) -> None:
@@ -241,13 +276,13 @@ def write_out(
     columns: int,
     thread: k.Scalar,
     threads: int,
+    portion: Portion = WHOLE,
 ) -> None:
     """Gives `out` the sum of the layers of `staged`, in wide runs along n."""
     layers, rows, _ = staged.shape
     width = math.gcd(extents.multiple(n), k.target().lanes(staged.dtype.itemsize))
-    together = (
-        math.gcd(_LOADS_IN_FLIGHT, rows, max(1, rows * columns // (threads * width))) if streams(out) else 1
-    )
+    waits = streams(out) or width < k.target().lanes(staged.dtype.itemsize)
+    together = math.gcd(_LOADS_IN_FLIGHT, rows, max(1, rows * columns // (threads * width))) if waits else 1
 
     def write(row: k.Scalar, column: k.Scalar) -> None:
         for lane in k.lanes(width):
@@ -259,12 +294,12 @@ def write_out(
     def whole() -> None:
         """With no test between them, the loads of several runs can all start before the first store."""
         part = rows // together
-        for row, column in shared_out(thread, threads, part, columns, width, rolled=True):
+        for row, column in shared_out(thread, threads, part, columns, width, True, portion):
             for turn in range(together):
                 write(row + turn * part, column)
 
     def ragged() -> None:
-        for row, column in shared_out(thread, threads, rows, columns, width, rolled=True):
+        for row, column in shared_out(thread, threads, rows, columns, width, True, portion):
             for _ in k.when((corner.row + row < k.lift(m)) & (corner.column + column < k.lift(n))):
                 write(row, column)
 
@@ -299,22 +334,43 @@ def staging_shape(warps: int, columns: int, dtype: DType) -> tuple[int, int, int
     return warps, _STRIP_ROWS, columns // strips + FRAGMENT_COLUMNS
 
 
+class Strips:
+    """The way out for a warp's `sums[down, across, 4]`: a strip at a time, turned into rows in `staging`."""
+
+    def __init__(
+        self, out: Sink, m: Extent, n: Extent, shape: Sequence[int], staging: k.Buffer, thread: k.Scalar
+    ) -> None:
+        warp, self.lane = divmod(thread, WARP)
+        self.out, self.m, self.n = out, m, n
+        self.own = k.Buffer(staging.memory, (1, *staging.extents[1:]), staging.address((warp, 0, 0)).offset)
+        self.rows, self.columns = staging.shape[1], staging.shape[2] - FRAGMENT_COLUMNS
+        self.across = shape[1] * FRAGMENT_COLUMNS // self.columns
+        self.count = shape[0] * FRAGMENT_ROWS // self.rows * self.across
+
+    def place(self, strip: k.Scalar) -> tuple[k.Scalar, k.Scalar]:
+        return strip // self.across * self.rows, strip % self.across * self.columns
+
+    def fill(self, strip: k.Scalar, sums: k.Buffer) -> None:
+        matrix.subgroup_barrier()
+        fragments = list(itertools.product(range(0, self.rows, 8), range(0, self.columns, FRAGMENT_COLUMNS)))
+        for number in range(self.count):
+            top, side = self.place(number)
+            for _ in k.when(strip == number):  # Registers can be named only at compile time.
+                for i, j in fragments:
+                    down, row = divmod(top + i, FRAGMENT_ROWS)
+                    pair = sums.vector((down, (side + j) // FRAGMENT_COLUMNS, row // 4), 2)
+                    self.own[0, i + self.lane // 4, j + 2 * (self.lane % 4)] = pair
+        matrix.subgroup_barrier()
+
+    def write(self, strip: k.Scalar, corner: Corner, portion: Portion = WHOLE) -> None:
+        start = corner.moved(*self.place(strip))
+        write_out(self.out, self.m, self.n, start, self.own, self.columns, self.lane, WARP, portion)
+
+
 def write_fragments(
     out: Sink, m: Extent, n: Extent, corner: Corner, sums: k.Buffer, staging: k.Buffer, thread: k.Scalar
 ) -> None:
-    """Writes a warp's `sums[down, across, 4]`, a strip at a time, each turned into rows in `staging`."""
-    warp, lane = divmod(thread, WARP)
-    own = k.Buffer(staging.memory, (1, *staging.extents[1:]), staging.address((warp, 0, 0)).offset)
-    columns = staging.shape[2] - FRAGMENT_COLUMNS
-    fragments = columns // FRAGMENT_COLUMNS
-    down, across = 2 * sums.shape[0], sums.shape[1] // fragments
-    for strip in k.serial(down * across):
-        for i, j in itertools.product(range(down), range(across)):
-            for _ in k.when(strip == i * across + j):  # Registers can be named only at compile time.
-                for fragment in range(fragments):
-                    pair = sums.vector((i // 2, j * fragments + fragment, 2 * (i % 2)), 2)
-                    own[0, lane // 4, FRAGMENT_COLUMNS * fragment + 2 * (lane % 4)] = pair
-        matrix.subgroup_barrier()
-        start = corner.moved(strip // across * _STRIP_ROWS, strip % across * columns)
-        write_out(out, m, n, start, own, columns, lane, WARP)
-        matrix.subgroup_barrier()
+    strips = Strips(out, m, n, sums.shape, staging, thread)
+    for strip in k.serial(strips.count):
+        strips.fill(strip, sums)
+        strips.write(strip, corner)

@@ -23,6 +23,8 @@ from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Facto
 @dataclass(frozen=True)
 class WarpTiling(Tiling):
     warps: tuple[int, int]
+    doubles: bool = False
+    """Whether float32 is multiplied and summed as float64, instead of being rounded to TF32."""
 
     def fits(self, dtype: DType, target: Target) -> bool:
         panels = self.stages * (self.rows + self.columns) * (self.depth + 8) * dtype.itemsize
@@ -35,27 +37,46 @@ def product(tiling: WarpTiling, result: DType, out: Sink, a: Factor, b: Factor) 
     corner = tiling.corner(k.blocks(tiling.count(a.batch, a.length, b.length)), a, b)
     warps = tiling.warps[0] * tiling.warps[1]
     thread = k.threads(warps * WARP)
-    warp_y, warp_x, lane = k.threads(*tiling.warps, WARP)
-    tall, wide = tiling.rows // tiling.warps[0], tiling.columns // tiling.warps[1]
-    top, side = warp_y * tall, warp_x * wide
-
     left, right, _ = gpu_tiles.panels(tiling, a, b, corner, a.source.dtype)
-    sums = k.local((tall // FRAGMENT_ROWS, wide // FRAGMENT_COLUMNS, 4), dtypes.widened(a.source.dtype))
-    places = list(itertools.product(*map(range, sums.shape[:2])))
-    for i, j in places:
-        sums[i, j, 0] = k.pack([k.convert(0, sums.dtype)] * 4)
-
+    patch = Patch(tiling, tiling.warps, dtypes.float64 if tiling.doubles else a.source.dtype, thread)
+    patch.clear()
     gpu_tiles.prefetch_epilogue(out, tiling, corner, result, thread, warps * WARP)
     for stage in gpu_tiles.pipeline(tiling, left, right, thread, warps * WARP):
-        for along_k in range(0, tiling.depth, matrix.product_depth(a.source.dtype)):
-            from_a = [_fragments(left, stage, top + i, along_k, lane, False) for i in range(0, tall, 16)]
-            pairs = [_fragments(right, stage, side + j, along_k, lane, True) for j in range(0, wide, 16)]
-            from_b = [half for pair in pairs for half in _halves(pair)]
-            for i, j in places:
-                sums[i, j, 0] = matrix.warp_product(from_a[i], from_b[j], sums.vector((i, j, 0), 4))
+        patch.add(left, right, stage)
 
-    staging = k.shared(gpu_tiles.staging_shape(warps, wide, result), result)
-    gpu_tiles.write_fragments(out, a.length, b.length, corner.moved(top, side), sums, staging, thread)
+    staging = k.shared(gpu_tiles.staging_shape(warps, tiling.columns // tiling.warps[1], result), result)
+    own = corner.moved(patch.top, patch.side)
+    gpu_tiles.write_fragments(out, a.length, b.length, own, patch.sums, staging, thread)
+
+
+class Patch:
+    """One warp's share of a tile's sums, whose terms are multiplied as `dtype`."""
+
+    def __init__(self, tiling: Tiling, warps: tuple[int, int], dtype: DType, thread: k.Scalar) -> None:
+        tall, wide = tiling.rows // warps[0], tiling.columns // warps[1]
+        warp, self.lane = divmod(thread, WARP)
+        self.top, self.side = warp // warps[1] * tall, warp % warps[1] * wide
+        self.depth, self.dtype = tiling.depth, dtype
+        self.sums = k.local((tall // FRAGMENT_ROWS, wide // FRAGMENT_COLUMNS, 4), dtypes.widened(dtype))
+
+    def clear(self) -> None:
+        for i, j in itertools.product(*map(range, self.sums.shape[:2])):
+            self.sums[i, j, 0] = k.pack([k.convert(0, self.sums.dtype)] * 4)
+
+    def add(self, left: Panel, right: Panel, stage: k.Scalar) -> None:
+        sums, (down, across, _) = self.sums, self.sums.shape
+        for along_k in range(0, self.depth, matrix.product_depth(self.dtype)):
+            from_a = [
+                _fragments(left, stage, self.top + 16 * i, along_k, self.lane, False) for i in range(down)
+            ]
+            pairs = [
+                _fragments(right, stage, self.side + 8 * j, along_k, self.lane, True)
+                for j in range(0, across, 2)
+            ]
+            from_a = [x.astype(self.dtype) for x in from_a]
+            from_b = [half for pair in pairs for half in _halves(pair.astype(self.dtype))]
+            for i, j in itertools.product(range(down), range(across)):
+                sums[i, j, 0] = matrix.warp_product(from_a[i], from_b[j], sums.vector((i, j, 0), 4))
 
 
 def _fragments(

@@ -1,15 +1,14 @@
-"""The product of half types on Hopper, whose tensor cores read shared memory themselves.
+"""The product of half types and TF32 on Hopper, whose tensor cores read shared memory themselves.
 
 One block stays on each multiprocessor and takes tile after tile. Its warpgroups have roles. In the
-*producer*, one thread has the copy engine fill a ring of stages; each *consumer* multiplies 64 rows of
-every stage. Two gates a stage tell each side when it is the other's no longer. Nobody waits at a barrier,
-so the next tile's operands arrive while this one's sums are being written. If the consumers form two
-*teams*, these take the tiles in turn, and one's epilogue hides behind the other's multiplying.
+*producer*, a thread for each factor has the copy engine fill a ring of stages; each *consumer* multiplies 64
+rows of every stage. Two gates a stage tell each side when it is the other's no longer, and nobody waits at a
+barrier. Finished sums are parked in shared memory. Their epilogue is done a portion at a time, while the
+tensor cores work on the next tile.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accy import kernel as k
 from accy.base import dtypes, extents
@@ -17,13 +16,15 @@ from accy.base.dtypes import DType
 from accy.kernel import matrix
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
-from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP
+from accy.kernel.matrix import TILE_BYTES, WARP, WARPGROUP
 from accy.library.family import Sink
 from accy.library.matmul import gpu_tiles
 from accy.library.matmul.gpu_maps import Mapped, is_mappable
-from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, Tiling
+from accy.library.matmul.gpu_swizzled import SwizzledPanel
+from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, Portion, Tiling
+from accy.library.matmul.gpu_warp import Patch
 
-_CONSUMER_ROWS = 64
+CONSUMER_ROWS = 64
 _GATE_AND_MAP_BYTES = 512
 # The producer keeps only this many of the block's registers, and leaves the rest for sums and epilogues.
 _PRODUCER_REGISTERS, _BLOCK_REGISTERS = 40, 2**16
@@ -31,126 +32,198 @@ _PRODUCER_REGISTERS, _BLOCK_REGISTERS = 40, 2**16
 
 @dataclass(frozen=True)
 class WarpgroupTiling(Tiling):
-    teams: int = 1
+    blocks: tuple[int, int] = (1, 1)
+    """A cluster of so many blocks, down and across, shares out the fetching of what they have in common."""
+    doubles: tuple[int, int] | None = None
+    """If given, so many warps down and across multiply in float64, from fragments that they load."""
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return self.doubles or (self.rows // FRAGMENT_ROWS, 1)
+
+    @property
+    def joint(self) -> Tiling:
+        """The tiles of the blocks that work together, as one."""
+        return replace(self, rows=self.rows * self.blocks[0], columns=self.columns * self.blocks[1])
+
+    def staging(self, result: DType, target: Target) -> tuple[int, int, int] | None:
+        """The largest strips of sums that have room beside the stages."""
+        rings = (
+            self.stages * (self.rows + CONSUMER_ROWS * math.ceil(self.columns / CONSUMER_ROWS)) * TILE_BYTES
+        )
+        tall, wide = self.rows // self.warps[0], self.columns // self.warps[1]
+        for rows, columns in ((tall, wide), (tall // 2, wide), (8, wide), (8, wide // 2)):
+            shape = math.prod(self.warps), rows, columns + FRAGMENT_COLUMNS
+            if rings + math.prod(shape) * result.itemsize + _GATE_AND_MAP_BYTES <= target.shared_bytes:
+                return shape
+        return None
 
     def fits(self, dtype: DType, target: Target) -> bool:
-        warps = self.teams * self.rows // FRAGMENT_ROWS
-        staging = max(
-            math.prod(gpu_tiles.staging_shape(warps, self.columns, result)) * result.itemsize
-            for result in (dtype, dtypes.float32)
+        return self.staging(dtypes.widened(dtype), target) is not None
+
+    def transposes(self, dtype: DType) -> bool:
+        """Whether it takes operands that do not run along k."""
+        return bool(self.doubles) or dtype in dtypes.HALVES
+
+    def can_read(self, factor: Factor) -> bool:
+        readable = extents.at_most(1, factor.depth) and (
+            factor.k_major or self.transposes(factor.source.dtype)
         )
-        rings = self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
-        return rings + staging + _GATE_AND_MAP_BYTES <= target.shared_bytes
+        return readable and is_mappable(factor.source, 3 - factor.inner_axis, factor.inner_axis)
 
 
-def can_map(factor: Factor) -> bool:
-    return extents.at_most(1, factor.depth) and is_mappable(
-        factor.source, 3 - factor.inner_axis, factor.inner_axis
-    )
+class _Ring(SwizzledPanel):
+    """One factor's stages in shared memory, and how the copy engine fills them for a cluster's `sharers`."""
 
-
-class _Ring:
-    """One factor's stages in shared memory, and how the copy engine fills them."""
-
-    def __init__(self, factor: Factor, length: int, stages: int) -> None:
-        self.factor = factor
-        self.tiles, self.rows = (1, length) if factor.k_major else (length // TILE_WIDTH, TILE_WIDTH)
-        self.stages = k.shared((stages, length, TILE_WIDTH), factor.source.dtype)
+    def __init__(self, factor: Factor, length: int, tiling: WarpgroupTiling, sharers: range) -> None:
+        super().__init__(factor, length, tiling, factor.source.dtype)
+        self.sharers, self.rows = sharers, length if factor.k_major else tiling.depth
+        self.tiles, self.tf32 = (
+            self.shape[1] // self.rows,
+            self.dtype == dtypes.float32 and not tiling.doubles,
+        )
+        self.stages = k.shared(self.shape, self.dtype)
 
     def address(self, stage: k.Scalar, free: k.Scalar = 0) -> Address:
         return self.stages.address((stage, free, 0))
 
-    def map(self) -> Mapped:
-        return Mapped(self.factor.source, 3 - self.factor.inner_axis, self.factor.inner_axis, self.rows)
+    def map(self, warp: int) -> Mapped:
+        source, inner = self.factor.source, self.factor.inner_axis
+        return Mapped(source, 3 - inner, inner, self.rows // len(self.sharers), tf32=self.tf32, warp=warp)
 
-    def fill(
-        self,
-        tiles: Mapped,
-        stage: k.Scalar,
-        gate: Address,
-        batch: k.Scalar,
-        first: k.Scalar,
-        along_k: k.Scalar,
+    def fetch(
+        self, tiles: Mapped, stage: k.Scalar, gate: Address, block: k.Scalar, *corner: k.Scalar
     ) -> None:
+        (batch, first, along_k), top = (
+            corner,
+            block // self.sharers.step % len(self.sharers) * (self.rows // len(self.sharers)),
+        )
+        down, onward = self.factor.stored(top, 0)
         for free in range(0, self.tiles * self.rows, self.rows):
-            tiles.copy(self.address(stage, free), gate, self.factor.at(batch, first + free, along_k))
+            at = self.factor.at(batch, first + free + down, along_k + onward)
+            tiles.copy(self.address(stage, free + top), gate, at, self.sharers)
 
 
-@k.loop
-def _own_tiles(tiling: Tiling, a: Factor, b: Factor) -> Iterator[tuple[k.Scalar, Corner]]:
-    """This block's tiles, numbered from 0."""
-    count, cores = k.lift(tiling.count(a.batch, a.length, b.length)), k.target().cores
-    block = k.blocks(k.minimum(count, cores))
-    for turn in k.serial((count - block + cores - 1) // cores):
-        yield turn, tiling.corner(k.assume(turn * cores + block, 0, count - 1), a, b)
+def _rings(tiling: WarpgroupTiling, a: Factor, b: Factor) -> tuple[_Ring, _Ring]:
+    down, across = tiling.blocks
+    side_by_side, one_above_another = range(across), range(0, down * across, across)
+    return _Ring(a, tiling.rows, tiling, side_by_side), _Ring(b, tiling.columns, tiling, one_above_another)
+
+
+class _Cursor:
+    """A thread's place in the rings. Counting round is quicker than dividing, and each step waits for it."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages, self.cells = stages, k.local(2, dtypes.int32)
+        self.cells[0] = self.cells[1] = 0
+
+    def advance(self) -> tuple[k.Scalar, k.Scalar]:
+        """Gives the parity of the lap and the stage, and moves on."""
+        lap, stage = self.cells[0], self.cells[1]
+        last = stage == self.stages - 1
+        self.cells[0], self.cells[1] = k.where(last, lap ^ 1, lap), k.where(last, 0, stage + 1)
+        return k.assume(lap, 0, 1), k.assume(stage, 0, self.stages - 1)
+
+    def ago(self, steps: int) -> k.Scalar:
+        stage = self.cells[1] - steps
+        return k.assume(k.where(stage < 0, stage + self.stages, stage), 0, self.stages - 1)
 
 
 @k.inline
 def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Factor) -> None:
-    stages, teams, steps = tiling.stages, tiling.teams, k.lift(extents.ceil_div(a.depth, TILE_WIDTH))
-    team_threads = tiling.rows // _CONSUMER_ROWS * WARPGROUP
-    consumers = teams * team_threads
+    stages, steps, together = tiling.stages, k.lift(tiling.steps(a.depth)), math.prod(tiling.blocks)
+    count, teams = k.lift(tiling.joint.count(a.batch, a.length, b.length)), k.target().cores // together
+    team, member = k.blocks(k.minimum(count, teams), together)
+    turns = (count - team + teams - 1) // teams
+    consumers = math.prod(tiling.warps) * WARP
     thread = k.threads(consumers + WARPGROUP)
-    left, right = _Ring(a, tiling.rows, stages), _Ring(b, tiling.columns, stages)
-    full, empty, go = (k.shared(count, dtypes.uint64) for count in (stages, stages, teams))
-    staging = k.shared(gpu_tiles.staging_shape(consumers // WARP, tiling.columns, result), result)
+    left, right = _rings(tiling, a, b)
+    full, empty = k.shared(stages, dtypes.uint64), k.shared(stages, dtypes.uint64)
+    staging = k.shared(tiling.staging(result, k.target()), result)
 
-    def produce() -> None:
-        left_tiles, right_tiles = left.map(), right.map()
+    def corner_of(turn: k.Scalar) -> Corner:
+        down, across = divmod(member, tiling.blocks[1])
+        corner = tiling.joint.corner(k.assume(turn * teams + team, 0, count - 1), a, b)
+        return corner.moved(down * tiling.rows, across * tiling.columns)
+
+    def produce(ring: _Ring, tiles: Mapped) -> None:
         if thread % WARP == 0:
-            for turn, corner in _own_tiles(tiling, a, b):
+            cursor = _Cursor(stages)
+            for turn in range(turns):
+                corner = corner_of(turn)
+                first = corner.row if ring is left else corner.column
+                batch, start = tiling.start(corner, ring.factor)
                 for step in range(steps):
-                    lap, stage = divmod(turn * steps + step, stages)
+                    lap, stage = cursor.advance()
                     matrix.await_phase(empty.address(stage), lap - 1)
-                    gate, along_k = full.address(stage), step * TILE_WIDTH
-                    left.fill(left_tiles, stage, gate, corner.batch, corner.row, along_k)
-                    right.fill(right_tiles, stage, gate, corner.batch, corner.column, along_k)
+                    ring.fetch(
+                        tiles, stage, full.address(stage), member, batch, first, start + step * tiling.depth
+                    )
 
-    def warp_arrives(gates: k.Buffer, number: k.Scalar) -> None:
-        if thread % WARP == 0:
-            matrix.arrive(gates.address(number % gates.shape[0]))
+    def release(stage: k.Scalar) -> None:
+        if thread % WARP < together:
+            matrix.arrive(empty.address(stage), thread % WARP if together > 1 else None)
 
-    def multiply(sums: k.Buffer, turn: k.Scalar, top: k.Scalar) -> None:
-        if teams > 1:
-            matrix.await_phase(go.address(turn % teams), (turn - 1) // teams)
-        for step in range(steps):
-            lap, stage = divmod(turn * steps + step, stages)
-            matrix.await_phase(full.address(stage), lap)
-            tiles = left.address(stage, top), right.address(stage)
-            matrix.warpgroup_product(sums, *tiles, step > 0, (a.k_major, b.k_major))
-            matrix.await_products(sums, pending=1)
+    def multiply(patch: Patch, group: k.Scalar, cursor: _Cursor, step: k.Scalar) -> None:
+        """Adds a stage to the sums. A warpgroup only starts to, and is done with the stage before."""
+        lap, stage = cursor.advance()
+        matrix.await_phase(full.address(stage), lap)
+        if tiling.doubles:
+            patch.add(left, right, stage)
+            matrix.subgroup_barrier()
+            release(stage)
+        else:
+            tiles = left.address(stage, group * CONSUMER_ROWS), right.address(stage)
+            matrix.warpgroup_product(patch.sums, *tiles, step > 0, (a.k_major, b.k_major))
+            matrix.await_products(patch.sums, pending=1)
             if step > 0:
-                warp_arrives(empty, turn * steps + step - 1)
-        if teams > 1:
-            warp_arrives(go, turn + 1)
-        matrix.await_products(sums, pending=0)
-        warp_arrives(empty, turn * steps + steps - 1)
+                release(cursor.ago(2))
 
     def consume(thread: k.Scalar) -> None:
-        team, member = divmod(thread, team_threads)
-        for turn, corner in _own_tiles(tiling, a, b):
-            if turn % teams == team:
-                sums = k.local((1, tiling.columns // FRAGMENT_COLUMNS, 4), dtypes.float32)
-                gpu_tiles.prefetch_epilogue(out, tiling, corner, result, member, team_threads)
-                multiply(sums, turn, member // WARPGROUP * _CONSUMER_ROWS)
-                own = corner.moved(member // WARP * FRAGMENT_ROWS, 0)
-                gpu_tiles.write_fragments(out, a.length, b.length, own, sums, staging, thread)
+        # After a shuffle the assembler knows that a warp agrees on this, and keeps addresses in one copy.
+        group = k.assume(
+            k.shuffle(k.convert(thread // WARPGROUP, dtypes.int32), 0), 0, consumers // WARPGROUP - 1
+        )
+        cursor = _Cursor(stages)
+        for turn in range(turns):
+            patch = Patch(tiling, tiling.warps, dtypes.float64 if tiling.doubles else left.dtype, thread)
+            strips = gpu_tiles.Strips(out, a.length, b.length, patch.sums.shape, staging, thread)
+            corner, before = corner_of(turn), corner_of(k.maximum(turn - 1, 0))
+            gpu_tiles.prefetch_epilogue(out, tiling, corner, result, thread, consumers)
+            if tiling.doubles:
+                patch.clear()
+            for step in range(steps):
+                multiply(patch, group, cursor, step)
+                if turn > 0:
+                    portion = Portion(step, k.index(steps))
+                    strips.write(strips.count - 1, before.moved(patch.top, patch.side), portion)
+            if not tiling.doubles:
+                matrix.await_products(patch.sums, pending=0)
+                release(cursor.ago(1))
+            for strip in range(strips.count):
+                strips.fill(strip, patch.sums)
+                if (strip < strips.count - 1) | (turn == turns - 1):
+                    strips.write(strip, corner.moved(patch.top, patch.side))
 
     if thread == 0:
         for stage in k.unrolled(stages):
             matrix.open_gate(full.address(stage), arrivals=left.tiles + right.tiles)
-            matrix.open_gate(empty.address(stage), arrivals=team_threads // WARP)
-        for team in k.unrolled(teams):
-            matrix.open_gate(go.address(team), arrivals=team_threads // WARP)
-    k.barrier()
+            matrix.open_gate(empty.address(stage), arrivals=together * consumers // WARP)
+    left_tiles, right_tiles = left.map(consumers // WARP), right.map(consumers // WARP + 1)
+    matrix.cluster_barrier(together) if together > 1 else k.barrier()
+    matrix.await_kernels()
     if thread >= consumers:
         if consumers > WARPGROUP:
             matrix.keep_registers(_PRODUCER_REGISTERS, more=False)
         if thread < consumers + WARP:
-            produce()
+            produce(left, left_tiles)
+        elif thread < consumers + 2 * WARP:
+            produce(right, right_tiles)
     else:
         if consumers > WARPGROUP:
             each = _BLOCK_REGISTERS // (consumers + WARPGROUP) // 8 * 8
             spare = (each - _PRODUCER_REGISTERS) * WARPGROUP // consumers
             matrix.keep_registers(each + spare // 8 * 8, more=True)
         consume(k.assume(thread, 0, consumers - 1))
+    if together > 1:
+        matrix.cluster_barrier(together)  # A block's gates must outlast the others' arrivals.

@@ -1,0 +1,121 @@
+"""Stacks of small matrix products on a GPU, which should take no longer than copying them.
+
+A block takes many whole matrices. They pass in and out of shared memory as flat runs, so that every access
+is wide whatever their sides are. In between, each thread sums a patch of one product.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.kernel.hardware import Target
+from accy.library.family import Instance, Sink, Source
+from accy.library.matmul.gpu_tiles import Factor, factors, shared_out
+from accy.library.matmul.query import BatchedProduct
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
+
+# Shorter sides leave too little to share, and longer ones fill a tile.
+_SIDES = range(5, 33)
+_PATCH, _SUBGROUP = 4, 32
+
+
+@dataclass(frozen=True)
+class Stacking:
+    bytes: int
+    """About how much shared memory a block takes."""
+
+
+def schedules(query: BatchedProduct, target: Target) -> Iterator[Stacking]:
+    sides = query.m, query.n, query.k
+    fixed = all(isinstance(side, int) and side in _SIDES for side in sides)
+    if fixed and extents.estimate(query.batch) >= 8 * target.cores:
+        yield from (Stacking(kb * 1024) for kb in (12, 20))
+
+
+def expand(query: BatchedProduct, schedule: Stacking, target: Target, a: Node, b: Node) -> list[Node]:
+    instance = Instance(
+        "small_product", functools.partial(_product, query.result_dtype), schedule, (query.result,), (1, 1)
+    )
+    return build.results(p.custom_call(a, b, instance=instance))
+
+
+def _product(result: DType, schedule: Stacking, out: Sink, a: Source, b: Source) -> None:
+    (batch, *sides), dtype = (*a.extents, b.extents[2]), dtypes.widened(a.dtype)
+    m, depth, n = map(extents.estimate, sides)
+    down, across, width = math.ceil(m / _PATCH), math.ceil(n / _PATCH), k.target().lanes(a.dtype.itemsize)
+    tall, wide = math.ceil(m / down), math.ceil(n / across)
+    unit = width // math.gcd(width, m * depth, depth * n, m * n)  # So many matrices are whole accesses.
+    items = unit * max(
+        1, schedule.bytes // (unit * (m + n) * depth * dtype.itemsize + unit * m * n * dtype.itemsize)
+    )
+    threads = min(256, _SUBGROUP * math.ceil(items * down * across / _SUBGROUP))
+    block, thread = k.blocks(extents.ceil_div(batch, items)), k.threads(threads)
+
+    def each(rows: int, columns: int, move: Callable[[k.Scalar, k.Scalar, k.Scalar, k.Scalar], None]) -> None:
+        """Calls `move(own item, item, row, column)` for each element of the block's matrices."""
+
+        def whole() -> None:
+            first = k.assume(block, 0, batch // items - 1) * items
+            for _, start in shared_out(thread, threads, 1, items * rows * columns, width):
+                for lane in k.lanes(width):
+                    own, place = divmod(start + lane, rows * columns)
+                    move(own, first + own, *divmod(place, columns))
+
+        def ragged() -> None:
+            for _, at in shared_out(thread, threads, 1, items * rows * columns, 1, rolled=True):
+                own, place = divmod(at, rows * columns)
+                for item in k.below(block * items + own, k.lift(batch)):
+                    move(own, item, *divmod(place, columns))
+
+        k.branch(block < k.lift(batch // items), whole, ragged)
+
+    def fetched(factor: Factor, length: int) -> Callable[[k.Scalar, k.Scalar, k.Scalar], k.Value]:
+        copy = k.shared((items, *factor.stored(length, depth)), a.dtype)
+
+        def move(own: k.Scalar, item: k.Scalar, i: k.Scalar, j: k.Scalar) -> None:
+            copy[own, i, j] = factor.source[factor.at(item, *factor.stored(i, j))]
+
+        each(*factor.stored(length, depth), move)
+        return lambda own, free, step: copy[(own, *factor.stored(k.minimum(free, length - 1), step))].astype(
+            dtype
+        )
+
+    left, right = map(fetched, factors(a, b), (m, n))
+    results = k.shared((items, m, n), result)
+    k.barrier()
+    for own, patch in shared_out(thread, threads, items, down * across, 1, rolled=True):
+        y, x = divmod(patch, across)
+        rows, columns = [y + i * down for i in range(tall)], [x * wide + j for j in range(wide)]
+        places = list(itertools.product(range(tall), range(wide)))
+        sums = k.local((tall, wide), dtype)
+        for place in places:
+            sums[place] = 0
+        for _ in k.when(block * items + own < k.lift(batch)):
+            for step in _steps(depth):
+                from_a, from_b = [left(own, i, step) for i in rows], [right(own, j, step) for j in columns]
+                for i, j in places:
+                    sums[i, j] = k.fma(from_a[i], from_b[j], sums[i, j])
+            for i, j in places:
+                for _ in k.when((rows[i] < m) & (columns[j] < n)):
+                    results[own, k.minimum(rows[i], m - 1), k.minimum(columns[j], n - 1)] = sums[i, j]
+    k.barrier()
+
+    def write(own: k.Scalar, item: k.Scalar, i: k.Scalar, j: k.Scalar) -> None:
+        out[item, i, j] = results[own, i, j]
+
+    each(m, n, write)
+
+
+@k.loop
+def _steps(depth: int) -> Iterator[k.Scalar]:
+    """A few at a time are written out, so that their loads can merge. All at once would spill registers."""
+    for run in k.serial(depth // _PATCH):
+        yield from (run * _PATCH + step for step in range(_PATCH))
+    yield from range(depth - depth % _PATCH, depth)
