@@ -79,6 +79,15 @@ class _PtxArithmetic(Arithmetic):
             x, source = self.code.pack(each, len(each)) if len(each) > 1 else each[0], dtypes.int32
         return super().convert(x, source, dtype)
 
+    def widen_half(self, x: Value, source: DType) -> Value:
+        """Two share a register, and each is one instruction away."""
+        code, count = self.code, x.type.lanes
+        if source != dtypes.bfloat16 or count % 2:
+            return super().widen_half(x, source)
+        words = code.pure(Type("i32", count // 2), f"bitcast {x} to {Type('i32', count // 2)}", x)
+        halves = [(code.binary("shl", w, 16), code.binary("and", w, -(1 << 16))) for w in lanes(code, words)]
+        return code.cast("bitcast", code.pack([half for pair in halves for half in pair], count), "float")
+
     def narrow_to_half(self, x: Value, dtype: DType) -> Value:
         if dtype == dtypes.bfloat16:
             return self.code.cast("bitcast", self.code.cast("fptrunc", x, "bfloat"), "i16")

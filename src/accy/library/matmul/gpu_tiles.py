@@ -350,16 +350,22 @@ class Strips:
     def place(self, strip: k.Scalar) -> tuple[k.Scalar, k.Scalar]:
         return strip // self.across * self.rows, strip % self.across * self.columns
 
+    def pairs(self, strip: int) -> Iterator[tuple[tuple[int, int, int], tuple[k.Scalar, ...]]]:
+        """Where each of a thread's pairs of a strip is among its sums, and where it is staged."""
+        top, side = self.place(strip)
+        for i, j in itertools.product(range(0, self.rows, 8), range(0, self.columns, FRAGMENT_COLUMNS)):
+            down, row = divmod(top + i, FRAGMENT_ROWS)
+            yield (
+                (down, (side + j) // FRAGMENT_COLUMNS, row // 4),
+                (0, i + self.lane // 4, j + 2 * (self.lane % 4)),
+            )
+
     def fill(self, strip: k.Scalar, sums: k.Buffer) -> None:
         matrix.subgroup_barrier()
-        fragments = list(itertools.product(range(0, self.rows, 8), range(0, self.columns, FRAGMENT_COLUMNS)))
         for number in range(self.count):
-            top, side = self.place(number)
             for _ in k.when(strip == number):  # Registers can be named only at compile time.
-                for i, j in fragments:
-                    down, row = divmod(top + i, FRAGMENT_ROWS)
-                    pair = sums.vector((down, (side + j) // FRAGMENT_COLUMNS, row // 4), 2)
-                    self.own[0, i + self.lane // 4, j + 2 * (self.lane % 4)] = pair
+                for at, to in self.pairs(number):
+                    self.own[to] = sums.vector(at, 2)
         matrix.subgroup_barrier()
 
     def write(self, strip: k.Scalar, corner: Corner, portion: Portion = WHOLE) -> None:

@@ -28,6 +28,7 @@ CONSUMER_ROWS = 64
 _GATE_AND_MAP_BYTES = 512
 # The producer keeps only this many of the block's registers, and leaves the rest for sums and epilogues.
 _PRODUCER_REGISTERS, _BLOCK_REGISTERS = 40, 2**16
+_PARKED_REGISTERS = 32
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,41 @@ class _Cursor:
         return k.assume(k.where(stage < 0, stage + self.stages, stage), 0, self.stages - 1)
 
 
+class _Parking:
+    """Where a warp's last strips wait: one in shared memory, and if there is room, one more in registers."""
+
+    def __init__(self, strips: gpu_tiles.Strips, sums: k.Buffer, steps: k.Scalar, threads: int) -> None:
+        registers = strips.rows * strips.columns * strips.own.dtype.itemsize // (4 * WARP)
+        room = (
+            sums.dtype == dtypes.float32
+            and threads <= 2 * WARPGROUP
+            and registers <= _PARKED_REGISTERS
+            and extents.at_most(2, k.index(steps))
+        )
+        self.strips, self.sums, self.held = strips, sums, min(strips.count, 1 + room)
+        self.steps, self.copy = steps // self.held, k.local(sums.shape, strips.own.dtype)
+
+    def take(self, corner: Corner, last: k.Scalar) -> None:
+        """Writes what cannot wait."""
+        strips, first = self.strips, self.strips.count - self.held
+        for strip in k.serial(strips.count):
+            for _ in k.when((strip <= first) | last):
+                strips.fill(strip, self.sums)
+            for _ in k.when((strip < first) | last):
+                strips.write(strip, corner)
+        for at, _ in strips.pairs(first + 1) if self.held > 1 else ():
+            self.copy[at] = self.sums.vector(at, 2)
+
+    def write_some(self, step: k.Scalar, corner: Corner) -> None:
+        strips, first = self.strips, self.strips.count - self.held
+        second = self.held > 1 and step >= self.steps
+        for _ in k.when(self.held > 1 and step == self.steps):
+            strips.fill(first + 1, self.copy)
+        later = k.assume(k.where(second, 1, 0), 0, self.held - 1)
+        number = k.assume(step - later * self.steps, 0, self.steps)
+        strips.write(first + later, corner, Portion(number, k.index(self.steps)))
+
+
 @k.inline
 def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Factor) -> None:
     stages, steps, together = tiling.stages, k.lift(tiling.steps(a.depth)), math.prod(tiling.blocks)
@@ -184,10 +220,10 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
         group = k.assume(
             k.shuffle(k.convert(thread // WARPGROUP, dtypes.int32), 0), 0, consumers // WARPGROUP - 1
         )
-        cursor = _Cursor(stages)
+        patch = Patch(tiling, tiling.warps, dtypes.float64 if tiling.doubles else left.dtype, thread)
+        strips = gpu_tiles.Strips(out, a.length, b.length, patch.sums.shape, staging, thread)
+        cursor, parking = _Cursor(stages), _Parking(strips, patch.sums, steps, consumers)
         for turn in range(turns):
-            patch = Patch(tiling, tiling.warps, dtypes.float64 if tiling.doubles else left.dtype, thread)
-            strips = gpu_tiles.Strips(out, a.length, b.length, patch.sums.shape, staging, thread)
             corner, before = corner_of(turn), corner_of(k.maximum(turn - 1, 0))
             gpu_tiles.prefetch_epilogue(out, tiling, corner, result, thread, consumers)
             if tiling.doubles:
@@ -195,15 +231,11 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
             for step in range(steps):
                 multiply(patch, group, cursor, step)
                 if turn > 0:
-                    portion = Portion(step, k.index(steps))
-                    strips.write(strips.count - 1, before.moved(patch.top, patch.side), portion)
+                    parking.write_some(step, before.moved(patch.top, patch.side))
             if not tiling.doubles:
                 matrix.await_products(patch.sums, pending=0)
                 release(cursor.ago(1))
-            for strip in range(strips.count):
-                strips.fill(strip, patch.sums)
-                if (strip < strips.count - 1) | (turn == turns - 1):
-                    strips.write(strip, corner.moved(patch.top, patch.side))
+            parking.take(corner.moved(patch.top, patch.side), last=turn == turns - 1)
 
     if thread == 0:
         for stage in k.unrolled(stages):
