@@ -60,6 +60,7 @@ from accy.kernel.values import (
     leading_zeros,
     lift,
     logical_not,
+    lookup,
     maximum,
     minimum,
     multiply_high,

@@ -355,6 +355,14 @@ def compress(x: Value, mask: Value) -> Value:
     return Value(current().value("compress", x.dtype, x.lanes, x.operand, mask.operand))
 
 
+def lookup(table: Value, places: Value) -> Value:
+    """The lanes at 16 `places` of a `table` of 32 float32s. It needs the feature "lookup"."""
+    forms = [(x.dtype, x.lanes) for x in (table, places)]
+    if "lookup" not in current().target.features or forms != [(dtypes.float32, 32), (dtypes.int32, 16)]:
+        raise error(f"this target cannot look up {places!r} in {table!r}")
+    return Value(current().value("lookup", table.dtype, places.lanes, table.operand, places.operand))
+
+
 def permute(a: Value, b: Value, pattern: Sequence[int]) -> Value:
     """The lanes `pattern` of the vectors `a` and `b` laid end to end."""
     if (a.dtype, a.lanes) != (b.dtype, b.lanes) or not all(0 <= lane < 2 * a.lanes for lane in pattern):

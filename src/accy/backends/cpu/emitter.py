@@ -63,6 +63,11 @@ class CpuEmitter(Emitter):
         store = f"store {self.stored(x, lanes)}, {self.pointer(address)}, align {self.target.vector_bytes}"
         return self.code.line(store + ", !nontemporal !{i32 1}")
 
+    def op_lookup(self, op: Op) -> Value:
+        code, (table, places) = self.code, map(self.value, op.operands)
+        low, high = (code.shuffle(table, table, range(first, first + 16)) for first in (0, 16))
+        return code.call("llvm.x86.avx512.vpermi2var.ps.512", low.type, low, places, high)
+
     def op_interrupted(self, op: Op) -> Value:
         code = self.code
         word = code.load(POINTER, code.offset(Value(POINTER, "%arguments"), "i64", -1))

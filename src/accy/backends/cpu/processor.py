@@ -32,7 +32,7 @@ def target_of(machine: Machine, cores: int) -> Target:
             features |= {"dot_pairs"}
         if "sse4a" not in has:  # Intel's square root of a whole register takes 19 cycles.
             features |= {"slow_sqrt"}
-        return target(64, 2**20, vector_registers=32, features=features | {"scale", "compress"})
+        return target(64, 2**20, vector_registers=32, features=features | {"scale", "compress", "lookup"})
     return target(32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
 
 

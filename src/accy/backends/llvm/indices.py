@@ -55,6 +55,8 @@ class Indices:
         if atom.kind == "symbol":
             return self.symbols[atom]
         code, type_ = self.code, self.type(atom.a, atom.b)
+        if atom.kind == "min" and (self.narrow_scalars or type_.lanes > 1) and _unsigned_words(atom):
+            return code.intrinsic("umin", *(self.value(x, type_.of("i32")) for x in (atom.a, atom.b)))
         a, b = self.value(atom.a, type_), self.value(atom.b, type_)
         if atom.kind in ("min", "max"):
             return code.intrinsic(f"s{atom.kind}", a, b)
@@ -70,6 +72,12 @@ class Indices:
         if extents.bounds(atom.b)[0] > 0:
             return result
         return code.select(code.binary("icmp eq", b, 0), 0, result)
+
+
+def _unsigned_words(least: Atom) -> bool:
+    """Whether it clamps an unsigned 32-bit integer into the range of a signed one."""
+    ends = *extents.bounds(least.a), *extents.bounds(least.b)
+    return min(ends) >= 0 and least.range[1] < 2**31 <= max(ends) < 2**32
 
 
 def _reach(e: Extent) -> int:

@@ -200,6 +200,9 @@ class Lockstep:
         x, mask = (self.spread(v, lanes_of(op.results[0])) for v in (x, mask))
         return np.take_along_axis(x, np.argsort(~mask, stable=True), 1)
 
+    def lookup(self, op: Op, table: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(self.spread(table, 32), self.spread(places, 16) % 32, 1)
+
     # Memory
 
     @contextmanager
