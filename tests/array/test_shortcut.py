@@ -117,3 +117,9 @@ def test_transforms_of_a_jitted_function_are_traced_once():
     assert accy.grad(wrapper)(1.0, 2) == 2
     scales.append(5.0)
     assert accy.grad(wrapper)(1.0, 2) == 10
+
+
+def test_tiny_results_are_aligned_for_streaming_stores():
+    """Code for symbolic lengths may be scheduled for large arrays, and then be called on tiny ones."""
+    double = accy.jit(lambda x: 2 * x)
+    assert {double(accy.ones(16))._data.address % 64 for _ in range(20)} == {0}

@@ -20,6 +20,7 @@ from accy.backends.cpu import library
 from accy.backends.cpu.processor import host_machine
 from accy.backends.device import NativeCall, Storage
 from accy.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Type, Value, constant
+from accy.backends.plan import ALIGNMENT
 
 _DEEPEST = 4
 _MOST_ITEMS = 1024
@@ -346,8 +347,11 @@ def _launch_module() -> str:
 
     def add_tiny(at: Value, size: Value) -> None:
         storage = w.put(storages, at, w.python("PyType_GenericAlloc", names.tiny, 0))
-        memory = w.python("PyBytes_FromStringAndSize", _NULL, w.python("PyLong_AsSsize_t", size, result=I64))
-        address = w.python("PyBytes_AsString", w.fill(storage, _Tiny, "owner", memory))
+        padded = code.binary("add", w.python("PyLong_AsSsize_t", size, result=I64), ALIGNMENT)
+        memory = w.fill(storage, _Tiny, "owner", w.python("PyBytes_FromStringAndSize", _NULL, padded))
+        first = w.python("PyBytes_AsString", memory)
+        misfit = code.binary("and", code.cast("ptrtoint", first, "i64"), ALIGNMENT - 1)
+        address = code.offset(first, "i8", code.binary("sub", constant(I64, ALIGNMENT), misfit))
         w.fill(storage, _Tiny, "address", w.python("PyLong_FromVoidPtr", address))
         code.store(address, code.offset(addresses, "i64", at))
 

@@ -26,7 +26,7 @@ from accy.base.extents import Extent
 from accy.kernel import ir
 from accy.kernel.ir import Kernel
 
-_TINY_BYTES = 448
+_TINY_BYTES = 384
 """Python's allocator gives a result of this size more quickly than a shelf does."""
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # A CFUNCTYPE call releases the GIL.
