@@ -20,6 +20,7 @@ from accy.tensor.reference import Reference
 from accy.transforms.dependence import replay, upstream
 
 from .generator import Case, random_case
+from .processors import guarded_device
 
 EXACT = {"negative", "abs", "floor", "ceil", "trunc", "round", "copysign", "nextafter"}
 SUMS = {"reduce", "cumulative", "scatter", "dot_general"}
@@ -103,9 +104,14 @@ def disagreement(case, results):
     return None
 
 
+def device_named(name):
+    """As well as accy's devices, there are "guarded-native", "guarded-avx2" and the like."""
+    return guarded_device(name.removeprefix("guarded-")) if name.startswith("guarded-") else get_device(name)
+
+
 def failure(case, device_name):
     """What goes wrong when `case` runs on a device, if anything."""
-    device, program, known = get_device(device_name), case.program, Reference(case.symbols).known
+    device, program, known = device_named(device_name), case.program, Reference(case.symbols).known
     storages = [device.upload(x) for x in case.arguments]
     try:
         executable = compile_program(program, device, donated=case.donated)

@@ -16,6 +16,7 @@ from accy.transforms.rewrite import Unroller, prune
 
 from .comparison import disagreement, failure, report
 from .generator import Case, random_array, random_case
+from .processors import LEVELS, guarded_device
 
 
 @pytest.fixture
@@ -35,6 +36,13 @@ def require_agreement(device, seeds, **options):
 
 def test_devices_agree_with_the_reference(device, seeds):
     require_agreement(device, seeds(60))
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_each_kind_of_x86_stays_inside_its_buffers(level, seeds):
+    if not guarded_device(level):
+        pytest.skip(f"needs {level}")
+    require_agreement(f"guarded-{level}", seeds(25))
 
 
 def test_gpu_schedules_agree_with_the_reference(seeds):
