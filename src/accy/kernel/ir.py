@@ -126,6 +126,10 @@ OPS: dict[str, Signature] = {
     "dot_pairs": Signature(
         "VVV", "optional: c + the dot product of two words of bfloat16, with subnormals as 0", lanewise=True
     ),
+    "core_product": Signature(
+        "AA", "optional: the same for matrices, into the core's tile of sums", pure=False
+    ),
+    "move_sums": Signature("A", "with `core_product`: clears, loads or stores that tile", pure=False),
     "select": Signature("VVV", "the second operand where the first holds, else the third", lanewise=True),
     "convert": Signature("V", "to the result's dtype; floats saturate to integers", lanewise=True),
     "bitcast": Signature("V", "the same bits as the result's dtype", lanewise=True),

@@ -6,8 +6,10 @@
 that interrupts loops. `scratch` is the calling thread's own, and stands in for shared memory.
 """
 
+import contextlib
 import math
 
+from accy.backends.cpu import amx
 from accy.backends.cpu.x86 import X86Arithmetic
 from accy.backends.llvm.code import I64, POINTER, Type, Value, constant
 from accy.backends.llvm.emitter import Emitter
@@ -78,6 +80,13 @@ class CpuEmitter(Emitter):
         if op.operands[0].memory not in self.streamed:
             super().op_prefetch(op)
 
+    def op_move_sums(self, op: Op) -> None:
+        amx.move_sums(self.code, corner=self.value(op.operands[0]), **op.attributes)
+
+    def op_core_product(self, op: Op) -> None:
+        left, right = map(self.value, op.operands)
+        amx.add_product(self.code, left, right, **op.attributes)
+
     def op_atomic(self, op: Op) -> Value:
         """One thread runs a whole block, so nothing contends for its shared memory."""
         (address, x), dtype = op.operands, dtype_of(op.operands[1])
@@ -109,7 +118,9 @@ class CpuEmitter(Emitter):
             self.indices.bind(kernel.thread, Value(I64, "0"))
             self.block(body)
 
-        code.count(Value(I64, "%first"), Value(I64, "%stop"), run, surely=True)
+        multiplies = any(isinstance(op, Op) and op.name == "move_sums" for op in walk(body))
+        with amx.configured(code) if multiplies else contextlib.nullcontext():
+            code.count(Value(I64, "%first"), Value(I64, "%stop"), run, surely=True)
         code.line("fence seq_cst\nret void" if self.streamed else "ret void")
         bits = 8 * self.target.vector_bytes
         header = "define void @kernel(ptr %arguments, i64 %first, i64 %stop, ptr %scratch) nounwind"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from accy.backends.cpu import amx
 from accy.backends.llvm.machine import Machine
 from accy.base import world
 from accy.base.errors import DeviceError
@@ -16,8 +17,10 @@ from accy.kernel.hardware import Target
 
 @functools.cache
 def host_machine() -> Machine:
-    features = llvm.get_host_cpu_features().flatten()
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    features = llvm.get_host_cpu_features()
+    if features.get("amx-bf16"):
+        features["amx-bf16"] = amx.ask_permission()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
 
 
 def target_of(machine: Machine, cores: int) -> Target:
@@ -30,6 +33,8 @@ def target_of(machine: Machine, cores: int) -> Target:
         features |= has & {"avx512bf16"}
         if {"avx512bf16", "sse4a"} <= has:  # Only AMD's is faster than two multiply-adds.
             features |= {"dot_pairs"}
+        if "amx-bf16" in has:
+            features |= {"core_product"}
         if "sse4a" not in has:  # Intel's square root of a whole register takes 19 cycles.
             features |= {"slow_sqrt"}
         return target(64, 2**20, vector_registers=32, features=features | {"scale", "compress", "lookup"})

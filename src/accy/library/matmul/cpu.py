@@ -19,9 +19,10 @@ from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs
 from accy.library.matmul.cpu_tiles import (
-    Tile,
+    LAUNCH,
     best_shape,
     even,
+    in_parallel,
     is_row_major,
     pack_across,
     pack_transposing,
@@ -35,9 +36,11 @@ _SLICE_BYTES = 1280
 
 _MOST_ROWS = 1056
 
-# What packing an element, and starting another core, cost in multiply-adds of one vector.
+# Cache lines of one array that are asked for at once.
+_MOST_AHEAD = 4
+
+# What packing an element costs, in multiply-adds of one vector.
 _PACKING = 2
-_LAUNCH = 8192
 
 # And what it costs for two cores to write to one row: each prefetches the other's cache lines away.
 _SHARED_ROW = 600
@@ -98,7 +101,7 @@ def splits(query: BatchedProduct, target: Target) -> int:
         part = BatchedProduct(
             query.dtype, query.result_dtype, query.batch * count, query.m, query.n, query.k // count
         )
-        joining = _LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if count > 1 else 0
+        joining = LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if count > 1 else 0
         return _best_tiles(part, target, Blocking())[1] + joining
 
     splits = (n for n in (2, 4, 8, 16) if n <= target.cores and query.k % (64 * n) == 0)
@@ -109,13 +112,15 @@ def splits(query: BatchedProduct, target: Target) -> int:
 def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tuple[Tiles, float]:
     """The tiles with which the slowest core is done soonest, and how long that takes."""
     itemsize = dtypes.widened(query.dtype).itemsize
-    paired = cpu_pairs.applies(query.dtype, target)
-    steps = ceil_div(query.k, 2) if paired else query.k
+    matrices = cpu_pairs.has_matrices(query.dtype, target)
+    paired = matrices or cpu_pairs.applies(query.dtype, target)
+    steps = cpu_pairs.words(query.k, target) if paired else query.k
     batch, m, n, depth = (max(1, estimate(length)) for length in (query.batch, query.m, query.n, steps))
     lanes = min(target.lanes(max(itemsize, 4)), max(2, 1 << (extents.bounds(query.n)[1] - 1).bit_length()))
     lanes = target.lanes(4) if paired else lanes
     shapes = [blocking.registers] if blocking.registers else tile_shapes(target.vector_registers)
-    rows, vectors = best_shape(query.m, -(-n // lanes), shapes)
+    rows, vectors = cpu_pairs.MATRIX_SHAPE if matrices else best_shape(query.m, -(-n // lanes), shapes)
+    speed = cpu_pairs.MATRIX_SPEED if matrices else 1
     columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
     slice_ = even(steps, -(-depth // deepest), lanes, deepest)
     tallest = blocking.most_rows // rows * rows
@@ -126,9 +131,9 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
         height = estimate(even(m, cuts[0], rows, tallest))
         width = estimate(even(n, cuts[1], columns, widest))
         blocks = batch * -(-m // height) * -(-n // width)
-        each = depth * (height * width + _PACKING * (height + width)) / lanes
+        each = depth * (height * width / speed + _PACKING * (height + width)) / lanes
         each += _SHARED_ROW * height if width < n and batch * -(-m // height) % target.cores else 0
-        return -(-blocks // target.cores) * each + (_LAUNCH if blocks > 1 else 0)
+        return in_parallel(blocks, each, target)
 
     spare = range(min(target.cores, 16) + 1)
     down, across = min(((-(-m // tallest) + i, -(-n // widest) + j) for i in spare for j in spare), key=time)
@@ -140,13 +145,15 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
 def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     dtype, lanes = dtypes.widened(a.dtype), tiles.lanes
     if tiles.paired:
-        a, b = cpu_pairs.Pairs(a, axis=2), cpu_pairs.Pairs(b, axis=1)
+        a, b = (cpu_pairs.Pairs(x, axis, cpu_pairs.at_once(k.target())) for x, axis in ((a, 2), (b, 1)))
     (batch, m, depth), n, packed = a.extents, b.extents[2], dtypes.widened(a.dtype)
     height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
-    slices, by_rows = pieces(depth, tiles.depth), is_row_major(a)
+    matrices = tiles.paired and cpu_pairs.at_once(k.target()) > 1
+    slices, by_rows = pieces(depth, tiles.depth), matrices or is_row_major(a)
     band = min(height, _BAND_ROWS // tiles.rows * tiles.rows)
-    rows_ahead = -(-tiles.rows * tiles.columns // estimate(tiles.width))
-    lines_ahead = min(4, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
+    rows_ahead = min(_MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.width)))
+    next_ahead = min(_MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.height)))
+    lines_ahead = min(_MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
 
     # Rows are padded so that they do not fall into the same cache sets.
     panels = k.shared((width // tiles.columns, deepest, tiles.columns), packed)
@@ -161,6 +168,8 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     watch = cpu_pairs.Watch(lanes) if tiles.paired else None
     for number in range(slices):
         first, length = k.piece(number, tiles.depth, depth)
+        beside, below = divmod(number + 1, slices)
+        following = item, below * k.lift(tiles.depth), left + beside * k.lift(tiles.width)
         count_across = (columns - 1) // tiles.columns + 1
         from_b = lambda step, j: b[item, first + step, left + j]  # noqa: E731
         if is_row_major(b):
@@ -173,7 +182,10 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
 
         for row in range(0, rows, tiles.rows):
             count, held = min(tiles.rows, rows - row), 0 if k.index(slices) == 1 else row
-            if by_rows:
+            if by_rows and not is_row_major(a):
+                from_a = lambda i, step: a[item, top + row + i, first + step]  # noqa: E731
+                pack_transposing(strip.reshape(1, *strip.shape), deepest, from_a, count, length, lanes)
+            elif by_rows:
                 for i in range(tiles.rows):  # Rows past the edge repeat the last one, and are not stored.
                     for step in k.vectorized(length, lanes):
                         strip[i, step] = a[item, top + row + min(i, count - 1), first + step]
@@ -185,9 +197,12 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                 watch.search(strips, 1, length * strips.shape[2], row % band // tiles.rows)
 
             def look_ahead(panel: Scalar, step: Scalar) -> None:
-                """Asks for the next strip and for this tile's destination, a few cache lines at a time."""
+                """Asks for a few cache lines of the next strip, the next panels and the destination."""
                 for i in k.unrolled(rows_ahead if by_rows else 0):
                     a.prefetch((item, top + row + tiles.rows + panel * rows_ahead + i, first + step))
+                turn = (row // tiles.rows * count_across + panel) * (deepest // lanes) + step // lanes
+                for line in k.unrolled(next_ahead):
+                    _prefetch_slice(b, following, (deepest, width), (turn * next_ahead + line) * lanes)
                 for line in k.unrolled(lines_ahead):
                     i, vector = divmod(step // lanes * lines_ahead + line, tiles.vectors)
                     j = panel * tiles.columns + vector * lanes
@@ -198,10 +213,13 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
 
             def multiply(fma: Any) -> None:
                 for panel in range(count_across):
-                    tile = Tile(tiles.rows, tiles.vectors, lanes, dtype)
+                    tile = cpu_pairs.tile_for(fma, tiles.rows, tiles.vectors, lanes, dtype)
                     tile.load(sums, held, panel * tiles.columns, resumes=number > 0)
                     for start in range(0, length, lanes):
                         look_ahead(panel, start)
+                        if isinstance(tile, cpu_pairs.MatrixTile):
+                            fma(strip, (0, start), panels, (panel, start, 0))
+                            continue
                         for step in range(start, start + min(lanes, length - start)):
                             tile.add(
                                 lambda i: (
@@ -217,6 +235,14 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                 for i in range(count):
                     for j in k.vectorized(columns, min(tiles.columns, 2 * lanes)):
                         out[item, top + row + i, left + j] = sums[held + i, j]
+
+
+@k.inline
+def _prefetch_slice(b: Source, corner: Any, shape: tuple[int, int], number: Scalar) -> None:
+    """Asks for an element by its `number` in the order in which they are stored, if there are so many."""
+    step, j = divmod(number, shape[1]) if is_row_major(b) else divmod(number, shape[0])[::-1]
+    if number < shape[0] * shape[1]:
+        b.prefetch((corner[0], corner[1] + step, corner[2] + j))
 
 
 @k.inline

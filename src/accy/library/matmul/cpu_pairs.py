@@ -1,11 +1,11 @@
-"""Products of bfloat16 on CPUs that multiply two pairs of them in one instruction, twice as fast as float32.
+"""Products of bfloat16 on CPUs that multiply them in pairs, either in vectors or as whole matrices.
 
-That instruction takes subnormals for zero, in its operands and in its sums. But if no operand other than
+Those instructions take subnormals for zero, in operands and in sums. But if no operand other than
 zero is below 2**-56, every product and so every sum is a multiple of 2**-126, and none is subnormal. So
 packed operands are searched for such `small` ones, and where there are any, plain multiply-adds take over.
-Results are the same either way.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +13,15 @@ from typing import Any
 from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
-from accy.base.extents import Shape
+from accy.base.extents import Extent, Shape
 from accy.kernel import Scalar
 from accy.kernel.builder import current
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
+from accy.kernel.maths.floats import any_lane
 from accy.kernel.values import emit
 from accy.library.family import Source
+from accy.library.matmul.cpu_tiles import Tile
 from accy.tensor.build import replaced
 
 _LEAST_BITS = (127 - 56) << 7
@@ -27,6 +29,26 @@ _LEAST_BITS = (127 - 56) << 7
 
 def applies(dtype: DType, target: Target) -> bool:
     return dtype == dtypes.bfloat16 and "dot_pairs" in target.features
+
+
+def has_matrices(dtype: DType, target: Target) -> bool:
+    return dtype == dtypes.bfloat16 and "core_product" in target.features
+
+
+MATRIX_SHAPE, MATRIX_DEPTH = (32, 2), 16
+"""The matrix registers' tile, in rows and vectors, and the words along k that it takes at once."""
+
+MATRIX_SPEED = 8
+"""How many multiply-adds of vectors they do in the time of one, when they are fed from the cache."""
+
+
+def at_once(target: Target) -> int:
+    """The words that one instruction takes along k."""
+    return MATRIX_DEPTH if "core_product" in target.features else 1
+
+
+def words(length: Extent, target: Target) -> Extent:
+    return extents.ceil_div(length, 2 * at_once(target)) * at_once(target)
 
 
 def pair(low: k.Value, high: k.Value) -> k.Value:
@@ -57,10 +79,13 @@ class Pairs:
         return replaced(at, self.axis, at[self.axis] + k.lift(self.extents[self.axis]))
 
     def __getitem__(self, at: Any) -> k.Value:
-        partner, length = self._partner(at), self.source.extents[self.axis]
-        present = length % (2 * self.unit) == 0 or partner[self.axis] < k.lift(length)
-        high = k.branch(present, lambda: self.source[partner], lambda: k.convert(0, dtypes.bfloat16))
-        return pair(self.source[at], high)
+        def half(at: Any, surely: bool) -> k.Value:
+            present = surely or at[self.axis] < k.lift(length)
+            return k.branch(present, lambda: self.source[at], lambda: k.convert(0, dtypes.bfloat16))
+
+        length = self.source.extents[self.axis]
+        low = half(at, length % self.unit == 0 or extents.at_most(self.unit, length))
+        return pair(low, half(self._partner(at), length % (2 * self.unit) == 0))
 
     def address(self, at: Any) -> Address | None:
         return self.source.address(at)
@@ -81,6 +106,32 @@ def careful_dot(a: k.Value, b: k.Value, total: k.Value) -> k.Value:
         x, y = ((word << shift & 0xFFFF0000).bitcast(dtypes.float32) for word in (a, b))
         total = k.fma(x, y, total)
     return total
+
+
+def move_sums(move: str, matrix: k.Buffer, corner: tuple[Scalar, ...]) -> None:
+    """Does a "clear" of the matrix registers' tile, a "load" from a part of `matrix`, or a "store" there."""
+    current().effect("move_sums", matrix.address(corner), move=move, pitch=matrix.extents[-1])
+
+
+def matrix_dot(a: k.Buffer, in_a: tuple[Scalar, ...], b: k.Buffer, in_b: tuple[Scalar, ...]) -> None:
+    """Adds to that tile the product of the parts with these corners. None of the words may be small."""
+    current().effect("core_product", a.address(in_a), b.address(in_b), pitches=(a.extents[-1], b.extents[-1]))
+
+
+class MatrixTile(Tile):
+    """A Tile in the matrix registers, to which `matrix_dot` adds."""
+
+    def __init__(self) -> None:
+        """There is only one."""
+
+    def load(self, buffer: k.Buffer, row: Scalar, column: Scalar, resumes: Scalar = True) -> None:
+        k.branch(
+            resumes,
+            *(functools.partial(move_sums, move, buffer, (row, column)) for move in ("load", "clear")),
+        )
+
+    def store(self, buffer: k.Buffer, row: Scalar, column: Scalar) -> None:
+        move_sums("store", buffer, (row, column))
 
 
 class Watch:
@@ -112,6 +163,10 @@ def with_fma(watch: Watch | None, multiply: Callable[[Any], None]) -> None:
     """Calls `multiply` with the quickest multiply-add that is right for what has been seen."""
     if watch is None:
         return multiply(k.fma)
-    flags = watch.flags.vector(0, watch.lanes) & 0x80008000
-    small = k.Value(current().value("reduce_lanes", dtypes.uint32, 1, flags.operand)) != 0
-    return k.branch(small, lambda: multiply(careful_dot), lambda: multiply(dot))
+    small = any_lane(watch.flags.vector(0, watch.lanes) & 0x80008000 != 0)
+    quickest = matrix_dot if "core_product" in k.target().features else dot
+    return k.branch(small, lambda: multiply(careful_dot), lambda: multiply(quickest))
+
+
+def tile_for(fma: Any, rows: int, vectors: int, lanes: int, dtype: DType) -> Tile:
+    return MatrixTile() if fma is matrix_dot else Tile(rows, vectors, lanes, dtype)

@@ -66,15 +66,24 @@ def _is_flipped(query: BatchedProduct) -> bool:
     return extents.bounds(query.n)[1] < extents.bounds(query.m)[1]
 
 
+def streams_better(query: BatchedProduct, target: Target) -> bool:
+    """Whether it is a vector times the columns of a large matrix, which a reduction would read in strips."""
+    by_rows = not query.transposed[1] if query.m == 1 else query.n == 1 and query.transposed[0]
+    many = estimate(_lengths(query)[1])
+    large = many * query.dtype.itemsize >= _LEAST_STRIP_BYTES and estimate(query.k) >= _LEAST_PART
+    return not target.gpu and by_rows and large and any(tilings(query, target))
+
+
 def tilings(query: BatchedProduct, target: Target) -> Iterator[Streaming]:
     few, many = _lengths(query)
     cached = estimate(many * query.k) * query.dtype.itemsize <= target.cores * target.shared_bytes
-    most = _MOST_CACHED_ROWS if cached else _MOST_ROWS // (2 if cpu_pairs.applies(query.dtype, target) else 1)
-    most = _MOST_COLUMNS if _is_flipped(query) else most
+    most = _MOST_CACHED_ROWS if cached or cpu_pairs.applies(query.dtype, target) else _MOST_ROWS
+    most = _MOST_ROWS // cpu_pairs.MATRIX_SPEED if cpu_pairs.has_matrices(query.dtype, target) else most
+    most = min(most, _MOST_COLUMNS) if _is_flipped(query) else most
     if query.dtype not in dtypes.FLOATS or not extents.at_most(few, _MOST_ROWS) or estimate(few) > most:
         return
     if estimate(query.k) >= _LEAST_DEPTH * min(estimate(few), _MOST_CACHED_ROWS):
-        yield from map(Streaming, (16, 8, 32) if estimate(few) <= _ONE_TILE else (32, 16, 64))
+        yield from map(Streaming, (8, 16, 32) if estimate(few) <= _ONE_TILE else (32, 16, 64))
 
 
 def _busy(query: BatchedProduct, target: Target) -> int:

@@ -8,10 +8,17 @@ from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
+from accy.kernel.hardware import Target
 from accy.library.family import Source, strides
 
 # Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.
 _PACKED_ROWS = 8
+
+LAUNCH = 8192
+"""Starting other cores, in multiply-adds of one vector."""
+
+# Cores are never equally quick, so the last is still at work for this much of a block when the rest are done.
+_STRAGGLING = 0.125
 
 
 class Tile:
@@ -54,6 +61,8 @@ class Tile:
 
 def tile_shapes(registers: int) -> list[tuple[int, int]]:
     """The rows and vectors of the tiles that keep the FMA units busy and fit so many registers."""
+    if registers < 16:  # WebAssembly has no FMA, and its engines keep some registers for themselves.
+        return [(2, 4), (4, 2), (8, 1)]
     return [(6, 4), (8, 3), (12, 2), (8, 2), (16, 1)] if registers > 16 else [(6, 2), (4, 3), (8, 1)]
 
 
@@ -62,6 +71,12 @@ def tile_time(shape: tuple[int, int], m: int, vectors: int) -> float:
     rows, across = shape
     count = -(-m // rows) * -(-vectors // across)
     return count * (max(rows * across, rows + across, 8) + 0.15 * (rows + across) + 0.3)
+
+
+def in_parallel(blocks: int, each: float, target: Target) -> float:
+    """When the slowest core is done with blocks that take `each`."""
+    shared = min(blocks, target.cores) > 1
+    return (-(-blocks // target.cores) + _STRAGGLING * (1 - 1 / target.cores)) * each + LAUNCH * shared
 
 
 def best_shape(m: Extent, vectors: int, shapes: list[tuple[int, int]]) -> tuple[int, int]:

@@ -1,16 +1,18 @@
 """Stacks of tiny matrix products on a CPU, written out term by term.
 
 One matrix of `b` stays in registers, a row in each, and a row of the result is a chain of multiply-adds
-over them. With no packing and no loop over k, that keeps up with memory.
+over them. With no packing and no loop over k, that keeps up with memory. Matrices so small that a vector
+holds one or more are multiplied whole, with a shuffle of each operand for each step along k.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from accy import kernel as k
-from accy.base import dtypes
-from accy.base.extents import ceil_div
+from accy.base import dtypes, extents
+from accy.base.extents import ceil_div, estimate
 from accy.kernel.hardware import Target
-from accy.library.family import Instance, Sink, Source
+from accy.kernel.schedules import power_of_two
+from accy.library.family import Epilogue, Instance, Sink, Source, strides
 from accy.library.matmul.cpu_tiles import is_row_major, transposed
 from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
@@ -47,6 +49,10 @@ def _product(work: int, out: Sink, a: Source, b: Source) -> None:
 
     run, down = k.blocks(ceil_div(batch, items), ceil_div(m, height))
     (first, count), (top, tall) = k.piece(run, items, batch), k.piece(down, height, m)
+    if together := _in_one_vector(out, a, b):
+        for vector in range(count // together):
+            _whole_matrices(out, a, b, first + vector * together, together)
+        first, count = first + count // together * together, count % together
     for item in range(first, first + count):
         held = k.local((depth, lanes), dtype)
         for step, row in enumerate(_rows(b, item, lanes)):
@@ -57,6 +63,44 @@ def _product(work: int, out: Sink, a: Source, b: Source) -> None:
                 for step in k.unrolled(depth):
                     total = k.fma(k.convert(a[item, top + i, step], dtype), held[step, j], total)
                 out[item, top + i, j] = total
+
+
+def _in_one_vector(out: Sink, a: Source, b: Source) -> int:
+    """How many matrices, if they are read and written as they lie."""
+    m, depth, n = map(estimate, (*a.extents[1:], b.extents[2]))
+    dense = all(strides(x) in ((i * j, j, 1), (i * j, 1, i)) for x, i, j in ((a, m, depth), (b, depth, n)))
+    if not dense or m != a.extents[1] or (isinstance(out, Epilogue) and out.cost > 0):
+        return 0
+    return k.target().lanes(dtypes.widened(a.dtype).itemsize) // max(m * depth, depth * n, m * n)
+
+
+def _whole_matrices(out: Sink, a: Source, b: Source, first: k.Scalar, count: int) -> None:
+    (m, depth, n), dtype = map(estimate, (*a.extents[1:], b.extents[2])), dtypes.widened(a.dtype)
+    lanes = power_of_two(count * max(m * depth, depth * n, m * n))
+
+    def shuffler(x: Source, rows: int, columns: int) -> Callable[..., k.Value]:
+        _, down, across = strides(x)
+
+        def element(lane: k.Scalar) -> k.Value:
+            return x[first + lane // (rows * columns), lane // down % rows, lane // across % columns]
+
+        whole = k.vector_of(element, dtype, lanes, count * rows * columns)
+        return lambda places: k.permute(
+            whole, whole, [(item * rows * columns + i * down + j * across) for item, i, j in places]
+        )
+
+    from_a, from_b = shuffler(a, m, depth), shuffler(b, depth, n)
+    places = [extents.unflatten(lane % (count * m * n), (count, m, n)) for lane in range(lanes)]
+    total, results = k.convert(0, dtype), k.local(lanes, dtype)
+    for step in range(depth):
+        left, right = (
+            from_a((item, i, step) for item, i, _ in places),
+            from_b((item, step, j) for item, _, j in places),
+        )
+        total = k.fma(left, right, total)
+    results[0] = total
+    for lane in k.lanes(lanes, count * m * n):
+        out[first + lane // (m * n), lane // n % m, lane % n] = results[lane]
 
 
 def _rows(b: Source, item: k.Scalar, lanes: int) -> list[k.Value]:
