@@ -99,15 +99,19 @@ def _convolved(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> 
     attributes = {"windows": windows, "groups": extent_of(groups), "tf32": current().tf32}
     convolve = accy.custom_vjp(lambda x, w: composite("conv", definition, x, w, **attributes))
 
-    def shares(x: Array, w: Array, change: Array) -> tuple[Array, Array]:
-        return accy.vjp(definition, x, w)[1](change)
+    def share(at: int, x: Array, w: Array, change: Array) -> Array:
+        return accy.vjp(definition, x, w)[1](change)[at]
 
     def backward(operands: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
         """Without strides, the input's gradient is a convolution too, with the filters turned round."""
         x, w = operands
+        of_filters = composite(
+            "conv_filter_gradient", functools.partial(share, 1), x, w, change, **attributes
+        )
         if any(v.stride > 1 or max(v.before, v.after) > v.reach for v in windows):
-            return shares(x, w, change)
-        of_filters = composite("conv_filter_gradient", lambda *xs: shares(*xs)[1], x, w, change, **attributes)
+            return composite(
+                "conv_input_gradient", functools.partial(share, 0), x, w, change, **attributes
+            ), of_filters
         filters, taps = w.shape[0] // groups, w.shape[2:]
         turned = accy.flip(w, axis=tuple(range(2, w.ndim))).reshape(groups, filters, *w.shape[1:])
         turned = _materialized(accy.moveaxis(turned, 1, 2)).reshape(x.shape[1], filters, *taps)

@@ -87,3 +87,35 @@ def _unfolded_axis(x: Node, axis: int, window: Window, count: Extent) -> Node:
         build.replaced((1,) * x.ndim, axis + 1, window.stride),
     )
     return p.slice(x, start=(0,) * x.ndim, shape=shape, step=step)
+
+
+def folded(x: Node, first: int, windows: Sequence[Window], lengths: Shape) -> Node:
+    """Adds each element of each window to the place that it covers, on axes of these `lengths`.
+
+    From `first` on, `x` has the axes of the window and then those of the places.
+    """
+    rank = len(windows)
+    for axis, window in enumerate(windows, first):
+        x = _overlapped(x, axis, axis + rank, window)
+    pairs = [at for axis in range(first, first + rank) for at in (axis + rank, axis)]
+    x = build.transpose(p.materialize(x), (*range(first), *pairs))
+    x = build.reshape(
+        x,
+        (*x.shape[:first], *(a * b for a, b in zip(x.shape[first::2], x.shape[first + 1 :: 2], strict=True))),
+    )
+    for axis, (window, length) in enumerate(zip(windows, lengths, strict=True), first):
+        x = build.slice_axis(x, axis, window.before, length)
+    return x
+
+
+def _overlapped(x: Node, taps: int, places: int, window: Window) -> Node:
+    """Cuts the windows into pieces a stride long, and sums the pieces that lie on each other."""
+    count = window.reach // window.stride + 1
+    shape = build.replaced(x.shape, taps, count * window.stride)
+    step = build.replaced((1,) * x.ndim, taps, window.dilation)
+    x = p.pad(x, build.full((), 0, x.dtype), start=(0,) * x.ndim, shape=shape, step=step)
+    pieces = (build.slice_axis(x, taps, n * window.stride, window.stride) for n in range(count))
+    first, *rest = (
+        build.pad_axis(piece, places, n, x.shape[places] + count) for n, piece in enumerate(pieces)
+    )
+    return sum(rest, first)

@@ -22,14 +22,15 @@ from accy.library.convolution.query import Convolution, Pool
 from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs
-from accy.library.matmul.cpu_tiles import Tile, even, pieces, tile_shapes, tile_time
+from accy.library.matmul.cpu_tiles import even, in_parallel, pieces, tile_shapes, tile_time
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 from accy.tensor.windows import Window
 
-# In multiply-adds of one vector: fetching one from beyond the core's cache, and starting a block or a core.
-_FETCH, _BLOCK, _LAUNCH = 6, 200, 8192
+# In multiply-adds of one vector: fetching one from beyond the core's cache, transposing one among others,
+# and starting a block.
+FETCH, TURN, BLOCK = 6, 10, 200
 
 # A row of the window is written out if it is no longer than this.
 _SHORT_ROW = 7
@@ -60,18 +61,33 @@ class Blocks:
     """Whether two channels count as one, in words of bfloat16."""
 
     def __str__(self) -> str:
-        return (
-            f"({self.box}, tile={self.rows}x{self.vectors}, filters={self.filters}, channels={self.channels})"
-        )
+        return describe(self)
+
+
+def describe(blocks: Any) -> str:
+    tile = f"{blocks.rows}x{blocks.vectors}"
+    return f"({blocks.box}, tile={tile}, filters={blocks.filters}, channels={blocks.channels})"
 
 
 def schedules(query: Convolution | Pool, target: Target) -> Iterator[Slabs]:
     for schedule in (Slabs(), Slabs(6), Slabs(2)):
-        if _best_blocks(_as_convolution(query), target, schedule):
+        if _best(flattened(query), target, schedule)[1]:
             yield schedule
 
 
-def _as_convolution(query: Convolution | Pool) -> Convolution:
+def time(query: Convolution, target: Target) -> float:
+    return _best(flattened(query), target, Slabs())[0]
+
+
+def is_paired(query: Convolution, target: Target) -> bool:
+    if cpu_pairs.has_matrices(
+        query.dtype, target
+    ):  # Those take whole tiles, of which a quarter should be used.
+        return min(estimate(query.channels), estimate(query.filters)) >= cpu_pairs.at_once(target)
+    return cpu_pairs.applies(query.dtype, target) and estimate(query.channels) > 1
+
+
+def flattened(query: Convolution | Pool) -> Convolution:
     """With the last axes as one, where the window does not move along them."""
     if isinstance(query, Pool):
         query = Convolution(query.dtype, query.batch, 1, 1, query.lengths, query.windows, query.channels)
@@ -81,40 +97,45 @@ def _as_convolution(query: Convolution | Pool) -> Convolution:
     return query
 
 
+def flat_results(query: Convolution) -> tuple[Type, ...]:
+    batch, channels, *places = query.results[0].shape
+    return (Type(query.dtype, (batch, channels, extents.size(places))),)
+
+
+def call(query: Convolution, instance: Instance, x: Node, w: Node) -> list[Node]:
+    """Runs a kernel that takes the groups as an axis, and each filter as a row."""
+    x = build.reshape(x, (query.batch, query.groups, query.channels, *query.lengths))
+    w = build.reshape(w, (query.groups, query.filters, query.channels * query.taps))
+    return build.results(p.custom_call(x, w, instance=instance))
+
+
 def expand(query: Convolution | Pool, schedule: Slabs, target: Target, x: Node, *w: Node) -> list[Node]:
-    flat = _as_convolution(query)
-    blocks = _best_blocks(flat, target, schedule)
+    flat = flattened(query)
+    _, blocks = _best(flat, target, schedule)
     assert blocks is not None
-    batch, channels, *places = flat.results[0].shape
-    results = (Type(flat.dtype, (batch, channels, extents.size(places))),)
-    copies = blocks.box.planes / math.prod(window.stride for window in flat.windows)
+    box, results = blocks.box, flat_results(flat)
     if isinstance(query, Pool):
-        x = build.reshape(x, flat.operands[0].shape)
-        instance = Instance("pool", _pool, (query.function, blocks.box), results, (copies,))
-    else:
-        x = build.reshape(x, (batch, flat.groups, flat.channels, *flat.lengths))
-        w = (build.reshape(w[0], (flat.groups, flat.filters, flat.channels * flat.taps)),)
-        cuts, boxes = (
-            estimate(ceil_div(flat.filters, blocks.filters)),
-            estimate(extents.size(blocks.box.counts)),
-        )
-        instance = Instance("convolution", _convolve, blocks, results, (copies * cuts, boxes))
-    return build.results(p.custom_call(x, *w, instance=instance))
+        instance = Instance("pool", _pool, (query.function, box), results, (box.copies,))
+        return build.results(p.custom_call(build.reshape(x, flat.operands[0].shape), instance=instance))
+    reads = box.copies * estimate(ceil_div(flat.filters, blocks.filters)), estimate(extents.size(box.counts))
+    return call(flat, Instance("convolution", _convolve, blocks, results, reads), x, *w)
 
 
 @functools.lru_cache(maxsize=256)
-def _best_blocks(query: Convolution, target: Target, schedule: Slabs) -> Blocks | None:
-    """Those with which the slowest core is done soonest. None if one channel's window overflows the slab."""
+def _best(query: Convolution, target: Target, schedule: Slabs) -> tuple[float, Blocks | None]:
+    """The least time, and the blocks that take it. None if one channel's window overflows the slab."""
     itemsize = dtypes.widened(query.dtype).itemsize
     lanes, room = target.lanes(max(4, itemsize)), target.shared_bytes // schedule.share // itemsize
-    paired = cpu_pairs.applies(query.dtype, target) and estimate(query.channels) > 1
-    steps = ceil_div(query.channels, 2) if paired else query.channels
+    paired, matrices = is_paired(query, target), cpu_pairs.has_matrices(query.dtype, target)
+    steps = cpu_pairs.words(query.channels, target) if paired else query.channels
+    unit, speed = (cpu_pairs.at_once(target), cpu_pairs.MATRIX_SPEED) if paired and matrices else (1, 1)
     groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, steps, query.filters))
     shapes = [(min(rows, filters), across) for rows, across in tile_shapes(target.vector_registers)]
-    shapes += _FLAT_TILES
+    shapes = [cpu_pairs.MATRIX_SHAPE] if unit > 1 else shapes + _FLAT_TILES
 
     def candidates(box: Box) -> Iterator[tuple[float, Blocks]]:
-        if not (deepest := min(channels, room // (box.planes * box.plane))):
+        deepest = min(channels, room // (box.planes * box.plane)) // unit * unit
+        if not deepest or (unit > 1 and box.planes != query.taps):  # A matrix has evenly spaced rows.
             return
         vectors, (filling, writing) = estimate(box.vectors()), box.times
         rows, across = min(shapes, key=lambda shape: _step_time(shape, filters, vectors))
@@ -123,14 +144,16 @@ def _best_blocks(query: Convolution, target: Target, schedule: Slabs) -> Blocks 
         for cuts in (-(-filters // (tallest // rows * rows)) * n for n in (1, 2, 3, 4, 8, 16)):
             own = min(filters, -(-filters // (cuts * rows)) * rows)
             count = groups * estimate(extents.size(box.counts)) * -(-filters // own)
-            by_channel = query.taps * _step_time((rows, across), own, vectors) + filling + _FETCH * vectors
-            by_filter = writing + _FETCH * (slices * vectors + channels * query.taps / lanes)
-            time = -(-count // target.cores) * (channels * by_channel + own * by_filter + _BLOCK)
-            sizes = even(query.filters, cuts, rows, tallest), even(steps, slices, 1, deepest)
-            yield time + _LAUNCH * (count > 1), Blocks(query, box, rows, min(across, vectors), *sizes, paired)
+            by_channel = (
+                query.taps * _step_time((rows, across), own, vectors) / speed + filling + FETCH * vectors
+            )
+            by_filter = writing + FETCH * (slices * vectors + channels * query.taps / lanes)
+            time = in_parallel(count, channels * by_channel + own * by_filter + BLOCK, target)
+            sizes = even(query.filters, cuts, rows, tallest), even(steps, slices, unit, deepest)
+            yield time, Blocks(query, box, rows, across if unit > 1 else min(across, vectors), *sizes, paired)
 
     boxes = slabs.boxes(query.batch, query.lengths, query.windows, lanes)
-    return min((x for box in boxes for x in candidates(box)), key=lambda x: x[0], default=(0, None))[1]
+    return min((x for box in boxes for x in candidates(box)), key=lambda x: x[0], default=(math.inf, None))
 
 
 def _step_time(shape: tuple[int, int], filters: int, vectors: int) -> float:
@@ -140,16 +163,38 @@ def _step_time(shape: tuple[int, int], filters: int, vectors: int) -> float:
     return tile_time(shape, filters, whole * shape[1]) + narrower
 
 
+def fill(
+    slab: k.Buffer,
+    box: Box,
+    corner: Sequence[Scalar],
+    x: Source,
+    first: Sequence[Scalar],
+    channels: Scalar,
+    watch: cpu_pairs.Watch | None = None,
+) -> None:
+    """With the planes of so many channels of a group, one after another."""
+    for c in k.serial(channels):
+
+        def store(offset: Scalar, vector: k.Value, c: Scalar = c) -> None:
+            slab[c * box.planes * box.plane + offset] = vector
+            if watch:
+                watch.see(vector)
+
+        slabs.fill(box, corner, x, (first[0], first[1] + c), k.convert(0, slab.dtype), store)
+
+
 @k.inline
 def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     query, box, lanes = blocks.query, blocks.box, blocks.box.lanes
     if blocks.paired:
-        x, w = cpu_pairs.Pairs(x, axis=2), cpu_pairs.Pairs(w, axis=2, unit=query.taps)
+        unit = cpu_pairs.at_once(k.target())
+        x, w = cpu_pairs.Pairs(x, 2, unit), cpu_pairs.Pairs(w, 2, unit * query.taps)
     taps, dtype, packed = query.taps, dtypes.widened(query.dtype), dtypes.widened(x.dtype)
     apart, slices = box.planes * box.plane, pieces(x.extents[2], blocks.channels)
     tallest, deepest = extents.bounds(blocks.filters)[1], extents.bounds(blocks.channels)[1]
     widest, direct = extents.bounds(box.vectors())[1], w.dtype == dtype and w.address((0, 0, 0)) is not None
-    narrow, rows_ahead = widest % blocks.vectors, -(-blocks.rows // max(1, widest // blocks.vectors))
+    narrow = 0 if (blocks.rows, blocks.vectors) == cpu_pairs.MATRIX_SHAPE else widest % blocks.vectors
+    rows_ahead = -(-blocks.rows // max(1, widest // blocks.vectors))
 
     slab = k.shared(deepest * apart + (blocks.vectors + 1) * lanes, packed)
     held_rows = blocks.rows if k.index(slices) == 1 else tallest
@@ -162,14 +207,7 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     watch = cpu_pairs.Watch(lanes) if blocks.paired else None
     for number in range(slices):
         first, channels = k.piece(number, blocks.channels, x.extents[2])
-        for c in range(channels):
-
-            def store(offset: Scalar, vector: k.Value) -> None:
-                slab[c * apart + offset] = vector
-                if watch:
-                    watch.see(vector)
-
-            slabs.fill(box, corner, x, (group, first + c), k.convert(0, packed), store)
+        fill(slab, box, corner, x, (group, first), channels, watch)
 
         for row in range(0, filters, blocks.rows):
             count, held = min(blocks.rows, filters - row), 0 if k.index(slices) == 1 else row
@@ -194,7 +232,8 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                     out.prefetch((corner[0], first_out + row + i, box.position(corner) + j))
 
             def multiply(panel: Scalar, across: int, fma: Any) -> None:
-                tile, left = Tile(blocks.rows, across, lanes, dtype), panel * blocks.vectors * lanes
+                tile = cpu_pairs.tile_for(fma, blocks.rows, across, lanes, dtype)
+                left = panel * blocks.vectors * lanes
 
                 def add(c: Scalar, tap: Scalar) -> None:
                     tile.add(
@@ -204,7 +243,10 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                     )
 
                 tile.load(sums, held, left, resumes=number > 0)
-                if deepest < lanes // 2:
+                if isinstance(tile, cpu_pairs.MatrixTile):
+                    for step in range(0, channels * taps, lanes):
+                        fma(strip, (0, step), slab.reshape(deepest * taps, box.plane), (step, left))
+                elif deepest < lanes // 2:
                     for c in range(channels):
                         for tap in _taps(query.windows):
                             add(c, tap)

@@ -1,7 +1,8 @@
 """What is asked of the convolution and pooling families."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, Shape
@@ -21,6 +22,9 @@ class Convolution(Query):
     lengths: Shape
     windows: tuple[Window, ...]
     groups: Extent = 1
+    tf32: bool = False
+    channels_last: bool = field(default=False, repr=False, compare=False)
+    """A hint: whether it is a layer among others, between which a GPU keeps the channels last."""
 
     @property
     def taps(self) -> int:
@@ -45,24 +49,37 @@ class Convolution(Query):
 
 
 @dataclass(frozen=True)
-class FilterGradient(Query):
-    """The gradient of a convolution's filters, from its input and the gradient of its result."""
+class Gradient(Query):
+    """That of one of a convolution's operands, from the other and the gradient of its result."""
 
     dtype: DType
     convolution: Convolution
+    of: ClassVar[int]
 
     @property
     def operands(self) -> tuple[Type, ...]:
-        return self.convolution.operands[0], *self.convolution.results
+        return self.convolution.operands[1 - self.of], *self.convolution.results
 
     @property
     def results(self) -> tuple[Type, ...]:
-        return self.convolution.operands[1:]
+        return (self.convolution.operands[self.of],)
 
     @property
     def is_valid(self) -> bool:
         inner = self.convolution
         return isinstance(inner, Convolution) and inner.dtype == self.dtype and inner.is_valid
+
+
+class InputGradient(Gradient):
+    """The gradient of a strided convolution's input, from its filters and the gradient of its result."""
+
+    of = 0
+
+
+class FilterGradient(Gradient):
+    """The gradient of a convolution's filters, from its input and the gradient of its result."""
+
+    of = 1
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,11 @@ class Box:
     def planes(self) -> int:
         return math.prod(side.phases for side in self.sides)
 
+    @property
+    def copies(self) -> float:
+        """How many planes hold each element of the input."""
+        return self.planes / math.prod(side.window.stride for side in self.sides)
+
     @cached_property
     def plane(self) -> int:
         """The room for one, in an odd number of vectors, which spreads planes over the cache's sets."""
@@ -127,36 +132,41 @@ class Box:
         return self.planes * math.prod(outer) * row, math.prod(sizes[: self.joined]) * run
 
 
-def boxes(batch: Extent, lengths: Sequence[Extent], windows: Sequence[Window], lanes: int) -> Iterator[Box]:
-    """Boxes of various volumes, with whole rows or short ones, and with halos on the first so many sides."""
-    axes = [(Window(1), batch), *zip(windows, lengths, strict=True)]
-    seen = set()
+def shapes(totals: Sequence[Extent], lanes: int) -> list[tuple[Extent, ...]]:
+    """The sizes of boxes of various volumes, with whole rows or short ones, that cut `totals` evenly."""
+    found = []
     for vectors, longest in itertools.product((4, 8, 12, 16, 24, 32, 48, 64, 128, 256), (2**16, 16 * lanes)):
         sizes: list[Extent] = []
         room = vectors * lanes
-        for window, length in reversed(axes):
-            total, most = window.places(length), room if sizes else min(room, longest)
-            usual = max(1, estimate(total))
+        for total in reversed(totals):
+            usual, most = max(1, estimate(total)), room if sizes else min(room, longest)
             count, unit = -(-usual // most), 1 if sizes or usual <= most else lanes
             sizes.insert(0, even(total, count, unit, min(most, -(-usual // unit) * unit)))
             room = max(1, room // max(1, estimate(sizes[0])))
+        found.append(tuple(sizes))
+    return list(dict.fromkeys(found))
+
+
+def boxes(batch: Extent, lengths: Sequence[Extent], windows: Sequence[Window], lanes: int) -> list[Box]:
+    """Boxes of each of those shapes, with halos on the first so many sides."""
+    axes, found = [(Window(1), batch), *zip(windows, lengths, strict=True)], []
+    for sizes in shapes([window.places(length) for window, length in axes], lanes):
         for shared in range(len(axes)):
             sides = (
                 Side(window, length, size, axis <= shared and window.size > window.stride and size != 1)
                 for axis, ((window, length), size) in enumerate(zip(axes, sizes, strict=True))
             )
-            if (box := Box(tuple(sides), lanes)) not in seen:
-                seen.add(box)
-                yield box
+            found.append(Box(tuple(sides), lanes))
+    return list(dict.fromkeys(found))
 
 
 @k.loop
-def _nested(counts: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
+def nested(counts: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
     if not counts:
         yield ()
         return
     for first in k.serial(counts[0]):
-        for rest in _nested(counts[1:]):
+        for rest in nested(counts[1:]):
             yield first, *rest
 
 
@@ -189,9 +199,9 @@ def fill(
         )
         return k.permute(found, found, range(0, wide, every))
 
-    for phases in _nested([side.phases for side in box.sides]):
+    for phases in nested([side.phases for side in box.sides]):
         plane = k.lift(extents.flatten([k.index(phase) for phase in phases], [s.phases for s in box.sides]))
-        for place in _nested(box.spans[:-1]):
+        for place in nested(box.spans[:-1]):
             row = [
                 s.source(c + i, phase) for s, c, i, phase in zip(outer, corner, place, phases, strict=False)
             ]
@@ -207,13 +217,20 @@ def fill(
 
 
 @k.loop
-def results(box: Box, corner: Sequence[Scalar], sizes: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
-    """As lanes, each result's image, its position in a channel of the output, and its position in a plane."""
+def runs(box: Box, corner: Sequence[Scalar], sizes: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
+    """Of neighbouring results: the image, the start in a channel of the output and in a plane, the length."""
     joined = box.joined
     run = k.lift(extents.size([k.index(size) for size in sizes[joined:]]))
-    for outer in _nested(sizes[:joined]):
+    for outer in nested(sizes[:joined]):
         place = [*outer, *[0] * (len(sizes) - joined)]
         absolute = [first + i for first, i in zip(corner, place, strict=True)]
         start = k.lift(extents.flatten([k.index(i) for i in place], box.spans))
+        yield absolute[0], box.position(absolute), start, run
+
+
+@k.loop
+def results(box: Box, corner: Sequence[Scalar], sizes: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
+    """As lanes, each result's image, its position in a channel of the output, and its position in a plane."""
+    for image, position, start, run in runs(box, corner, sizes):
         for j in k.vectorized(run, box.lanes):
-            yield absolute[0], box.position(absolute) + j, start + j
+            yield image, position + j, start + j

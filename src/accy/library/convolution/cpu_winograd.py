@@ -1,0 +1,246 @@
+"""Winograd's convolution on a CPU. Lanes run along the channels and the filters, so small images waste none.
+
+A block turns its inputs and filters in registers, and transforms them a slice of the channels at a time.
+All terms stay in the core's cache.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.extents import Extent, ceil_div, estimate
+from accy.kernel import Scalar
+from accy.kernel.hardware import Target
+from accy.kernel.maths.floats import any_lane
+from accy.library.convolution import cpu, winograd
+from accy.library.convolution import slab as slabs
+from accy.library.convolution.query import Convolution
+from accy.library.convolution.slab import Box, Side
+from accy.library.convolution.winograd import TAPS, TERMS
+from accy.library.family import Instance, Sink, Source
+from accy.library.matmul.cpu_tiles import Tile, in_parallel, pack_transposing, tile_shapes, tile_time
+from accy.tensor.node import Node
+from accy.tensor.windows import Window
+
+# In multiply-adds of one vector: transforming one into a term or back, and carrying a sum to the next slice.
+_TRANSFORM, _CARRY = 5, 3
+
+
+@dataclass(frozen=True)
+class Terms:
+    percent: int = 75
+    """How much of the core's cache the terms and their sums may take."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    query: Convolution
+    box: Box
+    rows: int
+    vectors: int
+    """The register tile, in squares and in vectors of filters."""
+    filters: int
+    channels: int
+    """A block makes a box of results for so many filters, from so many channels at a time."""
+
+    def __str__(self) -> str:
+        return cpu.describe(self)
+
+
+def schedules(query: Convolution, target: Target) -> Iterator[Terms]:
+    if not winograd.applies(query) or cpu.is_paired(query, target):
+        return
+    if _best(query, target, Terms())[0] < cpu.time(query, target):
+        yield from (Terms(), Terms(50), Terms(150))
+
+
+def expand(query: Convolution, schedule: Terms, target: Target, x: Node, w: Node) -> list[Node]:
+    _, blocks = _best(query, target, schedule)
+    reads = estimate(ceil_div(query.filters, blocks.filters)), estimate(extents.size(blocks.box.counts))
+    return cpu.call(query, Instance("winograd", _convolve, blocks, cpu.flat_results(query), reads), x, w)
+
+
+@functools.lru_cache(maxsize=256)
+def _best(query: Convolution, target: Target, schedule: Terms) -> tuple[float, Blocks]:
+    """The blocks with which the slowest core is done soonest, and how long that takes."""
+    itemsize = dtypes.widened(query.dtype).itemsize
+    lanes, room = target.lanes(itemsize), target.shared_bytes * schedule.percent // 100 // itemsize // TERMS
+    groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, query.channels, query.filters))
+    batch, _, *places = query.results[0].shape
+
+    def candidates(images: Extent, *squares: Extent) -> Iterator[tuple[float, Blocks]]:
+        sides = map(Side, query.windows, query.lengths, [2 * n for n in squares], (True, True))
+        box = Box((Side(Window(1), batch, images, False), *sides), lanes)
+        volume, boxes = extents.size([images, *squares]), estimate(extents.size(box.counts))
+        most, count = extents.bounds(volume)[1], max(1, estimate(volume))
+        turns = math.prod(map(estimate, box.spans[:-1])) * -(-estimate(box.spans[-1]) // lanes) * lanes
+        for (rows, across), panels in itertools.product(
+            tile_shapes(target.vector_registers), (1, 2, 3, 4, 8)
+        ):
+            vectors = panels * across
+            own = vectors * lanes
+            deepest = (
+                min(channels + lanes - 1, (room - most * own) // (most + across * lanes)) // lanes * lanes
+            )
+            by_channels = turns * cpu.TURN + count * TERMS * _TRANSFORM
+            by_weights = TAPS * (cpu.TURN + cpu.FETCH) + TERMS * (
+                _TRANSFORM + tile_time((rows, across), count, across) / across
+            )
+            carries = _CARRY * -(-channels // max(1, deepest))
+            by_filters = count * (TERMS * (_TRANSFORM + carries) + 4 * (2 * cpu.TURN + cpu.FETCH))
+            each = -(-channels // lanes) * by_channels + vectors * (channels * by_weights + by_filters)
+            time = in_parallel(groups * boxes * -(-filters // own), each, target)
+            yield time if deepest > 0 else math.inf, Blocks(query, box, rows, across, own, deepest)
+
+    shapes = slabs.shapes(winograd.squares(batch, *places), 4)
+    return min((x for shape in shapes for x in candidates(*shape)), key=lambda x: x[0])
+
+
+@k.inline
+def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
+    query, box, lanes, dtype = blocks.query, blocks.box, blocks.box.lanes, dtypes.widened(x.dtype)
+    most = extents.bounds(extents.size(winograd.squares(*(side.size for side in box.sides))))[1] + blocks.rows
+    wide, pitch = blocks.vectors * lanes, k.lift(box.spans[-1])
+
+    # Each term takes an odd number of vectors, which spreads the terms over the cache's sets.
+    inputs = k.shared((TERMS, (most * blocks.channels // lanes | 1) * lanes), dtype)
+    weights = k.shared((TERMS, wide * blocks.channels + lanes), dtype)
+    sums = k.shared((TERMS, (most * blocks.filters // lanes | 1) * lanes), dtype)
+    pixels = k.shared((box.plane + lanes, lanes), dtype)
+    planes = k.shared((1, lanes, box.plane), dtype)
+
+    group, *numbers, cut = k.blocks(query.groups, *box.counts, ceil_div(query.filters, blocks.filters))
+    (corner, sizes), (top, filters) = box.placed(numbers), k.piece(cut, blocks.filters, query.filters)
+    counts, first_out = winograd.squares(*map(k.index, sizes)), group * k.lift(query.filters) + top
+    count, panels = k.lift(extents.size(counts)), (filters + wide - 1) // wide
+    for term in range(TERMS):  # What the last register tile reads beyond the squares.
+        for j in k.vectorized(blocks.rows * blocks.channels, lanes):
+            inputs[term, count * blocks.channels + j] = 0
+
+    for start in range(0, max(1, k.lift(query.channels)), blocks.channels):
+        channels = min(blocks.channels, k.lift(query.channels) - start)
+        for c in range(0, channels, lanes):
+            _turn_inputs(pixels, box, corner, x, group, start + c)
+            for square, pixel in _each_square(box, counts):
+                terms = winograd.FROM_INPUTS(lambda i, j: pixels.vector((pixel + i * pitch + j, 0), lanes))
+                for term, value in enumerate(terms):
+                    inputs[term, square * blocks.channels + c] = value
+        for panel in range(panels):
+            _transform_weights(weights, wide, w, (group, top + panel * wide, start * TAPS), channels)
+            for term in range(TERMS):
+                for row in range(0, count, blocks.rows):
+                    tile, own = Tile(blocks.rows, blocks.vectors, lanes, dtype), _term(sums, term, wide)
+                    tile.load(own, panel * most + row, 0, resumes=start > 0)
+                    for c in range(channels):
+                        tile.add(
+                            lambda i: inputs[term, (row + i) * blocks.channels + c],
+                            lambda j: weights.vector((term, c * wide + j), lanes),
+                        )
+                    tile.store(own, panel * most + row, 0)
+
+    for f in range(0, filters, lanes):
+        poison, some = k.pack([k.convert(0, dtype)] * lanes), min(lanes, filters - f)
+        for square, pixel in _each_square(box, counts):
+            at = (f // wide * most + square) * wide + f % wide
+            results = winograd.TO_RESULTS(lambda i, j: sums.vector((4 * i + j, at), lanes))
+            for number, value in enumerate(results):
+                pixels[pixel + number // 2 * pitch + number % 2, 0] = value
+            poison += winograd.poison(results)
+        length = k.lift(box.vectors(sizes)) * lanes
+        if any_lane(poison != 0):
+            _sum_plainly(planes, box, corner, x, w, (group, top + f), some, length)
+        else:
+            pack_transposing(planes, box.plane, lambda i, j: pixels[j, i], lanes, length, lanes)
+        for i in range(some):
+            for image, position, j in slabs.results(box, corner, sizes):
+                out.prefetch((image, first_out + f + i + 4, position))
+                out[image, first_out + f + i, position] = planes[0, i, j]
+
+
+def _term(terms: k.Buffer, term: Scalar, width: int) -> k.Buffer:
+    """One of them, as a matrix."""
+    return k.Buffer(terms.memory, (terms.extents[1] // width, width), terms.address((term, 0)).offset)
+
+
+@k.loop
+def _each_square(box: Box, counts: Sequence[Extent]) -> Iterator[tuple[Scalar, Scalar]]:
+    """The number of each, and the position of its corner in a plane."""
+    for place in slabs.nested(counts):
+        image, i, j = map(k.index, place)
+        yield (
+            k.lift(extents.flatten([image, i, j], counts)),
+            k.lift(extents.flatten([image, 2 * i, 2 * j], box.spans)),
+        )
+
+
+@k.inline
+def _turn_inputs(
+    pixels: k.Buffer, box: Box, corner: Sequence[Scalar], x: Source, group: Scalar, first: Scalar
+) -> None:
+    """Fills a plane whose elements are vectors of channels."""
+    (batch, _, channels, height, width), (_, down, across) = map(k.lift, x.extents), box.sides
+    left, lanes, span = across.source(corner[2], 0), box.lanes, box.spans[2]
+    for image, i in slabs.nested([min(k.lift(box.spans[0]), batch - corner[0]), box.spans[1]]):
+        row, start = down.source(corner[1] + i, 0), (image * k.lift(box.spans[1]) + i) * k.lift(span)
+
+        def place(j: Scalar, c: Scalar) -> tuple[Scalar, ...]:
+            return corner[0] + image, group, first + c, row, left + j
+
+        def element(j: Scalar, c: Scalar) -> Scalar:
+            inside = (row >= 0) & (row < height) & (left + j >= 0) & (left + j < width)
+            return x[place(j, c)] if inside else 0
+
+        line = k.Buffer(pixels.memory, (1, *pixels.extents), k.index(start * lanes))
+        ahead = lambda j, c: x.prefetch(place(j, c))  # noqa: E731
+        pack_transposing(line, lanes, element, k.lift(span), min(lanes, channels - first), lanes, ahead)
+
+
+@k.inline
+def _transform_weights(
+    weights: k.Buffer, wide: int, w: Source, corner: Sequence[Scalar], channels: Scalar
+) -> None:
+    """Those of one panel. Filters past the edge repeat the last one."""
+    (group, top, first), lanes = corner, k.target().lanes(weights.dtype.itemsize)
+    turned = k.shared((1, lanes * TAPS, lanes), weights.dtype)
+    for f in range(0, wide, lanes):
+        for start in range(0, channels, lanes):
+
+            def place(step: Scalar, i: Scalar) -> tuple[Scalar, ...]:
+                return group, min(top + f + i, k.lift(w.extents[1]) - 1), first + start * TAPS + step
+
+            some = min(lanes, channels - start)
+            ahead = lambda step, i: w.prefetch(place(step, i))  # noqa: E731
+            pack_transposing(
+                turned, lanes, lambda step, i: w[place(step, i)], some * TAPS, lanes, lanes, ahead
+            )
+            for c in range(some):
+                terms = winograd.FROM_WEIGHTS(lambda i, j: turned.vector((0, c * TAPS + 3 * i + j, 0), lanes))
+                for term, value in enumerate(terms):
+                    weights[term, (start + c) * wide + f] = value
+
+
+@k.inline
+def _sum_plainly(
+    planes: k.Buffer,
+    box: Box,
+    corner: Sequence[Scalar],
+    x: Source,
+    w: Source,
+    first: Sequence[Scalar],
+    filters: Scalar,
+    length: Scalar,
+) -> None:
+    (group, top), lanes, dtype = first, box.lanes, planes.dtype
+    slab = k.shared(box.plane + 2 * lanes, dtype)
+    for c in range(k.lift(x.extents[2])):
+        cpu.fill(slab, box, corner, x, (group, c), 1)
+        for i, vector in slabs.nested([filters, length // lanes]):
+            total = k.where(c > 0, planes.vector((0, i, vector * lanes), lanes), 0)
+            for tap in range(TAPS):
+                weight = k.convert(w[group, top + i, c * TAPS + tap], dtype)
+                total = k.fma(weight, slab.vector(box.offset(tap) + vector * lanes, lanes), total)
+            planes[0, i, vector * lanes] = total
