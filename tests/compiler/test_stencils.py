@@ -34,6 +34,7 @@ def life(seeds):
 def heated_plate(u):
     def step(i, u):
         u = u.at[1:-1, 1:-1].add(laplacian(u) / 5)
+        u = u.at[2:-1, 0].set(u[2:-1, 1]).at[5:9, 10:30].multiply(0.5)
         return u.at[0].set(u[1]).at[:, -1].set(1).at[20, 7].add(i % 3)
 
     return accy.fori_loop(0, 7, step, u)

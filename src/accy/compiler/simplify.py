@@ -325,7 +325,7 @@ class _Simplifier(Rewriter):
     def as_selection(self, node: Node, x: Node, updates: Node, indices: Sequence[Node]) -> Node | None:
         """An update to a fixed box that is most of its array is elementwise work, which fuses."""
         axes, combine = node.params["axes"], node.params["combine"]
-        starts = [_start_of_run(index, axis) for axis, index in enumerate(indices)]
+        starts = [start_of_run(index, axis) for axis, index in enumerate(indices)]
         is_most = 2 * estimate(updates.type.size) >= estimate(x.type.size)
         if None in starts or updates.ndim != x.ndim or not is_most:
             return None
@@ -360,7 +360,7 @@ class _Simplifier(Rewriter):
         return self.default(node, predicate, *operands)
 
 
-def _start_of_run(index: Node, axis: int) -> int | None:
+def start_of_run(index: Node, axis: int) -> int | None:
     """The first of the indices, if they count up by one along `axis`."""
     if index.op == "broadcast" and index.params["axes"] == (axis,):
         index = index.operands[0]

@@ -15,6 +15,7 @@ from accy.compiler.elements import all_hold
 from accy.compiler.indexing import Index, Range
 from accy.compiler.resident.batch import Batch, Coupled
 from accy.compiler.resident.unrolled import Unrolled
+from accy.compiler.simplify import start_of_run
 from accy.kernel import Scalar
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -93,14 +94,25 @@ class Taps(Unrolled):
         return self.either(inside, x, index, lambda: self.concatenate(node, later, *rest))
 
     def scatter(self, node: Node, index: Index, x: Node, updates: Node, *indices: Node) -> Scalar:
-        """An update of one row, column or point."""
-        if indices[0].ndim:
-            raise Coupled
+        """An update of a box: each index is one number, or counts up along one axis of the updates."""
         axes, combine, old = node.params["axes"], node.params["combine"], self.element(x, index)
-        lands = [Range(index[a] - k.index(self.get(i, ())), 1) for a, i in zip(axes, indices, strict=True)]
+        runs, lands = indices[0].shape, []
+        at: list[Any] = [0 if n == 1 else None for n in runs]
+        for axis, i in zip(axes, indices, strict=True):
+            starts = [(run, start) for run in range(i.ndim) if (start := start_of_run(i, run)) is not None]
+            if starts and at[starts[0][0]] is None:
+                ((run, start),) = starts
+                at[run] = index[axis] - start
+                lands.append(Range(at[run], runs[run]))
+            elif (i.operands[0] if i.op == "broadcast" else i).type.size == 1:
+                lands.append(Range(index[axis] - k.index(self.get(i, (0,) * i.ndim)), 1))
+            else:
+                raise Coupled
+        if None in at:
+            raise Coupled
         if (holds := all_hold(lands)) is False:
             return old
-        update = self.element(updates, tuple(index[axis] for axis in p.other_axes(x.ndim, axes)), lands)
+        update = self.element(updates, (*at, *(index[axis] for axis in p.other_axes(x.ndim, axes))), lands)
         return k.where(holds, k.apply(combine, old, update) if combine else update, old)
 
 
