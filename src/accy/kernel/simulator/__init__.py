@@ -24,7 +24,7 @@ GPU = Target(
     vector_bytes=16,
     shared_bytes=163 * 1024,
     subgroup=32,
-    features=frozenset({"fma", "ballot", "peek"}),
+    features=frozenset({"fma", "ballot", "peek", "team_barrier"}),
     processor="simulator",
 )
 """A small GPU with the limits and features of compute capability 8.0."""

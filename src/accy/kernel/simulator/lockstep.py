@@ -286,7 +286,13 @@ class Lockstep:
             self.fail(row, f"does not reach a {op.name} that others wait at: the {op.name} is divergent")
 
     def barrier(self, op: Op) -> None:
+        """Teams may have passed different numbers of their own barriers."""
         self.converged(op, self.kernel.threads)
+        latest = self.epochs.reshape(-1, self.kernel.threads).max(1).repeat(self.kernel.threads)[:, None]
+        self.epochs = np.where(self.active, latest + 1, self.epochs)
+
+    def team_barrier(self, op: Op) -> None:
+        self.converged(op, op.attributes["threads"])
         self.epochs = self.epochs + self.active
 
     def ballot(self, op: Op, holds: np.ndarray) -> np.ndarray:
