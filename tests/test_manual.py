@@ -23,3 +23,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     script = tmp_path / "page.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     runpy.run_path(str(script))
+
+
+def test_the_api_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs/make_api.py"))
+    assert script["page"]() == script["PAGE"].read_text("utf-8"), "run docs/make_api.py"
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([\w./-]+\.\w+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

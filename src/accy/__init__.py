@@ -297,14 +297,18 @@ _SUBJECTS = (
 )
 
 
+_LATE = {"cross": "linalg", "explain": "inspection", "profile": "inspection", "tune": "array.tuning"}
+
+
 def __getattr__(name: str) -> typing.Any:
-    """Imports `accy.nn` and the other subjects when they are first used."""
-    if name == "tune":
-        return importlib.import_module("accy.array.tuning").tune
-    if name in ("explain", "profile"):
-        return getattr(importlib.import_module("accy.inspection"), name)
-    if name == "cross":
-        return importlib.import_module("accy.linalg").cross
+    """Imports `accy.nn`, the other subjects and a few functions when they are first used."""
+    if name in _LATE:
+        return getattr(importlib.import_module(f"accy.{_LATE[name]}"), name)
     if name not in _SUBJECTS:
         raise AttributeError(f"module 'accy' has no attribute {name!r}")
     return importlib.import_module(f"accy.{name}")
+
+
+def __dir__() -> list[str]:
+    """`accy.torch` is left out, as whatever looks at every name would import PyTorch."""
+    return sorted({*globals(), *_LATE, *_SUBJECTS} - {"torch"})

@@ -6,6 +6,8 @@ from accy.base.location import CALLER, Location, here, users_line
 
 
 class AccyError(Exception):
+    """The base of accy's errors. Most are also the built-in error that NumPy would raise."""
+
     def __init__(self, message: str, location: Location | None = None) -> None:
         location = location or here()
         super().__init__(message, users_line() if location == CALLER else location)
