@@ -4,7 +4,7 @@ import scipy.linalg
 
 import accy
 from accy import linalg
-from accy.library.factor import panels
+from accy.library.factor import gpu, panels
 from accy.linalg import blocked
 
 rng = np.random.default_rng(0)
@@ -70,6 +70,25 @@ def test_a_block_for_each_matrix(function, kernels):
     check(function, (2,), 37, 19, kernels, np.float64 if function in ("unit", "det") else np.float32)
 
 
+@pytest.mark.parametrize("function", ["cholesky", "cho_solve", "solve", "inv", "det"])
+def test_a_gpu_thread_with_several_rows(function, kernels, monkeypatch):
+    monkeypatch.setattr(gpu, "_members", lambda *_: 4)
+    check(function, (13,), 10, 2, kernels)
+
+
+@pytest.mark.parametrize("function", ["cholesky", "unit"])
+def test_the_kernels_of_a_large_matrix(function, kernels):
+    check(function, (), 135, 2, kernels)
+
+
+def test_equal_rows_cancel_exactly_and_tiny_pivots_divide(kernels):
+    a = rng.normal(size=(64, 3, 3)).astype(np.float32)
+    equal, tiny = a[:, [0, 1, 0]], np.float32([[[2e-39, 1], [1e-39, 3e30]]])
+    np.testing.assert_array_equal(linalg.det(accy.asarray(equal, device=kernels)), 0)
+    if kernels != "webgpu":  # It may take a subnormal for 0.
+        np.testing.assert_allclose(linalg.det(accy.asarray(tiny, device=kernels)), 6e-9, rtol=1e-5)
+
+
 @pytest.mark.parametrize("function", ["cho_solve", "upper"])
 def test_one_long_right_hand_side(function, device):
     check(function, (2,), 133, 1, device)
@@ -94,7 +113,15 @@ def test_a_tall_panel_need_not_fit_the_scratch_space_of_a_core(monkeypatch):
 def test_many_sizes(function, device, thorough):
     if not thorough:
         pytest.skip("needs --thorough")
-    for batch, n, columns in [(1, 1, 1), (900, 4, 1), (77, 8, 8), (40, 32, 3), (3, 128, 70), (2, 600, 130)]:
+    for batch, n, columns in [
+        (1, 1, 1),
+        (900, 4, 1),
+        (77, 8, 8),
+        (40, 32, 3),
+        (3, 128, 70),
+        (2, 600, 130),
+        (1, 1300, 2),
+    ]:
         for dtype in (np.float32, np.float64):
             check(function, (batch,), n, columns, device, dtype)
 

@@ -22,7 +22,7 @@ from accy.array.lengths import Size, extent_of
 from accy.array.tracing import composite
 from accy.array.transforms.control import scan
 from accy.base import extents
-from accy.library.factor.query import LARGEST_WHOLE
+from accy.library.factor.query import LARGEST_WHOLE, LONGEST_COLUMN
 from accy.tensor import primitives as p
 
 _BLOCK = 64
@@ -58,12 +58,9 @@ def _pick(x: Array, k: Array, axis: int) -> Array:
 
 
 def _block(x: Array, number: Array, size: int, axis: int) -> Array:
+    """Clamping the number once spares a kernel that for each element."""
+    number = elementwise.minimum(elementwise.maximum(number, 0), x.shape[axis] // size - 1)
     return along(x, x.ndim + axis, number * size + count_to(size))
-
-
-def _with_rows(x: Array, number: Array, rows: Array) -> Array:
-    at, updates = number * rows.shape[-2] + count_to(rows.shape[-2]), moveaxis(rows, -2, 0)
-    return wrap(p.scatter(*map(node_of, (x, updates, at)), axes=(x.ndim - 2,), combine=None, unique=True))
 
 
 def _rows(x: Array, order: Array) -> Array:
@@ -109,23 +106,31 @@ def _cholesky_by_columns(a: Array) -> Array:
     return _unless(~(diagonals(lower) > 0), lower)
 
 
-def _cholesky_by_blocks(a: Array) -> Array:
-    """Leaves junk above the diagonal. A stage builds its columns transposed, as blocks of rows."""
-    if _is_whole(n := a.shape[-1]):
-        return cholesky(a)
-    done = _stage(n, _BLOCK) * _BLOCK
+def _whitened(a: Array, b: Array) -> Array:
+    return composite("whiten", lambda a, b: substitute(cholesky(a), b, lower=True), a, b)
 
-    def step(upper: Array, k: Array) -> tuple[Array, None]:
-        rows = _block(a, k, _BLOCK, -1).mT - _block(upper, k, _BLOCK, -1).mT @ upper
-        rows = substitute(cholesky(_block(rows, k, _BLOCK, -1).mT), rows, lower=True)
-        return _with_rows(
-            upper, k, where(count_to(n) >= k * _BLOCK + count_to(_BLOCK)[:, None], rows, 0)
-        ), None
 
-    upper, _ = _loop(step, zeros_like(a[..., :done, :]), done // _BLOCK)
-    beside = upper[..., done:]
-    rest = _cholesky_by_blocks(a[..., done:, done:] - beside.mT @ beside)
-    return concat([upper.mT, concat([zeros_like(beside), rest], -2)], -1)
+def _cholesky_by_blocks(a: Array, *above: Array) -> Array:
+    """Leaves junk above the diagonal. A stage builds its columns transposed, as blocks of rows.
+
+    Only then does it subtract the products of the rows `above`, so the other triangle costs next to nothing.
+    """
+    done = n if _is_whole(n := a.shape[-1]) else _stage(n, _BLOCK) * _BLOCK
+    rows = a[..., :done].mT
+    for earlier in above:
+        rows = rows - earlier[..., :done].mT @ earlier
+    if done == n:
+        return cholesky(rows.mT)
+
+    def step(rest: Array, k: Array) -> tuple[Array, Array]:
+        rows = _block(rest, k, _BLOCK, -2)
+        rows = _whitened(_block(rows, k, _BLOCK, -1).mT, rows)
+        rows = where(count_to(n) >= k * _BLOCK + count_to(_BLOCK)[:, None], rows, 0)
+        return rest - rows[..., :done].mT @ rows, rows
+
+    upper = _joined(_loop(step, rows, done // _BLOCK)[1])
+    rest = _cholesky_by_blocks(a[..., done:, done:], concat([x[..., done:] for x in (*above, upper)], -2))
+    return concat([upper.mT, concat([zeros_like(upper[..., done:]), rest], -2)], -1)
 
 
 # Triangular systems
@@ -153,26 +158,26 @@ def _substitute_by_columns(a: Array, b: Array, lower: bool, unit_diagonal: bool)
     return moveaxis(_loop(step, b, n, reverse=not lower)[1], 0, -2)
 
 
-def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool, halves: bool = True) -> Array:
-    """The loop multiplies by the zeros too. Splitting a large triangle in `halves` leaves out half."""
+def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
+    """The loop updates the finished rows too, with junk. Cutting a large triangle in halves spares that."""
     n, columns = b.shape[-2:]
-    halves = halves and extents.estimate(extent_of(columns)) >= _BLOCK and n > 2 * _SHORTEST_STAGE
-    if _is_whole(n):
-        return substitute(a, b, lower, unit_diagonal)
+    halves = n > LONGEST_COLUMN or (
+        n > 2 * _SHORTEST_STAGE and extents.estimate(extent_of(columns)) >= _BLOCK
+    )
     if halves or n % _BLOCK:
-        middle = n // (2 * _BLOCK if halves else _BLOCK) * _BLOCK
+        middle = -(-n // (2 * _BLOCK)) * _BLOCK if halves else n // _BLOCK * _BLOCK
         first, second = [slice(middle), slice(middle, n)][:: 1 if lower else -1]
-        x = _substitute_by_blocks(a[..., first, first], b[..., first, :], lower, unit_diagonal, halves=False)
+        x = substitute(a[..., first, first], b[..., first, :], lower, unit_diagonal)
         rest = b[..., second, :] - a[..., second, first] @ x
-        y = _substitute_by_blocks(a[..., second, second], rest, lower, unit_diagonal, halves=False)
+        y = substitute(a[..., second, second], rest, lower, unit_diagonal)
         return concat([x, y] if lower else [y, x], -2)
 
-    def step(x: Array, k: Array) -> tuple[Array, None]:
-        rows, block = _block(a, k, _BLOCK, -2), count_to(n) // _BLOCK
-        rest = _block(b, k, _BLOCK, -2) - where(block < k if lower else block > k, rows, 0) @ x
-        return _with_rows(x, k, substitute(_block(rows, k, _BLOCK, -1), rest, lower, unit_diagonal)), None
+    def step(rest: Array, k: Array) -> tuple[Array, Array]:
+        columns = _block(a, k, _BLOCK, -1)
+        x = substitute(_block(columns, k, _BLOCK, -2), _block(rest, k, _BLOCK, -2), lower, unit_diagonal)
+        return rest - columns @ x, x
 
-    return _loop(step, zeros_like(b), n // _BLOCK, reverse=not lower)[0]
+    return _joined(_loop(step, b, n // _BLOCK, reverse=not lower)[1])
 
 
 # LU

@@ -1,16 +1,17 @@
 """Factorisations and solves of batches of square matrices.
 
-A small matrix gets a lane or a thread, and a middling one a block. `accy.linalg` cuts a large one into
-middling blocks, with products between them.
+On a CPU a small matrix gets a lane, and a middling one a core. On a GPU either gets a team of threads.
+`accy.linalg` cuts a large one into middling blocks, with products between them.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from accy.base import dtypes, extents
-from accy.library.factor import panels, small, triangular
-from accy.library.factor.query import FUNCTIONS, Elimination, Factor
-from accy.library.family import Descriptor, Family, Problem, result_types, with_every_batch_axis
+from accy.library.factor import gpu, panels, small, triangular
+from accy.library.factor.gpu import column
+from accy.library.factor.query import FUNCTIONS, Elimination, Factor, Whitening
+from accy.library.family import Descriptor, Family, Problem, Query, result_types, with_every_batch_axis
 from accy.tensor import build
 from accy.tensor.node import Node
 
@@ -34,42 +35,53 @@ def _pose(
     return Problem(query, [build.convert(x, dtype) for x in (a, *b)])
 
 
+def _pose_whitening(node: Node, *operands: Node, batched: Sequence[Sequence[bool]] = (), **_: Any) -> Problem:
+    a, b = with_every_batch_axis(operands, batched)
+    *batch, n, columns = b.shape
+    return Problem(Whitening("solve_triangular", a.dtype, extents.size(batch), n, columns, True), [a, b])
+
+
 def _pose_panel(node: Node, *operands: Node, batched: Sequence[Sequence[bool]] = (), **_: Any) -> Problem:
     panel, order, start = with_every_batch_axis(operands, batched)
     query = Elimination(panel.dtype, extents.size(panel.shape[:-2]), *panel.shape[-2:])
     return Problem(query, [panel, order, start])
 
 
-def _descriptor(name: str, schedules: Any, expand: Any, example: Factor | Elimination) -> Descriptor:
-    return Descriptor(name, 1, dtypes.FLOATS, schedules, expand, example=example)
+def _descriptor(name: str, schedules: Any, expand: Any, example: Query, *devices: str) -> Descriptor:
+    return Descriptor(name, 2, dtypes.FLOATS, schedules, expand, devices, example)
 
 
+def _example(function: str, *lengths: int) -> Factor:
+    return Factor(function, dtypes.float32, *lengths)  # type: ignore[arg-type]
+
+
+_DESCRIPTORS = (
+    ("small_matrices", small.schedules, small.expand, _example("solve", 2**16, 4), "cpu"),
+    ("rows_in_registers", gpu.schedules, gpu.expand, _example("solve", 2**14, 24), "gpu"),
+    ("long_column", column.schedules, column.expand, _example("solve_triangular", 1, 512), "gpu"),
+    ("block_cholesky", panels.cholesky_schedules, panels.cholesky, _example("cholesky", 1, 96), "cpu"),
+    (
+        "substitution",
+        triangular.schedules,
+        triangular.expand,
+        _example("solve_triangular", 1, 96, 512),
+        "cpu",
+    ),
+)
 FAMILY = Family(
     "factor",
     Factor,
-    dict.fromkeys(FUNCTIONS, _pose),
-    [
-        _descriptor(
-            "small_matrices", small.schedules, small.expand, Factor("solve", dtypes.float32, 2**16, 4)
-        ),
-        _descriptor(
-            "block_cholesky",
-            panels.cholesky_schedules,
-            panels.cholesky,
-            Factor("cholesky", dtypes.float32, 1, 96),
-        ),
-        _descriptor(
-            "substitution",
-            triangular.schedules,
-            triangular.expand,
-            Factor("solve_triangular", dtypes.float32, 1, 96, 512),
-        ),
-    ],
+    dict.fromkeys(FUNCTIONS, _pose) | {"whiten": _pose_whitening},
+    [_descriptor(*x) for x in _DESCRIPTORS],
 )
 
+_PANEL = Elimination(dtypes.float32, 1, 1024, 32)
 ELIMINATION = Family(
     "elimination",
     Elimination,
     {"eliminate": _pose_panel},
-    [_descriptor("block_lu", panels.lu_schedules, panels.lu, Elimination(dtypes.float32, 1, 1024, 32))],
+    [
+        _descriptor("block_lu", panels.lu_schedules, panels.lu, _PANEL, "cpu"),
+        _descriptor("panel_in_registers", gpu.panel_schedules, gpu.panel, _PANEL, "gpu"),
+    ],
 )

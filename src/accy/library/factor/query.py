@@ -14,6 +14,9 @@ FUNCTIONS = (*SOLVERS, "cholesky", "inv", "det", "slogdet")
 LARGEST_WHOLE = 128
 """The order of the largest matrix that one block works on alone. It fits a GPU's shared memory."""
 
+LONGEST_COLUMN = 1024
+"""A larger triangle is cut in halves, so that the product between them has every core."""
+
 
 @dataclass(frozen=True)
 class Factor(Query):
@@ -40,6 +43,11 @@ class Factor(Query):
     @property
     def is_valid(self) -> bool:
         return self.function in FUNCTIONS
+
+
+@dataclass(frozen=True)
+class Whitening(Factor):
+    """A step of a blocked Cholesky factorisation: a triangular solve with the factor of the first operand."""
 
 
 @dataclass(frozen=True)

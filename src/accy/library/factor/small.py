@@ -1,4 +1,4 @@
-"""Batches of small matrices, each in one SIMD lane or GPU thread.
+"""Batches of small matrices, each in one of a CPU's lanes.
 
 A group of matrices is transposed into a tile, so that one vector holds the same element of them all. The
 textbook algorithms then run on it unchanged: no lane idles on a short row, and none ever talks to another.
@@ -17,7 +17,7 @@ from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.library import pieces
 from accy.library.factor import staging
-from accy.library.factor.query import SOLVERS, Factor
+from accy.library.factor.query import SOLVERS, Factor, Whitening
 from accy.library.family import Sink, Source
 from accy.tensor import build
 from accy.tensor.node import Node, Type
@@ -25,11 +25,11 @@ from accy.tensor.node import Node, Type
 LARGEST_REPEATED = 8
 """Up to this order, factorising a matrix again for each right-hand side costs less than sharing the work."""
 
-# The most elements of a matrix and its right-hand sides: a CPU's tile stays in its second cache, and a GPU
-# has room for several warps. With too few matrices to fill the lanes, a block for each wins much sooner.
-_CPU_ELEMENTS, _GPU_ELEMENTS, _FEW_ELEMENTS = 56**2, 18**2, 12**2
+# The most elements of a matrix and its right-hand sides, so that a tile stays in the second cache. With too
+# few matrices to fill the lanes, a core for each wins much sooner.
+_ELEMENTS, _FEW_ELEMENTS = 56**2, 12**2
 # The most multiply-adds that are written out.
-_CPU_UNROLLED, _GPU_UNROLLED = 130, 450
+_UNROLLED = 130
 _RUN = 4
 
 
@@ -45,21 +45,19 @@ def _columns(query: Factor) -> Any:
 
 def schedules(query: Factor, target: Target) -> Iterator[Group]:
     n, columns, itemsize = query.order, _columns(query), dtypes.widened(query.dtype).itemsize
-    if not isinstance(n, int) or not isinstance(columns, int):
+    if isinstance(query, Whitening) or not isinstance(n, int) or not isinstance(columns, int):
         return
-    size, lanes = n * (n + columns) * itemsize // 4, 32 if target.gpu else target.lanes(itemsize)
+    size, lanes = n * (n + columns) * itemsize // 4, target.lanes(itemsize)
     few = 3 * extents.estimate(query.batch) < lanes
-    if size > (_FEW_ELEMENTS if few else _GPU_ELEMENTS if target.gpu else _CPU_ELEMENTS):
+    if size > (_FEW_ELEMENTS if few else _ELEMENTS):
         return
     work = (
         n * n * (columns + n / {"cholesky": 5, "cho_solve": n, "solve_triangular": n}.get(query.function, 2))
     )
-    unrolled = work <= (_GPU_UNROLLED if target.gpu else _CPU_UNROLLED)
-    matrices = (128 if size <= 80 else 32) if target.gpu else lanes
-    yield Group(matrices, unrolled)
-    yield Group(2 * matrices, unrolled)
-    if work <= 2 * _GPU_UNROLLED:
-        yield Group(matrices, not unrolled)
+    unrolled = work <= _UNROLLED
+    yield from (Group(lanes, unrolled), Group(2 * lanes, unrolled))
+    if work <= 8 * _UNROLLED:
+        yield Group(lanes, not unrolled)
 
 
 def expand(query: Factor, group: Group, target: Target, *operands: Node) -> list[Node]:
@@ -102,18 +100,20 @@ def _small_matrices(schedule: tuple[Factor, Group], *arrays: Any) -> None:
     n, columns, dtype = query.order, _columns(query), dtypes.widened(query.dtype)
     shapes: list[Any] = [(n, n), (n, columns)] if columns else [(n, n)]
     tiles = [k.shared(staging.tile_shape(group.matrices, math.prod(x), dtype, target), dtype) for x in shapes]
-    for first, count, lanes in _groups(query, group):
+    groups = extents.ceil_div(query.batch, group.matrices)
+    for (number,) in pieces.cpu_rows(groups, group.matrices * n * (n + columns)):
+        first, count = k.piece(number, group.matrices, query.batch)
         for tile, source in zip(tiles, sources, strict=False):
             staging.load(tile, functools.partial(_element, source, first), count, source.extents[1])
-        for lane in lanes:
+        for lane in k.lanes(group.matrices):
             stored = [_Matrix(tile, lane, *shape) for tile, shape in zip(tiles, shapes, strict=True)]
             matrices = stored
             if group.unrolled:
                 matrices = [x.in_registers(filled=at < len(sources)) for at, x in enumerate(stored)]
             numbers = _run(query, k.unrolled if group.unrolled else k.serial, *matrices)
             if numbers and lane < count:
-                for sink, number in zip(sinks, numbers, strict=True):
-                    sink[first + lane, 0] = number
+                for sink, x in zip(sinks, numbers, strict=True):
+                    sink[first + lane, 0] = x
             if group.unrolled and not numbers:
                 matrices[-1].copy_to(stored[-1])
         if query.results[0].shape[1:]:
@@ -126,18 +126,6 @@ def _element(source: Source, first: Scalar, i: Scalar, j: Scalar) -> Value:
 
 def _give(sink: Sink, first: Scalar, i: Scalar, j: Scalar, x: Value) -> None:
     sink[first + i, j] = x
-
-
-@k.loop
-def _groups(query: Factor, group: Group) -> Iterator[tuple[Scalar, Scalar, Any]]:
-    """The first matrix of each group, how many it has, and a loop over this core's or thread's lanes."""
-    size, groups = group.matrices, extents.ceil_div(query.batch, group.matrices)
-    if k.target().gpu:
-        first, count = k.piece(k.blocks(groups), size, query.batch)
-        yield first, count, k.below(k.threads(size), count)
-        return
-    for (number,) in pieces.cpu_rows(groups, size * query.order * (query.order + _columns(query))):
-        yield *k.piece(number, size, query.batch), k.lanes(size)
 
 
 # The algorithms, for one matrix. `steps` is the `range` of all their loops.

@@ -1,4 +1,4 @@
-"""Triangular solves of middling order, with any number of right-hand sides.
+"""Triangular solves of middling order on a CPU, with any number of right-hand sides.
 
 An upper triangle is a lower one whose rows and columns are counted from the end.
 """
@@ -13,30 +13,31 @@ from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library import pieces
-from accy.library.factor import staging
-from accy.library.factor.query import LARGEST_WHOLE, Factor
+from accy.library.factor.query import LARGEST_WHOLE, LONGEST_COLUMN, Factor
 from accy.library.family import Sink, Source
 from accy.library.matmul.cpu_tiles import is_row_major, lane_sums
 from accy.tensor.node import Node
 
 # A core solves for several rows at once, so that each vector that it loads meets them all.
 _ROWS = 4
-_GPU_COLUMNS = 8
-# Beyond this, one right-hand side is worth sharing among the cores.
-_LONGEST_COLUMN = 2048
 
 
 def schedules(query: Factor, target: Target) -> Iterator[int]:
     """The right-hand sides that a block takes."""
-    largest = _LONGEST_COLUMN if query.columns == 1 and not target.gpu else LARGEST_WHOLE
-    if query.function == "solve_triangular" and isinstance(query.order, int) and query.order <= largest:
+    largest = LONGEST_COLUMN if query.columns == 1 else LARGEST_WHOLE
+    if (
+        type(query) is Factor
+        and query.function == "solve_triangular"
+        and isinstance(query.order, int)
+        and query.order <= largest
+    ):
         lanes = target.lanes(dtypes.widened(query.dtype).itemsize)
-        most = _GPU_COLUMNS if target.gpu else lanes * target.vector_registers // (2 * _ROWS)
+        most = lanes * target.vector_registers // (2 * _ROWS)
         yield min(most, power_of_two(extents.bounds(query.columns)[1]))
 
 
 def expand(query: Factor, width: int, target: Target, a: Node, b: Node) -> list[Node]:
-    body = _gpu_substitution if target.gpu else _one_column if query.columns == 1 else _substitution
+    body = _one_column if query.columns == 1 else _substitution
     strips = extents.estimate(extents.ceil_div(query.columns, width))
     return pieces.call(body, (query, width), query.results, a, b, reads=(strips, 1))
 
@@ -123,28 +124,3 @@ def _one_column(schedule: tuple[Factor, int], out: Sink, a: Source, b: Source) -
                     x[later] = k.fma(-entry(later, row), unknown, x[later])
         for place in k.vectorized(n, lanes):
             out[item, place, 0] = x[place]
-
-
-@k.inline
-def _gpu_substitution(schedule: tuple[Factor, int], out: Sink, a: Source, b: Source) -> None:
-    """A thread has a row in registers. Each in turn finishes its own, and the later ones subtract that."""
-    (query, width), n, dtype = schedule, a.extents[1], dtypes.widened(a.dtype)
-    assert isinstance(n, int)
-    item, strip = k.blocks(query.batch, extents.ceil_div(query.columns, width))
-    thread = k.threads(n + -n % 32)
-    tile, known = k.shared(staging.tile_shape(n, n, dtype, k.target()), dtype), k.shared((n, width), dtype)
-    staging.load(tile, lambda i, j: a[item, i, j], n, n)
-    own, last = _row(query, min(thread, n - 1)), k.lift(query.columns) - 1
-    totals = [b[item, own, min(strip * width + j, last)].astype(dtype) for j in k.unrolled(width)]
-    diagonal = tile[own, own]
-    singular = k.block_reduce(k.convert(diagonal == 0, dtypes.int32), "maximum") > 0
-    for step in range(n):
-        if thread == step:
-            for j, total in enumerate(totals):
-                known[step, j] = _divided(query, total, diagonal, singular)
-        k.barrier()
-        factor = tile[_row(query, step), own]
-        totals = [k.fma(-factor, known[step, j], total) for j, total in enumerate(totals)]
-    for j in k.unrolled(width):
-        if thread < n and strip * width + j <= last:
-            out[item, own, strip * width + j] = known[min(thread, n - 1), j]
