@@ -69,6 +69,13 @@ def test_a_matrix_works_under_scan_and_vmap(format, device):
     close(each, (m @ xs.T).T)
 
 
+def test_one_long_row_does_not_pad_a_whole_slice():
+    m = scipy.sparse.eye_array(160, format="lil")
+    assert sparse.from_scipy(m, format="sell").data.shape == (10, 16)
+    m[7] = 1
+    assert sparse.from_scipy(m, format="sell").data.size <= 1.05 * m.nnz
+
+
 @pytest.mark.parametrize("format", ["ell", "sell"])
 def test_padding_ignores_infinities(format):
     a = sparse.from_scipy(scipy.sparse.csr_array(np.float32([[1, 2], [0, 3]])), format=format)

@@ -34,6 +34,8 @@ __all__ = ["COO", "CSR", "ELL", "SELL", "Matrix", "from_scipy"]
 
 SLICE_ROWS = 16
 """The rows in a slice that `from_scipy` makes: a cache line of float32. More would add padding."""
+_PADDED = 1.05
+"""Slices are made lower while a few long rows would pad the matrix to more than this times its size."""
 
 _STATIC = {"static": True}
 
@@ -280,10 +282,12 @@ def _to_ell(a: CSR) -> ELL:
 
 def _to_sell(a: CSR) -> SELL:
     lengths = np.diff(np.asarray(a.indptr))
-    order = np.argsort(-lengths, kind="stable")
-    places, indptr = np.argsort(order), np.cumsum([0, *lengths[order[::SLICE_ROWS]]])
-    slices, lanes = np.divmod(places, SLICE_ROWS)
-    data, indices = _padded(a, (indptr[-1], SLICE_ROWS), lambda row, n: (indptr[slices[row]] + n, lanes[row]))
+    order, height = np.argsort(-lengths, kind="stable"), SLICE_ROWS
+    while height > 1 and height * lengths[order[::height]].sum() > _PADDED * a.data.size:
+        height //= 2
+    places, indptr = np.argsort(order), np.cumsum([0, *lengths[order[::height]]])
+    slices, lanes = np.divmod(places, height)
+    data, indices = _padded(a, (indptr[-1], height), lambda row, n: (indptr[slices[row]] + n, lanes[row]))
     return SELL(data, indices, indptr, places, a.shape)  # type: ignore[arg-type]
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import accy
+from accy.library.ragged import gpu
 
 rng = np.random.default_rng(0)
 
@@ -31,6 +32,14 @@ def test_segments_of_any_length_are_reduced(lengths, row, dtype, kernels):
     segments = np.split(x, offsets)[1:-1]
     np.testing.assert_array_equal(sums, np.array([part.sum(0) + 1 for part in segments]).astype(dtype))
     np.testing.assert_array_equal(greatest, [part.max(0, initial=least) for part in segments])
+
+
+def test_a_gpu_thread_with_several_runs(kernels, monkeypatch):
+    monkeypatch.setattr(gpu, "_RESIDENT", 1)
+    offsets = np.cumsum([3, *LENGTHS["skewed"]])
+    x = rng.integers(-50, 50, offsets[-1] + 1).astype(np.int32)
+    sums = accy.jit(lambda x, at: accy.segment_sum(x, offsets=at))(accy.asarray(x, device=kernels), offsets)
+    np.testing.assert_array_equal(sums, np.diff(np.cumsum([0, *x])[offsets]))
 
 
 @pytest.mark.parametrize("row", [(), (2,)])

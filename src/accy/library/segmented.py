@@ -61,7 +61,7 @@ def _pose_ragged(
 
 
 _EXAMPLE = Segmented("add", dtypes.float32, 2**22, 1, 2**18, ragged=True)
-_MERGE_PATH = Descriptor("merge_path", 1, dtypes.NUMBERS, ragged.schedules, ragged.expand, example=_EXAMPLE)
+_MERGE_PATH = Descriptor("merge_path", 2, dtypes.NUMBERS, ragged.schedules, ragged.expand, example=_EXAMPLE)
 FAMILY = Family(
     "segmented", Segmented, {"segment_reduce": _pose, "ragged_reduce": _pose_ragged}, [_MERGE_PATH]
 )

@@ -1,0 +1,182 @@
+"""Ragged reductions on a GPU.
+
+Each thread loads a run of rows, with no branch between the loads, and leaves them and their total in shared
+memory. Threads then take a segment each, and step over whole runs.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from accy import kernel as k
+from accy.base import dtypes, extents
+from accy.base.extents import Extent, ceil_div
+from accy.kernel import Scalar, Value, collectives
+from accy.kernel.buffers import SUBGROUP
+from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
+from accy.library.family import Sink, Source
+from accy.library.pieces import position_dtype
+from accy.library.ragged.path import Chunk, Cut, Path
+
+# A block takes a cache line of each row, and single terms are read as vectors of four.
+_LINE, _ALIGNED = 128, 4
+# The rows that a thread totals as it loads them.
+_RUN = 8
+_THREADS, _SPILL_THREADS = 256, 128
+# The threads that a multiprocessor keeps at once, which is what hides the wait for memory.
+_RESIDENT = 1024
+
+
+@dataclass(frozen=True)
+class Tile:
+    workers: int
+    """The threads down the rows. Each of them is `across` threads wide, which have `lanes` columns each."""
+    across: int
+    lanes: int
+    runs: int
+    """Of each worker."""
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.across == self.lanes == 1
+
+    @property
+    def chunk(self) -> int:
+        return self.workers * self.runs * _RUN - _ALIGNED * self.is_narrow
+
+    def strips(self, width: Extent) -> Extent:
+        return ceil_div(width, self.across * self.lanes)
+
+
+def schedules(query: Any, target: Target) -> Iterator[Tile]:
+    itemsize, (rows, width) = max(query.dtype.itemsize, 4), map(extents.estimate, (query.rows, query.width))
+    lanes = math.gcd(extents.multiple(query.width), target.lanes(itemsize))
+    across = min(power_of_two(width), _LINE // itemsize) // lanes
+    runs = 2 if lanes == 1 and rows * width > 2 * _RUN * _RESIDENT * target.cores else 1
+    for threads, each in ((_THREADS, runs), (128, runs), (128, 2 * runs)):
+        if threads * (each * (_RUN + 1) + 2) * lanes * itemsize <= target.shared_bytes:
+            yield Tile(threads // across, across, lanes, each)
+
+
+class _Columns:
+    """A thread's columns. One that lies beyond the last reads that, and writes nothing."""
+
+    def __init__(self, path: Path, tile: Tile, width: Extent, strip: Scalar, member: Scalar) -> None:
+        self.path, self.lanes, vector = path, tile.lanes, strip * tile.across + member
+        self.exist = vector < k.lift(width // tile.lanes)
+        self.first = k.minimum(vector, k.lift(width // tile.lanes - 1)) * tile.lanes
+
+    def of(self, x: Source, row: Scalar) -> Value:
+        return k.vector_of(lambda lane: x[row, self.first + lane], self.path.dtype, self.lanes)
+
+    @k.inline
+    def give(self, out: Sink, row: Scalar, totals: Value) -> None:
+        held = k.local(self.lanes, totals.dtype)
+        held[0] = totals
+        if self.exist:
+            for lane in k.lanes(self.lanes):
+                out[row, self.first + lane] = held[lane]
+
+
+@k.inline
+def _first_segment(path: Path, offsets: Source, number: Scalar) -> Scalar:
+    """A subgroup's search, in which each thread tests the end of one of 32 parts."""
+    low, span = k.convert(0, dtypes.int64), k.convert(k.lift(path.segments), dtypes.int64)
+    while span > 0:
+        span = span >> 5
+        probe = k.lift(k.index(low + (span + 1) * (k.lane() + 1) - 1))
+        within = k.assume(min(probe, k.lift(path.segments)), 0, path.segments)
+        before = path.begins_before(offsets, number, within) & (probe < k.lift(path.segments))
+        low += (span + 1) * k.count_ones(k.ballot(before)).astype(dtypes.int64)
+    return k.assume(min(low, k.lift(path.segments)), 0, path.segments)
+
+
+@k.inline
+def ragged_spills(
+    schedule: tuple[Path, Tile], cuts: Sink, spills: Sink, terms: Source, offsets: Source
+) -> None:
+    """Finds where a chunk starts, and sums a strip of its spill, with as many subgroups as can be spared."""
+    (path, tile), width = schedule, terms.extents[1]
+    count = (path.chunks + 1) * tile.strips(width)
+    spare = power_of_two(_RESIDENT * k.target().cores // extents.estimate(count))
+    threads, together = min(max(spare, SUBGROUP), _SPILL_THREADS), _RUN * (1 + (tile.lanes == 1))
+    jobs, workers = _SPILL_THREADS // threads, threads // tile.across
+    own, worker, member = k.threads(jobs, workers, tile.across)
+    job = k.blocks(ceil_div(count, jobs)) * jobs + own
+    number, strip = divmod(min(job, k.lift(count - 1)), k.lift(tile.strips(width)))
+    cut = Cut(path, number, offsets, _first_segment(path, offsets, number))
+    columns, (start, stop) = _Columns(path, tile, width, strip, member), cut.spill
+    total = path.nothing(tile.lanes)
+    for first in range(start + worker, stop, workers * together):
+        rows = [first + workers * i for i in k.unrolled(together)]
+        for row, term in zip(rows, [columns.of(terms, min(row, stop - 1)) for row in rows], strict=True):
+            total = k.where(row < stop, path.join(total, term), total)
+    parts = [total[lane] for lane in k.unrolled(tile.lanes)]
+    parts = collectives.exchange(parts, path.combine, workers, tile.across)
+    if worker == 0 and job < k.lift(count):
+        columns.give(spills, number, k.pack(parts))
+        if strip == 0 and member == 0:
+            cut.note(cuts)
+
+
+@k.inline
+def ragged_totals(
+    schedule: tuple[Path, Tile], out: Sink, terms: Source, offsets: Source, cuts: Source, spills: Source
+) -> None:
+    (path, tile), width = schedule, terms.extents[1]
+    number, strip = k.blocks(path.chunks, tile.strips(width))
+    worker, member = k.threads(tile.workers, tile.across)
+    chunk, columns, runs = (
+        Chunk(path, number, cuts),
+        _Columns(path, tile, width, strip, member),
+        tile.workers * tile.runs,
+    )
+    base, left = chunk.start // _ALIGNED * _ALIGNED if tile.is_narrow else chunk.start, member * tile.lanes
+    # A column has a run's rows and then their total. The rows of a run lie in different banks.
+    held = k.shared((_RUN + 1, runs + max(4 // tile.across, 1), tile.across * tile.lanes), path.dtype)
+    parts = k.shared((tile.workers, tile.across * tile.lanes), path.dtype)
+
+    def edges(segment: Scalar) -> list[Value]:
+        segment = min(segment, k.lift(path.segments) - 1)
+        return [offsets[segment + n].astype(position_dtype(path.rows)) for n in k.unrolled(2)]
+
+    def hold(run: Scalar, rows: list[Value]) -> None:
+        for row, x in enumerate([*rows, functools.reduce(path.join, rows)]):
+            held[row, run, left] = x
+
+    def with_rows(total: Value, run: Scalar, start: Scalar, stop: Scalar) -> Value:
+        for row in k.unrolled(_RUN):
+            if k.convert(row - start, dtypes.uint32) < k.convert(max(stop - start, 0), dtypes.uint32):
+                total = path.join(total, held.vector((row, run, left), tile.lanes))
+        return total
+
+    # Whatever can be asked for at once is, so that a block waits for memory as few times as it can.
+    (later, stop), spill = chunk.later, functools.partial(columns.of, spills)
+    part, coming = spill(min(later + worker, k.lift(path.chunks))), edges(chunk.first + worker)
+    if tile.is_narrow and width == 1 and chunk.count > 0 and base + runs * _RUN <= k.lift(path.rows):
+        own, last = [worker + n for n in k.unrolled(0, runs, tile.workers)], (chunk.stop - base - 1) // _RUN
+        starts = [base + min(run, max(last, 0)) * _RUN for run in own]
+        vectors = [k.vector_of(lambda lane: terms[first + lane, 0], path.dtype, _RUN) for first in starts]
+        for run, vector in zip(own, vectors, strict=True):
+            hold(run, [vector[lane] for lane in k.unrolled(_RUN)])
+    else:
+        for run in range(worker, min((chunk.stop - base + _RUN - 1) // _RUN, runs), tile.workers):
+            rows = [min(base + run * _RUN + i, k.lift(path.rows) - 1) for i in k.unrolled(_RUN)]
+            hold(run, [columns.of(terms, row) for row in rows])
+    if later + worker < stop:
+        parts[worker, left] = path.joined(part, spill, later + worker + tile.workers, stop, tile.workers)
+    k.barrier()
+    for segment in range(chunk.first + worker, chunk.end, tile.workers):
+        start, end = (k.assume(chunk.place(offset, base), 0, runs * _RUN) for offset in coming)
+        coming, (low, high) = edges(segment + tile.workers), (start // _RUN, end // _RUN)
+        total = with_rows(path.nothing(tile.lanes), low, start % _RUN, end - low * _RUN)
+        total = path.joined(total, lambda run: held.vector((_RUN, run, left), tile.lanes), low + 1, high)
+        total = with_rows(total, high, 0, k.where(high > low, end % _RUN, 0))
+        if segment == chunk.end - 1:
+            total = path.joined(
+                total, lambda i: parts.vector((i, left), tile.lanes), min(stop - later, tile.workers)
+            )
+        columns.give(out, segment, total)
