@@ -106,6 +106,20 @@ def test_peers(launch):
 
 
 @k.define
+def looked_up(out: k.Out, x: k.In, places: k.In):
+    out[0] = k.lookup(x.vector(0, 32), places.vector(0, 16))
+
+
+def test_lookup():
+    arrays = np.zeros(16, np.float32), np.arange(32, dtype=np.float32), np.arange(16, dtype=np.int32) * 7
+    target = dataclasses.replace(GPU, features=frozenset({"lookup"}))
+    simulate(looked_up.instantiate(target, *arrays), arrays, target=target)
+    np.testing.assert_array_equal(arrays[0], arrays[2] % 32)
+    with pytest.raises(KernelError, match="cannot look up"):
+        looked_up.instantiate(GPU, *arrays)
+
+
+@k.define
 def positives(out: k.Out, x: k.In):
     values = x.vector(0, 8)
     out[0] = k.compress(values, values > 0)

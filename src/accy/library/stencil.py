@@ -8,7 +8,7 @@ its margin into its own memory: only that copy knows about the mode, so the sums
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, Shape, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
-from accy.kernel.schedules import power_of_two
+from accy.kernel.schedules import power_of_two, team
 from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
 from accy.library.windows import GPU_THREADS, WRITTEN_OUT, accumulate, clamped, nothing, pitch, spread
 from accy.tensor import build
@@ -31,6 +31,8 @@ MODES = ("zero", "edge", "wrap", "valid")
 _FEW_WEIGHTS, _FEW_IN_A_PLANE = 27, 9
 # On a CPU, a column at the border costs about as much as copying this many.
 _BORDER_COST = 48
+# The elements that a GPU thread copies at once.
+_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def _tiles(query: Stencil, target: Target) -> Iterator[Tile]:
         area = rows * columns
         columns = min(area // min(rows, tallest), power_of_two(widest))
         rows = min(area // columns if target.gpu else max(rows, area // columns // 4), tallest)
-        nbytes = planes * (rows + down - 1) * pitch(columns + across - 1) * itemsize
+        nbytes = planes * (rows + down + 6) * pitch(columns + across + 2 * _VECTOR) * itemsize
         if not staged or nbytes <= target.shared_bytes // 2:
             yield Tile(rows, columns, min(run, rows), lanes, staged)
 
@@ -217,18 +219,42 @@ class _Padded:
         return k.where(exists, k.convert(self.x[self.image, *index], self.dtype), 0)
 
 
+@k.inline
 def _staged(padded: _Padded, tile: Tile, rows: Scalar, columns: Scalar) -> Element:
     (planes, down, across), gpu = padded.taps, k.target().gpu
     run = min(tile.run, 8) if gpu else 1  # A GPU thread needs several loads in flight.
     groups = ceil_div(k.index(-(-rows // tile.run) * tile.run + down - 1), run)
-    tallest, span = extents.bounds(groups)[1] * run, columns + across - 1
-    copy = k.shared((planes, tallest, pitch(tile.columns + across - 1)), padded.dtype)
-
-    for first, count, lanes, element in padded.parts(span, 1, tile.lanes):
-        for plane in k.serial(planes):
-            for group, column in spread(groups, count, lanes, repeatable=True):
-                own = [group * run + offset for offset in range(run)]
-                for row, value in zip(own, [element(plane, row, first + column) for row in own], strict=True):
-                    copy[plane, row, first + column] = value
+    skipped = -(across // 2) % _VECTOR * (gpu and padded.query.mode != "valid")
+    size = planes, tile.rows + down - 1, -(-(skipped + tile.columns + across - 1) // _VECTOR) * _VECTOR
+    copy = k.shared((planes, extents.bounds(groups)[1] * run, pitch(size[2])), padded.dtype)
+    corner, lengths = (*padded.corner[:2], padded.corner[2] - skipped), padded.query.lengths
+    inside = gpu and all(estimate(n) > 4 * m or m == 1 for n, m in zip(lengths[1:], size[1:], strict=True))
+    for i, m, n in zip(corner, size, lengths, strict=True) if inside else ():
+        inside &= (i >= 0) & (i + m <= k.lift(n))
+    if inside:
+        _copy_interior(padded, copy, corner, size)
+    else:
+        for first, count, lanes, element in padded.parts(columns + across - 1, 1, tile.lanes):
+            for plane in k.serial(planes):
+                for group, column in spread(groups, count, lanes, repeatable=True):
+                    values = [element(plane, group * run + i, first + column) for i in k.unrolled(run)]
+                    for i, value in enumerate(values):
+                        copy[plane, group * run + i, skipped + first + column] = value
     k.barrier()
-    return lambda *at: copy[at]
+    return lambda plane, row, column: copy[plane, row, skipped + column]
+
+
+def _copy_interior(padded: _Padded, copy: k.Buffer, corner: Sequence[Scalar], size: Sequence[int]) -> None:
+    """Away from the borders, a GPU thread copies vectors, and asks for them all before it stores one."""
+    (thread, threads), count, found = team(), math.prod(size) // _VECTOR, []
+    for number in (thread + first for first in range(0, count, threads)):
+        line, vector = divmod(k.minimum(number, count - 1), size[2] // _VECTOR)
+        at = *divmod(line, size[1]), vector * _VECTOR
+        plane, row, left = (i + j for i, j in zip(corner, at, strict=True))
+        element = functools.partial(
+            lambda at, left, lane: padded.x[*at, left + lane], (padded.image, plane, row), left
+        )
+        found.append((number, at, k.vector_of(element, padded.dtype, _VECTOR)))
+    for number, at, values in found:
+        for _ in k.when(number < count):
+            copy[at] = values

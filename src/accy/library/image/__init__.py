@@ -2,19 +2,19 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, estimate
 from accy.kernel.hardware import Target
 from accy.library.family import Descriptor, Family, Instance, Problem, Query
-from accy.library.image import filters, separable
-from accy.library.image.separable import MOST_CHANNELS, Task, Tiling
+from accy.library.image import filters, gpu, picking, separable
+from accy.library.image.separable import MOST_CHANNELS, Tiling
+from accy.library.image.task import Task
 from accy.library.windows import GPU_THREADS
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -29,6 +29,8 @@ _FEWEST_ROWS = 4
 _LONGEST_SLIDING = 11
 # From so many old elements for each new pixel, of bytes or of floats, a CPU loads just those that it needs.
 _WORTH_GATHERING = 8, 5
+# A GPU does so once it shrinks by this much.
+_WORTH_GATHERING_ON_A_GPU = 1.5
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _task(query: Image) -> Task:
     return Task(query.dtype, query.batch, down, across, query.channels)
 
 
-def _schedules(query: Image, target: Target) -> Iterator[Bands]:
+def _schedules(query: Image, target: Target) -> Iterator[Any]:
     has_tables = query.function == "resize" or isinstance(query, TransposedImage)
     axes = zip((query.height, query.width), query.values, strict=True) if has_tables else ()
     fixed = [
@@ -122,15 +124,23 @@ def _schedules(query: Image, target: Target) -> Iterator[Bands]:
     if not all(isinstance(length, int) for length in fixed):
         return
     task = _task(query)
-    candidates = (_on_gpu if target.gpu else _on_cpu)(task, target)
-    yield from (bands for bands in candidates if _serves(task, bands, target))
+    if target.gpu:
+        yield from _on_gpu(task, target)
+    else:
+        if "lookup" in target.features and not task.across.slides and task.working == dtypes.float32:
+            yield from (picks for picks in picking.SHAPES if picking.Windows(task, picks).fit)
+        yield from (bands for bands in _on_cpu(task, target) if _serves(task, bands, target))
 
 
-def _on_gpu(task: Task, target: Target) -> Iterator[Bands]:
-    run = 16 if task.down.slides else 8
-    yield from (Bands("gathering", rows, GPU_THREADS, min(rows, run)) for rows in (16, 8, 4))
-    yield from (Bands("turning", rows, n * GPU_THREADS, run) for n in (1, 2, 4) for rows in (16, 32))
-    yield Bands("sliding", 16, GPU_THREADS, run)
+def _on_gpu(task: Task, target: Target) -> Iterator[Bands | gpu.Band]:
+    across, run = task.across, 16 if task.down.slides else 8
+    lanes = math.gcd(4, extents.multiple(across.old * task.channels)) if across.is_identity else 1
+    direct = [Bands("gathering", rows, lanes * GPU_THREADS, min(rows, run), lanes) for rows in (16, 8, 4)]
+    direct = [bands for bands in direct if _serves(task, bands, target)]
+    if across.is_identity or estimate(across.old) > _WORTH_GATHERING_ON_A_GPU * estimate(across.new):
+        yield from direct
+    yield from () if across.is_identity else gpu.bands(task, target)
+    yield from direct
 
 
 def _on_cpu(task: Task, target: Target) -> Iterator[Bands]:
@@ -182,25 +192,27 @@ def _serves(task: Task, bands: Bands, target: Target) -> bool:
     return nbytes <= target.shared_bytes // 2 and (whole or 3 * task.across.taps <= reach)
 
 
-def _expand(query: Image, bands: Bands, target: Target, x: Node) -> list[Node]:
-    task, tables = _task(query), []
-    for axis in (task.down, task.across):
-        starts = np.zeros(1) if axis.starts is None else axis.starts
-        kind = dtypes.int32 if starts.max() < 2**31 else dtypes.int64
-        tables += [p.constant(value=axis.weights.astype(task.working)), p.constant(value=starts.astype(kind))]
+def _expand(query: Image, bands: Any, target: Target, x: Node) -> list[Node]:
+    task = _task(query)
+    down, across, run = task.down, task.across, getattr(bands, "run", 1)
+    tables = [*down.tables(task.working), *across.tables(task.working)]
+    reads = (down.reach(run) / run if down.slides else down.taps) * estimate(down.new) / estimate(down.old)
+    body: Any = functools.partial(gpu.banded, task)
+    if isinstance(bands, picking.Picks):
+        windows = picking.Windows(task, bands)
+        body, tables[2:] = functools.partial(picking.picking, task, windows), windows.tables
+    elif isinstance(bands, Bands):
+        if bands.kernel == "enlarging":
+            reads = 1
+        elif bands.kernel == "gathering":
+            reads *= across.taps * estimate(across.new) / estimate(across.old)
+        body, bands = functools.partial(getattr(separable, bands.kernel), task), _tiling(task, bands)
     x = build.reshape(x, (query.batch, query.height, query.width * query.channels))
-    result = Type(query.dtype, (query.batch, task.down.new, task.across.new * query.channels))
-    reads = task.down.reach(bands.run) / bands.run if task.down.slides else task.down.taps
-    reads *= estimate(task.down.new) / estimate(task.down.old)
-    if bands.kernel == "enlarging":
-        reads = 1
-    elif bands.kernel == "gathering":
-        reads *= task.across.taps * estimate(task.across.new) / estimate(task.across.old)
-    body = functools.partial(getattr(separable, bands.kernel), task)
-    instance = Instance(query.function, body, _tiling(task, bands), (result,), (reads, 1, 1, 1, 1))
-    return build.results(p.custom_call(x, *tables, instance=instance))
+    result = Type(query.dtype, (query.batch, down.new, across.new * query.channels))
+    instance = Instance(query.function, body, bands, (result,), (reads, *[1] * len(tables)))
+    return build.results(p.custom_call(x, *(p.constant(value=table) for table in tables), instance=instance))
 
 
 _EXAMPLE = Image("gaussian_blur", dtypes.uint8, 1, 1080, 1920, 3, (2.0, 2.0))
-_BANDS = Descriptor("banded_filter", 1, dtypes.FLOATS | {dtypes.uint8}, _schedules, _expand, example=_EXAMPLE)
+_BANDS = Descriptor("banded_filter", 2, dtypes.FLOATS | {dtypes.uint8}, _schedules, _expand, example=_EXAMPLE)
 FAMILY = Family("image", Image, dict.fromkeys(FUNCTIONS, _pose), [_BANDS])

@@ -39,6 +39,11 @@ class Filter:
         starts = np.arange(estimate(self.new)) - self.taps // 2 if self.starts is None else self.starts
         return (starts + np.arange(self.taps)[:, None]).clip(0, estimate(self.old) - 1)
 
+    def tables(self, dtype: np.dtype) -> list[np.ndarray]:
+        """The weights and the starts, for a kernel."""
+        starts = np.zeros(1) if self.starts is None else self.starts
+        return [self.weights.astype(dtype), starts.astype(np.int32 if starts.max() < 2**31 else np.int64)]
+
     def reach(self, count: int) -> int:
         """The most old pixels that so many neighbouring new ones span."""
         if self.starts is None:

@@ -1,4 +1,4 @@
-"""The kernels that filter an image down its columns and then along its rows, with no image in between.
+"""A CPU's kernels that filter an image down its columns and then along its rows, with no image in between.
 
 Filtering down columns suits vectors: every lane has the same weights, and neighbouring pixels. So a block
 filters a band of rows that way, turns it on its side in its own memory, filters it the same way again, and
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from accy import kernel as k
-from accy.base import dtypes, extents
+from accy.base import extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div
-from accy.kernel import Scalar, Value
+from accy.kernel import Scalar
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Sink, Source
-from accy.library.image.filters import Filter
+from accy.library.image.task import Taps, Task
 from accy.library.matmul.cpu_tiles import transposed
 from accy.library.pieces import part
 from accy.library.windows import GPU_THREADS, accumulate, clamped, nothing, pitch, spread
@@ -36,50 +36,6 @@ class Tiling:
     lanes: int
 
 
-@dataclass(frozen=True)
-class Task:
-    dtype: DType
-    batch: Extent
-    down: Filter
-    across: Filter
-    channels: int
-
-    @property
-    def working(self) -> DType:
-        return dtypes.promote(self.dtype, dtypes.float32)
-
-    def rounded(self, x: Value) -> Value:
-        """Adding 2**23 rounds a mean of bytes to a whole number, and leaves that in the low bits."""
-        return (x + 2.0**23).bitcast(dtypes.uint32).astype(dtypes.uint8) if self.dtype == dtypes.uint8 else x
-
-
-@dataclass(frozen=True)
-class _Taps:
-    """A Filter, with its tables as a kernel reads them."""
-
-    filter: Filter
-    weights: Source
-    starts: Source
-
-    def tap(self, new: Scalar, number: Scalar) -> tuple[Scalar, Scalar]:
-        """The weight and the old pixel. Past the end, `new` is harmless."""
-        if self.filter.slides:
-            return self.weights[number], clamped(new + number - self.filter.taps // 2, self.filter.old)
-        new = k.minimum(new, k.lift(self.filter.new) - 1)
-        start = k.assume(self.starts[new], 0, k.lift(self.filter.old) - self.filter.taps)
-        return self.weights[number, new], start + number
-
-    def sums(self, first: Scalar, count: int, element: Callable[[Scalar], Scalar]) -> list[Scalar]:
-        """So many neighbouring new pixels, from the old ones that `element` gives."""
-        dtype = self.weights.dtype
-        return accumulate(
-            [nothing(dtype)] * count,
-            self.filter.taps,
-            lambda offset, number: self.tap(first + offset, number),
-            lambda pixel: k.convert(element(pixel), dtype),
-        )
-
-
 def _tile(task: Task, tiling: Tiling) -> tuple[Scalar, Scalar, Scalar, Scalar, Scalar]:
     """This block's image, its first new row and pixel, and how many of each it makes."""
     grid = task.batch, ceil_div(task.down.new, tiling.rows), ceil_div(task.across.new, tiling.pixels)
@@ -91,8 +47,8 @@ def _tile(task: Task, tiling: Tiling) -> tuple[Scalar, Scalar, Scalar, Scalar, S
 
 
 def gathering(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -> None:
-    """Each new pixel straight from the old ones: for when few of those are needed, or only columns change."""
-    down, across, channels = _Taps(task.down, *tables[:2]), _Taps(task.across, *tables[2:]), task.channels
+    """Each new pixel straight from the old, if few are needed or only columns change. GPUs use it too."""
+    down, across, channels = Taps(task.down, *tables[:2]), Taps(task.across, *tables[2:]), task.channels
     image, top, left, height, width = _tile(task, tiling)
     for group, pixel, channel in _elements(task, ceil_div(k.index(height), tiling.run), width, tiling.lanes):
 
@@ -118,24 +74,22 @@ def _elements(task: Task, rows: Extent, width: Scalar, lanes: int) -> Iterator[t
 
 def sliding(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -> None:
     """For a short window that slides along the rows, shifted loads cost less than turning the band."""
-    down, weights, channels = _Taps(task.down, *tables[:2]), tables[2], task.channels
+    down, weights, channels = Taps(task.down, *tables[:2]), tables[2], task.channels
     image, top, left, height, width = _tile(task, tiling)
     margin, (start, span) = (
         task.across.taps // 2 * channels,
         _strip(task, tiling, left - task.across.taps // 2),
     )
-    first, lanes = pitch(margin), 1 if k.target().gpu else 2 * tiling.lanes
+    first, lanes = pitch(margin), 2 * tiling.lanes
     band = k.shared((tiling.rows, pitch(first + extents.bounds(span)[1] + margin)), task.working)
     for row, column, total in _down_columns(down, tiling, x, image, top, start, span):
         band[row, first + column] = total
-    k.barrier()
     for edge, beyond, reached in (
         (first, first - margin, start == 0),
         (first + k.lift(span) - channels, first + k.lift(span), start == k.lift(x.extents[2] - span)),
     ):
         for row, column in (point for _ in k.when(reached) for point in spread(height, margin, tiling.lanes)):
             band[row, beyond + column] = band[row, edge + column % channels]
-    k.barrier()
     for row, column in spread(height, width * channels, lanes):
         corner = first - margin + left * channels - start + column
 
@@ -154,7 +108,7 @@ def _strip(task: Task, tiling: Tiling, pixel: Scalar) -> tuple[Scalar, Extent]:
 
 
 def _down_columns(
-    down: _Taps, tiling: Tiling, x: Source, image: Scalar, top: Scalar, start: Scalar, span: Extent
+    down: Taps, tiling: Tiling, x: Source, image: Scalar, top: Scalar, start: Scalar, span: Extent
 ) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
     """The row, the column and the value of each element of a band that is filtered down its columns."""
     for group, column in spread(tiling.rows // tiling.run, span, tiling.lanes, repeatable=True):
@@ -167,7 +121,7 @@ def _down_columns(
 
 
 def turning(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -> None:
-    down, across = _Taps(task.down, *tables[:2]), _Taps(task.across, *tables[2:])
+    down, across = Taps(task.down, *tables[:2]), Taps(task.across, *tables[2:])
     image, top, left, height, width = _tile(task, tiling)
     filtered = functools.partial(_down_columns, down, tiling, x, image, top)
     band = _along_rows(task, tiling, across, left, width, tiling.rows, filtered)
@@ -177,7 +131,7 @@ def turning(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -
 
 def enlarging(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -> None:
     """The filters in the other order, so that it is the few old rows that are turned."""
-    down, across = _Taps(task.down, *tables[:2]), _Taps(task.across, *tables[2:])
+    down, across = Taps(task.down, *tables[:2]), Taps(task.across, *tables[2:])
     image, top, left, height, width = _tile(task, tiling)
     first, rows = down.tap(top, 0)[1], power_of_two(task.down.reach(tiling.rows))
 
@@ -197,24 +151,22 @@ def enlarging(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source)
 def _along_rows(
     task: Task,
     tiling: Tiling,
-    across: _Taps,
+    across: Taps,
     left: Scalar,
     width: Scalar,
     rows: int,
     elements: Callable[..., Any],
-) -> "_Band":
+) -> k.Buffer:
     """So many rows, filtered. `elements(start, span)` gives the row, column and value of each old element."""
     channels, (start, span) = task.channels, _strip(task, tiling, across.tap(left, 0)[1])
     old, new = (_Band(rows, n, task.working) for n in (extents.bounds(span)[1], tiling.pixels * channels))
     for row, column, value in elements(start, span):
-        old[row, column] = value
+        old.by_rows[row, column] = value
     old.turn(span, back=False)
 
-    gpu = k.target().gpu
-    run = tiling.run if gpu else 8
     together = channels if channels <= MOST_CHANNELS and not task.across.slides else 1  # These share tables.
-    run, parts = run // power_of_two(together), channels // together
-    for group, row in spread(ceil_div(k.index(width), run) * parts, rows, 1 if gpu else rows):
+    run, parts = 8 // power_of_two(together), channels // together
+    for group, row in spread(ceil_div(k.index(width), run) * parts, rows, rows):
         first = group // parts * run
         for channel in (group % parts + n for n in range(together)):
 
@@ -224,33 +176,24 @@ def _along_rows(
             for offset, total in enumerate(across.sums(left + first, run, element)):
                 new.by_columns[(first + offset) * channels + channel, row] = total
     new.turn(width * channels, back=True)
-    return new
+    return new.by_rows
 
 
 class _Band:
     """Some rows in a block's own memory, which it can run along either way.
 
-    A GPU's threads can do that in one array, if an odd pitch keeps them on different banks. A CPU has a copy
-    for each way, and transposes squares of them in its registers.
+    It has a copy for each way, and transposes squares of them in its registers.
     """
 
     def __init__(self, rows: int, columns: int, dtype: DType) -> None:
-        self.rows, self.side = rows, min(rows, max(4, k.target().lanes(dtype.itemsize)))
-        if k.target().gpu:
-            self.by_rows = self.by_columns = k.shared((columns, rows + 1), dtype)
-        else:
-            columns = pitch(columns)
-            self.by_rows, self.by_columns = k.shared((rows, columns), dtype), k.shared((columns, rows), dtype)
-
-    def __getitem__(self, at: tuple[Scalar, Scalar]) -> Value:
-        return self.by_rows[at[::-1] if k.target().gpu else at]
-
-    def __setitem__(self, at: tuple[Scalar, Scalar], value: Scalar) -> None:
-        self.by_rows[at[::-1] if k.target().gpu else at] = value
+        self.rows, self.side, columns = (
+            rows,
+            min(rows, max(4, k.target().lanes(dtype.itemsize))),
+            pitch(columns),
+        )
+        self.by_rows, self.by_columns = k.shared((rows, columns), dtype), k.shared((columns, rows), dtype)
 
     def turn(self, columns: Scalar, back: bool) -> None:
-        if k.target().gpu:
-            return k.barrier()
         source, destination = (self.by_columns, self.by_rows) if back else (self.by_rows, self.by_columns)
         for left in k.serial(0, columns, self.side):
             for top in k.serial(0, self.rows, self.side):
@@ -258,4 +201,3 @@ class _Band:
                 square = [source.vector((i + n, j), self.side) for n in range(self.side)]
                 for n, vector in enumerate(transposed(square)):
                     destination[j + n, i] = vector
-        return None
