@@ -40,6 +40,7 @@ def check(points, radius, box, device):
 CASES = {
     "open": (on_a_lattice(150, 3, 4), 1.0, None),
     "periodic": (on_a_lattice(150, 3, 12), 1.25, np.float32([6, 4, 9])),
+    "large box": (on_a_lattice(90, 2, 5), 1.0, np.float32([300, 40])),
     "small box": (on_a_lattice(45, 2, 5).astype(float), 1.0, np.array([1.5, 2.5])),
     "far apart": (
         np.float32(

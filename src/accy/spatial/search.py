@@ -112,7 +112,8 @@ def _tally(buckets: Array, size: int) -> Array:
 
 class _Grid:
     def __init__(self, radius: Array, sides: Array | None, rank: int, size: int) -> None:
-        self.size, self.strides = size, [1, *(int(turn * size) | 1 for turn in _TURNS[rank])]
+        self.size = size
+        self.strides: list[Any] = [1, *(int(turn * size) | 1 for turn in _TURNS[rank])]
         width = converted(accy.where(radius > 0, radius, 2**-20), dtypes.float64) * _MARGIN
         self.scales, self.lasts = [1 / width] * rank, None
         if sides is not None:  # A whole number of cells fills the box.
@@ -124,6 +125,14 @@ class _Grid:
                 [n / span for n, span in zip(cells, spans, strict=True)],
                 [n - 1 for n in cells],
             )
+            # If every cell can have its own bucket, a row's last is beside the next one's first, and the runs
+            # across that face are mostly those that are searched anyway.
+            *dense, total = itertools.accumulate(cells, operator.mul)
+            pairs = zip(dense, self.strides[1:], strict=True)
+            self.strides = [
+                1,
+                *(converted(accy.where(total <= size, n, hashed), dtypes.int32) for n, hashed in pairs),
+            ]
 
     def cells(self, points: Array) -> list[Array]:
         """Along each axis, as whole floats."""

@@ -219,7 +219,9 @@ def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
     (query, lanes), target = schedule, k.target()
     length: Any = query.listed
     memory, nothing = k.local if target.gpu else k.shared, k.pack([_int32(0)] * lanes)
-    lists = memory(staging.tile_shape(lanes, length, dtypes.int32, target), dtypes.int32)
+    lists = memory(
+        (length, 1) if target.gpu else staging.tile_shape(lanes, length, dtypes.int32, target), dtypes.int32
+    )
     queue = memory((_QUEUE + _WORD + _BATCH, lanes), dtypes.int32)
 
     def visit(group: _Group, state: tuple[Value, ...], start: Scalar, stop: Scalar) -> tuple[Value, ...]:
