@@ -60,6 +60,7 @@ def test_symbolic_lengths_and_neighbouring_work(compiled):
     function = compiled(lambda x: (accy.sort(-x), accy.argsort(x) + 1), accy.spec(accy.float32, ("m", "n")))
     for shape in ((2, 0), (0, 9), (7, 1), (2, 129), (1, 5000)):
         x = keys(shape)
+        x[x == np.float32(1e-40)] = 1e-30  # WebGPU may negate a subnormal to 0.
         values, order = function(x)
         np.testing.assert_array_equal(values, np.sort(-x))
         np.testing.assert_array_equal(order, np.argsort(x, stable=True) + 1)
