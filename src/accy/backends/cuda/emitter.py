@@ -64,6 +64,17 @@ def emit(kernel: Kernel, architecture: Architecture) -> Module:
     return _PtxEmitter(architecture).module(vectorize(kernel))
 
 
+def _waits_in_time(kernel: Kernel) -> bool:
+    """Whether it awaits earlier kernels itself, before it needs the contents of a buffer."""
+    for op in ir.ops(kernel.body):
+        if op.name == "await_kernels":
+            return True
+        addresses = (x for x in op.operands if isinstance(x, Address))
+        if op.name not in ("map_tiles", "prefetch") and any(x.memory.space == "global" for x in addresses):
+            break
+    return False
+
+
 class _PtxArithmetic(Arithmetic):
     def exp2(self, dtype: DType, x: Value) -> Value:
         text = 'call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"({}) memory(none) nounwind willreturn'
@@ -110,9 +121,7 @@ class _PtxEmitter(MatrixOps):
         self.indices.bind(kernel.block, self.block_number)
         self.indices.bind(kernel.thread, self.thread_number)
         self.addresses = {m: self.resolved(word) for m, word in zip(kernel.buffers, words, strict=False)}
-        if self.architecture.starts_early and not any(
-            op.name == "await_kernels" for op in ir.ops(kernel.body)
-        ):
+        if self.architecture.starts_early and not _waits_in_time(kernel):
             self.op_await_kernels()
         self.place_buffers()
         for symbol, word in zip(kernel.symbols, words[len(kernel.buffers) :], strict=True):
