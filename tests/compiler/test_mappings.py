@@ -1,7 +1,10 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import accy
+from accy.backends import simulator
 
 # Lengths on either side of a vector, a tile, a segment and a split, with each pattern of reduced axes.
 REDUCTIONS = [
@@ -80,3 +83,48 @@ def test_short_runs_share_their_work_across_lanes(compiled, run):
 
     x = np.random.default_rng(0).integers(99, size=(1001, run))
     np.testing.assert_array_equal(compiled(lambda x: centred(accy, x), x), centred(np, x))
+
+
+@pytest.fixture
+def clusters(monkeypatch):
+    """Gives the simulator a Hopper's clusters, and its instructions for exp."""
+    features = simulator.GPU.features | {"cluster_share", "exp2", "reciprocal"}
+    target = dataclasses.replace(simulator.GPU, features=features)
+    monkeypatch.setattr(simulator, "GPU", target)
+    monkeypatch.setattr(simulator.SimulatorDevice, "target", target)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [((3, 50_257), 1, "f4"), ((3, 20_000), 1, "f8"), ((1000, 1099), 0, "f4"), ((2, 40_003), 1, "i1")],
+    ids=str,
+)
+def test_a_row_over_several_blocks(clusters, compiled, shape, axis, dtype):
+    def function(x):
+        gaps = x.max(axis, keepdims=True) - x
+        return gaps - gaps.sum(axis, keepdims=True), (x == 7).any(axis)
+
+    x = np.random.default_rng(0).integers(-40, 40, shape).astype(dtype)
+    for got, expected in zip(compiled(function, x), function(x), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    "shape", [(9, 259), (5, 1023), (1001, 127), (3001, 50), (9001, 6), (35, 17)], ids=str
+)
+def test_rows_that_fill_no_whole_vectors(compiled, shape):
+    def function(x, weights):
+        return (x - x.max(1, keepdims=True)) * weights, x.min(1)
+
+    rng = np.random.default_rng(0)
+    x, weights = (rng.integers(-20, 20, lengths).astype("f2") for lengths in (shape, shape[1]))
+    found = compiled(function, x, weights)
+    for got, expected in zip(found, function(x, weights), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_code_for_long_rows_serves_the_shortest(device):
+    centred = accy.jit(lambda x: x - x.sum(1, keepdims=True), dynamic=True)
+    for length in (1000, 1001, 1, 2, 3, 5, 9):
+        x = np.random.default_rng(0).integers(99, size=(7, length), dtype="i4")
+        np.testing.assert_array_equal(centred(accy.asarray(x, device=device)), x - x.sum(1, keepdims=True))

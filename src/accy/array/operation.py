@@ -29,6 +29,7 @@ from accy.array.context import as_device, current
 from accy.array.core import Array, Form, holds_arrays, python_floats, traced, weak
 from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen, operand_leaf
 from accy.array.promotion import converted, result_type
+from accy.backends.host import HostMemory
 from accy.base import extents
 from accy.base.errors import DTypeError
 
@@ -47,6 +48,9 @@ Index: TypeAlias = Any
 
 # The least length of each class that shares code, and the length that the code is scheduled for.
 _CLASSES = ((2, 32), (128, 1024), (2**12, 2**15), (2**17, 2**22), (2**30, 2**31))
+_OCTAVES = ((2, 8), *((2**n + 1, 2 ** (n + 1)) for n in range(3, 18)), (2**18 + 1, 2**22), _CLASSES[-1])
+_FILLS_A_GPU = 2**21
+"""From this many elements on, a GPU's reductions go by `_OCTAVES`."""
 _SMALL = 4096
 """Up to this many elements the cost of the call dominates, so nothing is gained from special code."""
 _TINY = 8
@@ -78,7 +82,16 @@ def operation(function: Any = None, /, *, names: NameRule | None = None) -> Any:
 class _Operation:
     def __init__(self, function: Callable[..., Any], names: NameRule | None) -> None:
         self.function, self.names = function, names
-        self.cache = Cache(length_classes, per_line=True)
+        self.cache = Cache(self.generalise, per_line=True)
+
+    def generalise(
+        self, key: Key, lengths: list[int], signatures: Sequence[Signature]
+    ) -> list[int | Symbolic]:
+        """How a GPU shares out a large array's rows depends on their length, to within a factor of two."""
+        large = any(map(_fills_a_gpu, signatures))
+        return length_classes(
+            key, lengths, signatures, _OCTAVES if large and "axes" in self.roles.values() else _CLASSES
+        )
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -235,7 +248,14 @@ def _join(outline: Key, leaves: Iterator[Any], statics: Iterator[Any]) -> Any:
     return slice(*items) if outline[0] == _SLICE else items
 
 
-def length_classes(_: Key, lengths: list[int], signatures: Sequence[Signature]) -> list[int | Symbolic]:
+def _fills_a_gpu(x: Any) -> bool:
+    on_gpu = isinstance(x, Form) and not isinstance(x.place, str | HostMemory)
+    return on_gpu and extents.at_most(_FILLS_A_GPU, extents.size(x.shape))
+
+
+def length_classes(
+    _: Key, lengths: list[int], signatures: Sequence[Signature], classes: Sequence[tuple[int, int]] = _CLASSES
+) -> list[int | Symbolic]:
     """Equal lengths share a symbol, whose range is one of a few coarse classes."""
     sizes = [extents.size(s.shape) for s in signatures if isinstance(s, Form)]
     large = max([math.prod(abs(s) or 1 for s in signatures if type(s) is int), *sizes]) > _SMALL  # type: ignore[operator, type-var]
@@ -244,11 +264,11 @@ def length_classes(_: Key, lengths: list[int], signatures: Sequence[Signature]) 
     def generalised(n: int) -> int | Symbolic:
         if not (_TINY if large else 1) < abs(n) <= extents.LONGEST:
             return n
-        rank = bisect.bisect(_CLASSES, (abs(n), math.inf))
-        low, hint = _CLASSES[rank - 1]
-        high = _CLASSES[rank][0] - 1 if rank < len(_CLASSES) else extents.LONGEST
+        rank = bisect.bisect(classes, (abs(n), math.inf))
+        low, hint = classes[rank - 1]
+        high = classes[rank][0] - 1 if rank < len(classes) else extents.LONGEST
         unit = _ALIGNED if large and n % _ALIGNED == 0 else 1
         index = numbers.setdefault(n, len(numbers))
-        return Symbolic(index, unit if n > 0 else -unit, max(low // unit, 1), high // unit, hint // unit)
+        return Symbolic(index, unit if n > 0 else -unit, -(-low // unit), high // unit, hint // unit)
 
     return [generalised(n) for n in lengths]

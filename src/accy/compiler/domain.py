@@ -47,6 +47,10 @@ class Domain:
     streams: int
     """How many arrays are read or written at the position of each term, if rows lie end to end."""
     cost: int
+    revisits: bool
+    """Whether a row is swept again once it has been reduced."""
+    band: int
+    """If set, whoever takes a row takes the whole band of so many."""
     period: int = 1
     """So many neighbouring lanes share their work, as the words of one block of random bits do."""
 
@@ -76,18 +80,28 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
 
     row_period, term_period = _period(accesses, row), _period(accesses, term)
     along = space.terms != 1
-    if along and space.rows != 1:
+    if along and space.rows != 1 and not space.band:
         # Lanes go where fewer bytes are scattered; failing that, where they share more; or on longer runs.
         by_terms = scattered_bytes(term, terms), row_period, estimate(rows.inner)
         by_rows = scattered_bytes(row, rows), term_period, estimate(terms.inner)
         along = by_terms < by_rows
     transposed = any(step is not None and abs(estimate(step)) >= _LONG_STEP for _, step in steps(row, rows))
     flat = row * space.terms + term if space.rows != 1 else term
-    streams = sum(access.position == flat for access in accesses) if space.reduced == (False, True) else 0
+    streams = sum(access.position == flat for access in accesses) if space.reduced[-1:] == (True,) else 0
     itemsize = max((access.itemsize for access in heavy), default=4)
     cost = sum(stage.cost for stage in stages) + 2 * len(heavy)
     period = term_period if along else row_period
-    return Domain(rows, terms, along, transposed, itemsize, streams, cost, period)
+    level = levels(stages)
+    revisits = any(space.is_wide(stage) and level[stage.node] > stage.reduces for stage in stages)
+    return Domain(rows, terms, along, transposed, itemsize, streams, cost, revisits, space.band, period)
+
+
+def levels(stages: Sequence[Stage]) -> dict[Node, int]:
+    """How many reductions, one after another, each stage's value waits for."""
+    found: dict[Node, int] = {}
+    for stage in stages:
+        found[stage.node] = max((found.get(x, 0) for x, _ in stage.reads), default=0) + stage.reduces
+    return found
 
 
 def _accesses(
@@ -99,7 +113,8 @@ def _accesses(
         index = indexing.unflatten(position, stage.domain)
         values = {symbol: i for symbol, i in zip(stage.index, index, strict=True) if isinstance(symbol, Expr)}
         touched = [(x, extents.substitute(at, values)) for x, at in stage.reads if producer(x) not in own]
-        touched += [(stage.node, row if stage.reduces else position)] * (stage.node in outputs)
+        stored = stage.node in outputs and not space.tallies(stage)
+        touched += [(stage.node, row if stage.reduces else position)] * stored
         for x, at in touched:
             elements = min(estimate(x.type.size), estimate(extents.size(stage.domain)))
             yield _Access(x, at, elements * x.dtype.itemsize, x.dtype.itemsize)

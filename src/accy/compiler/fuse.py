@@ -17,6 +17,7 @@ from typing import NamedTuple
 from accy.base import extents
 from accy.base.extents import Extent, Shape, estimate
 from accy.compiler import indexing
+from accy.compiler.splitting import band_height
 from accy.compiler.stages import CONTROL, Read, Stage, find_stages, underlying
 from accy.kernel.hardware import Target
 from accy.tensor import primitives as p
@@ -41,6 +42,8 @@ class Space(NamedTuple):
 
     shape: Shape
     reduced: tuple[bool, ...]
+    band: int = 0
+    """If set, some stages *tally*: they reduce the columns of each band of so many rows."""
 
     @classmethod
     def of(cls, shape: Shape, axes: Iterable[int] = ()) -> Space:
@@ -69,6 +72,14 @@ class Space(NamedTuple):
     def row(self, position: Extent) -> Extent:
         kept = self.part(indexing.unflatten(position, self.shape), False)
         return indexing.flatten(kept, self.part(self.shape, False))
+
+    def tallies(self, stage: Stage) -> bool:
+        return bool(self.band) and stage.reduces and _space(stage) != self._replace(band=0)
+
+    def follows(self, stage: Stage, read: Read) -> bool:
+        """Whether the stage reads just the element at its own position. A last band may be padded."""
+        whole = read.node.type.size == extents.size(self.shape)
+        return read.position == stage.position and whole if self.tallies(stage) else stage.is_aligned(read)
 
     def is_wide(self, stage: Stage) -> bool:
         """Whether the stage runs over reduced positions too, as a reduction does."""
@@ -106,7 +117,7 @@ def producer(value: Node) -> Node:
 
 def fuse(program: Program, target: Target) -> list[Group]:
     """The groups, in an order in which they can run."""
-    fuser = _Fuser()
+    fuser = _Fuser(target)
     for stage in find_stages(program, target):
         fuser.add(stage)
     fuser.share_launches(_SMALL_ON_GPU if target.gpu else _SMALL_ON_CPU)
@@ -140,7 +151,8 @@ def _space(stage: Stage) -> Space | None:
 
 
 class _Fuser:
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.groups: dict[Node, Group] = {}
         self.stages: dict[Node, Stage] = {}
         self.readers: dict[Hashable, list[Node]] = {}
@@ -163,7 +175,7 @@ class _Fuser:
         for source in sources:
             self.join(self.groups[source], self.groups[node])
         # Stages that sweep the same array can share the pass, and scalars can share a launch.
-        shared: list[Hashable] = [read.node for read in stage.reads if stage.is_aligned(read)]
+        shared: list[Hashable] = [read.node for read in stage.reads if read.position == stage.position]
         for key in shared if group.space.shape else [()]:
             siblings = self.readers.setdefault(key, [])
             for sibling in siblings[-_SIBLINGS_TRIED:]:
@@ -182,9 +194,12 @@ class _Fuser:
                 peers.append(node)
 
     def join(self, a: Group, b: Group) -> None:
-        space = None if a is b else _common_space(a, b)
+        space = None if a is b else _common_space(a, b, self.target)
         stages = sorted(a.stages + b.stages, key=lambda stage: stage.node.serial) if space else []
         if space is None or not _is_small(stages) or _has_detour(a, b) or _has_detour(b, a):
+            return
+        tallies = {stage.node for stage in stages if space.tallies(stage)}
+        if tallies and any(x in tallies for stage in stages for x, _ in stage.reads):
             return
         for reader, source in ((a, b), (b, a)):
             for stage in reader.stages if source in reader.before else ():
@@ -207,7 +222,7 @@ class _Fuser:
             return False
         if space.is_wide(stage) and (source.reduces or not space.is_wide(source)):
             return read.position == space.row(stage.position)
-        return stage.is_aligned(read)
+        return space.follows(stage, read)
 
 
 def _rank_from(first: Group) -> None:
@@ -222,14 +237,26 @@ def _rank_from(first: Group) -> None:
                 pending.append(later)
 
 
-def _common_space(a: Group, b: Group) -> Space | None:
+def _common_space(a: Group, b: Group, target: Target) -> Space | None:
     if a.space is None or b.space is None or (a.call and b.call):
         return None
     narrow, wide = sorted((a.space, b.space), key=lambda space: any(space.reduced))
+    if any(narrow.reduced) and narrow != wide:
+        return _with_bands(narrow, wide, target) or _with_bands(wide, narrow, target)
     if any(narrow.reduced) or not any(wide.reduced):
         return wide if narrow == wide else None
     fits = narrow.rows in (wide.rows, extents.size(wide.shape))
     return wide if fits and not (a.call or b.call) else None
+
+
+def _with_bands(rows: Space, other: Space, target: Target) -> Space | None:
+    """`rows` with a band, if `other` is that already, or reduces the columns of such bands."""
+    height = band_height(rows.rows, rows.terms, target) if rows.reduced == (False, True) else 0
+    if not height:
+        return None
+    banded, (count, length) = rows._replace(band=height), rows.shape
+    bands = Space((extents.ceil_div(count, height), height, length), (False, True, False))
+    return banded if other in (banded, bands) else None
 
 
 def _is_small(stages: Sequence[Stage]) -> bool:

@@ -14,11 +14,11 @@ from accy.base import dtypes, extents
 from accy.base.elementwise import identity
 from accy.base.extents import Extent
 from accy.compiler import indexing, mappings
-from accy.compiler.domain import analyse
+from accy.compiler.domain import analyse, levels
 from accy.compiler.elements import Elements, Prologue, all_hold, coordinates, within
 from accy.compiler.fuse import Group, Space, producer
 from accy.compiler.indexing import Range
-from accy.compiler.mappings.protocol import Point
+from accy.compiler.mappings.protocol import Banded, Point
 from accy.compiler.stages import Stage
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
@@ -141,7 +141,7 @@ def _lower_scatter(stage: Stage, elements: Elements, out: k.Buffer, target: Targ
                 out[at] = k.apply(combine, out[at], value) if combine else value
 
     for tile in mapping.tiles():
-        for segment in mapping.segments():
+        for segment in mapping.segments(tile):
             for point in mapping.sweep(tile, segment) if any(space.reduced) else mapping.rows(tile):
                 update(point)
 
@@ -161,36 +161,58 @@ class _Sweeps:
         self.row_values: dict[Node, k.Buffer] = {}
         self.cells: dict[Node, k.Buffer] = {}
         """The wide values that are kept from one sweep for a later one."""
+        self.tallies: dict[Node, Any] = {}
         self.quiet: list[Stage] | None = None
         """The goals of the first sweep that finds its row in cache."""
-        self.levels: dict[Node, int] = {}
-        """The first level at which each stage's value can be known."""
-        for stage in self.stages:
-            ready = max((self.levels.get(x, 0) for x, _ in stage.reads), default=0)
-            self.levels[stage.node] = ready + stage.reduces
+        self.levels = levels(group.stages)
         self.wide = {stage.node: stage for stage in self.stages if space.is_wide(stage) and not stage.reduces}
 
     def build(self) -> None:
-        levels = range(max(self.levels.values()) + 1)
-        goals = [self.goals(level) for level in levels]
+        goals = [self.goals(level) for level in range(max(self.levels.values()) + 1)]
         self.quiet = next((wanted for wanted in goals[1:] if wanted), None)
-        with self.staging(self.mapping.staged_rows) if self.mapping.staged_rows else contextlib.nullcontext():
+        with contextlib.ExitStack() as around:
+            if self.mapping.staged_rows:
+                around.enter_context(self.staging(self.mapping.staged_rows))
+            for stage in filter(self.space.tallies, self.stages):
+                around.enter_context(self.tallying(stage))
             for tile in self.mapping.tiles():
-                for level in levels:
+                for level in range(len(goals)):
                     self.narrow(tile, level)
                     if goals[level]:
                         self.sweep(tile, goals[level], [x for later in goals[level + 1 :] for x in later])
 
     @contextlib.contextmanager
+    def tallying(self, stage: Stage) -> Iterator[None]:
+        """Keeps a total in each of the band's columns, and stores them after its last row."""
+        mapping, node = self.mapping, stage.node
+        assert isinstance(mapping, Banded)
+        totals = self.tallies[node] = mapping.cells(dtypes.widened(node.dtype))
+        assert totals is not None
+
+        def columns() -> Iterator[Point]:
+            row = mapping.first_row()
+            return (point for segment in mapping.segments(row) for point in mapping.sweep(row, segment))
+
+        for point in columns():
+            totals[point.cell] = identity(node.params["combine"], totals.dtype)
+        yield
+        for point in columns():
+            self.outputs[node][point.row // self.space.band * k.lift(self.space.terms) + point.term] = totals[
+                point.cell
+            ]
+
+    @contextlib.contextmanager
     def staging(self, rows: int) -> Iterator[None]:
         """Puts copies of the block's rows in the place of the streamed arrays. They move in whole vectors."""
-        size, total = extents.bounds(rows * self.space.terms)[1], extents.size(self.space.shape)
+        size, total = rows * self.space.terms, extents.size(self.space.shape)
         start = k.blocks(extents.ceil_div(self.space.rows, rows)) * size
-        span = k.Span(start, size, total, extents.multiple(total))
-        k.threads(rows)
+        span = k.Span(start, size, total, extents.multiple(size))
+        k.threads(self.mapping.threads)
 
         def copy_of(array: k.Buffer) -> k.Buffer:
-            return k.Buffer(k.shared(size, array.dtype).memory, array.extents, -k.index(start))
+            return k.Buffer(
+                k.shared(extents.bounds(size)[1], array.dtype).memory, array.extents, -k.index(start)
+            )
 
         inputs = {x: self.elements.buffers[x] for x in self.streamed_inputs(self.stages)}
         outputs = {x: self.outputs[x] for x in self.wide if x in self.outputs}
@@ -234,7 +256,11 @@ class _Sweeps:
         self.elements.at_hand |= {node: functools.partial(cell, node) for node in self.cells}
 
     def narrow(self, tile: Any, level: int) -> None:
-        here = [x for x in self.stages if self.levels[x.node] == level and x.node not in self.wide]
+        here = [
+            x
+            for x in self.stages
+            if self.levels[x.node] == level and x.node not in self.wide and x.node not in self.tallies
+        ]
         stages = [stage for stage in here if not stage.reduces]
         later = {x for stage in self.stages if stage not in stages for x, _ in stage.reads}
         nodes = (stage.node for stage in stages)
@@ -256,35 +282,54 @@ class _Sweeps:
         stored = [stage.node for stage in goals if not stage.reduces]
         computed = {stage.node for stage in wide}
         again = {x for stage in self.needed(later_goals, computed | set(self.cells)) for x, _ in stage.reads}
-        streamed = self.streamed_inputs(stages) if k.target().gpu else []
-        inputs = [x for x in streamed if x in again and x not in self.cells]
-        reused = [*inputs, *(stage.node for stage in wide if stage.node in again)]
-        kept = {x: cells for x in reused if (cells := mapping.cells(x.dtype))}
-        inputs = [x for x in inputs if x in kept]
-        sums = [_Accumulator(stage, mapping) for stage in stages if stage.reduces]
+        inputs = [x for x in self.streamed_inputs(stages) if x not in self.cells] if mapping.unrolled else []
+        self.fetch(tile, inputs)
+        kept = {x.node: cells for x in wide if x.node in again and (cells := mapping.cells(x.node.dtype))}
+        sums = [
+            _Accumulator(stage, mapping)
+            for stage in stages
+            if stage.reduces and stage.node not in self.tallies
+        ]
 
-        for segment in mapping.segments():
+        for segment in mapping.segments(tile):
             for point in mapping.sweep(tile, segment):
                 self.recall(point)
                 position = self.space.position(k.index(point.row), k.index(point.term))
-                values = {x: elements.get(x, indexing.unflatten(position, x.shape)) for x in inputs}
-                values |= _evaluate(wide, position, elements)
+                values = _evaluate(wide, position, elements)
                 for accumulator in sums:
-                    accumulator.add(point.slot, position, elements)
+                    _accumulate(accumulator.stage, accumulator.slots, point.slot, position, elements)
+                for stage in (stage for stage in goals if stage.node in self.tallies):
+                    _accumulate(stage, self.tallies[stage.node], point.cell, position, elements)
                 for x, buffer in kept.items():
                     buffer[point.cell] = values[x]
                 _store({x: values[x] for x in stored}, position, self.outputs)
-                if goals is self.quiet and mapping.prefetches:
+                if goals is self.quiet and mapping.ahead and not k.target().gpu:
                     self.prefetch(position, stored)
             for accumulator in sums:
-                accumulator.end_segment()
+                accumulator.end_segment(segment)
         self.cells |= kept
         self.row_values |= {accumulator.stage.node: accumulator.result() for accumulator in sums}
+
+    def fetch(self, tile: Any, inputs: Sequence[Node]) -> None:
+        """Loads the thread's whole share first, so that no load waits behind the guard of an earlier step."""
+        cells = {x: cells for x in inputs if (cells := self.mapping.cells(x.dtype))}
+        for point in self.mapping.sweep(tile, 0) if cells else ():
+            position = self.space.position(k.index(point.row), k.index(point.term))
+            for x, buffer in cells.items():
+                buffer[point.cell] = self.elements.get(x, indexing.unflatten(position, x.shape))
+                if self.mapping.ahead:
+                    self.prefetch_input(x, position)
+        self.cells |= cells
+
+    def prefetch_input(self, x: Node, position: Extent) -> None:
+        self.elements.buffers[x].reshape(x.type.size).prefetch(
+            position + self.mapping.ahead * self.space.terms
+        )
 
     def prefetch(self, position: Extent, stored: Container[Node]) -> None:
         """The second sweep finds its row in cache, so memory is free to fetch what comes next."""
         for x in self.streamed_inputs(self.stages):
-            self.elements.buffers[x].reshape(x.type.size).prefetch(position + self.space.terms)
+            self.prefetch_input(x, position)
         for x in (x for x in self.wide if x in self.outputs):
             self.outputs[x].prefetch(position + self.space.terms * (x in stored))
 
@@ -294,10 +339,15 @@ class _Sweeps:
             read.node
             for stage in self.stages
             for read in stage.reads
-            if not (self.space.is_wide(stage) and stage.is_aligned(read))
+            if not (self.space.is_wide(stage) and self.space.follows(stage, read))
         }
         read = (x for stage in stages for x, _ in stage.reads)
         return list(dict.fromkeys(x for x in read if x in self.elements.buffers and x not in irregular))
+
+
+def _accumulate(stage: Stage, totals: k.Buffer, at: Scalar, position: Extent, elements: Elements) -> None:
+    node, index = stage.node, indexing.unflatten(position, stage.domain)
+    totals[at] = elements.accumulate(totals[at], node.params["combine"], node.operands[0], index)
 
 
 class _Accumulator:
@@ -309,17 +359,18 @@ class _Accumulator:
         self.slots = self.filled(k.local(mapping.slots, dtype))
         two_level = mapping.segmented and self.combine == "add" and dtype in dtypes.FLOATS
         self.totals = self.filled(k.local(mapping.slots, dtypes.float64)) if two_level else None
+        self.stack = k.local(mapping.stacked * mapping.slots, dtype) if mapping.stacked else None
 
     def filled(self, buffer: k.Buffer) -> k.Buffer:
         for slot in self.mapping.each_slot():
             buffer[slot] = identity(self.combine, buffer.dtype)
         return buffer
 
-    def add(self, slot: Scalar, position: Extent, elements: Elements) -> None:
-        term, index = self.stage.node.operands[0], indexing.unflatten(position, self.stage.domain)
-        self.slots[slot] = elements.accumulate(self.slots[slot], self.combine, term, index)
-
-    def end_segment(self) -> None:
+    def end_segment(self, segment: Any) -> None:
+        if self.stack:
+            for slot in self.mapping.each_slot():
+                self.stack[segment * self.mapping.slots + slot] = self.slots[slot]
+            self.filled(self.slots)
         if self.totals:
             for slot in self.mapping.each_slot():
                 self.totals[slot] += self.slots[slot]
@@ -329,4 +380,4 @@ class _Accumulator:
         if self.totals:
             for slot in self.mapping.each_slot():
                 self.slots[slot] = self.totals[slot]
-        return self.mapping.combine(self.slots, self.combine)
+        return self.mapping.combine(self.stack or self.slots, self.combine)

@@ -5,7 +5,7 @@ from typing import Any
 
 from accy.base import dtypes, extents
 from accy.compiler.simplify import POINTWISE, simplify
-from accy.compiler.splitting import split_reduction
+from accy.compiler.splitting import Splitter
 from accy.compiler.stages import CONTROL
 from accy.kernel.hardware import Target
 from accy.library.claims import claim
@@ -26,11 +26,13 @@ class _Selector(Rewriter):
     def __init__(self, target: Target) -> None:
         self.target = target
         self.copied: set[Node] = set()
+        self.splitter = Splitter(target)
         self.within: list[Descriptor] = []
         """A user's function may call the op that it is registered for, and then gets the next best kernel."""
 
     def rewrite(self, program: Program) -> Program:
         self.copied |= _copied_whole(program, self.target)
+        self.splitter.survey(program)
         return super().rewrite(program)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
@@ -47,7 +49,7 @@ class _Selector(Rewriter):
         return self.run(simplify(definition, self.target), operands)
 
     def reduce(self, node: Node, x: Node, *, combine: str, axes: Axes) -> Node:
-        return split_reduction(x, combine, axes, self.target)
+        return self.splitter.reduce(x, combine, axes)
 
     def scatter(
         self,

@@ -10,7 +10,7 @@ from accy.base.elementwise import REDUCTIONS, identity
 from accy.kernel.buffers import SUBGROUP, Buffer, barrier, require_own_threads, shared, shuffle
 from accy.kernel.builder import current, error, target
 from accy.kernel.control import below, branch, lanes
-from accy.kernel.ir import Address, Memory
+from accy.kernel.ir import Address, Memory, Op, Register, dtype_of
 from accy.kernel.schedules import team
 from accy.kernel.values import Scalar, Value, apply, convert, natural_dtype, where
 
@@ -124,6 +124,20 @@ def exchange(totals: Sequence[Value], combine: str, members: int, stride: int = 
                 post(gathered(thread // end * end + own, _RADIX, left * stride))
             barrier()
         return gathered(thread // end * end + thread % stride, left, stride)
+
+
+def cluster_exchange(totals: Sequence[Value], combine: str, blocks: int, period: int) -> list[Value]:
+    """Each value's total over a cluster of `blocks`, in each of which it repeats every `period` threads.
+
+    It needs the feature "cluster_share", and must not be in a loop.
+    """
+    dtype = totals[0].dtype
+    words = [convert(total, dtypes.int32 if dtype.itemsize < 4 else dtype).operand for total in totals]
+    shared_out = tuple(Register(dtype_of(word)) for word in words for _ in range(blocks))
+    attributes = {"cluster": blocks, "period": period}
+    current().statements.append(Op("cluster_share", shared_out, tuple(words), attributes))
+    found = [convert(Value(register), dtype) for register in shared_out]
+    return [functools.reduce(_join(combine), found[n : n + blocks]) for n in range(0, len(found), blocks)]
 
 
 def block_reduce(x: Scalar, combine: str = "add") -> Value:

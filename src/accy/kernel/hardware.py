@@ -24,5 +24,10 @@ class Target:
     processor: str = ""
     """Its name, under which tuning results are kept."""
 
+    @property
+    def cluster(self) -> int:
+        """The most blocks that can share values as they run. Every card with clusters allows eight."""
+        return 8 if "cluster_share" in self.features else 1
+
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize

@@ -122,6 +122,7 @@ OPS: dict[str, Signature] = {
     },
     "fma": Signature("VVV", "a*b + c; rounded once if the target has the feature", lanewise=True),
     "exp2": Signature("V", "optional: 2**x in float32, within 2 ulp, or 0 if subnormal", lanewise=True),
+    "reciprocal": Signature("V", "optional: 1/x in float32, within 1 ulp, if both are normal", lanewise=True),
     "scale": Signature("VV", "optional: a * 2**floor(b), rounded once", lanewise=True),
     "dot_pairs": Signature(
         "VVV", "optional: c + the dot product of two words of bfloat16, with subnormals as 0", lanewise=True
@@ -165,6 +166,7 @@ OPS: dict[str, Signature] = {
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "team_barrier": Signature("", "optional: a barrier among each `threads` neighbours", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),
+    "cluster_share": Signature("V*", "optional: each value in each of `cluster` blocks", pure=False),
     "fail": Signature("VVV", "optional: `what`, the first operand, is not between the other two", pure=False),
     "show": Signature("V*", "with `fail`: prints `parts`, with the operands for the Nones", pure=False),
     "set_condition": Signature("VV", "steers the CUDA graph node with this handle", pure=False),

@@ -15,7 +15,7 @@ from accy.kernel import Scalar, Span
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
-from accy.library.matmul.cpu_tiles import pack_transposing
+from accy.library.matmul.cpu_tiles import transposed
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -24,6 +24,18 @@ from accy.tensor.primitives import Axes
 # With so few elements, or on a CPU with an axis this short, the fuser's own permuted loads do as well.
 _SHORTEST = 8
 _FEWEST = 4096
+
+# A GPU's memory is slow to write part of a sector, as tiles would where the result's rows are misaligned.
+# From this length on, each such row's piece of a tile is shifted back to where its sector starts. A tile
+# takes shorter ones whole.
+_SECTOR_BYTES, _SHIFTED = 32, 200
+
+# A GPU block's threads, and how many blocks' tiles a multiprocessor must have room for.
+_THREADS, _RESIDENT = 256, 4
+
+# On a CPU, an array under this size is turned in tiles that fit the first-level cache. A larger one needs the
+# long runs of larger tiles, and is prefetched so many of the result's rows ahead.
+_CACHED_BYTES, _AHEAD = 2**22, 4
 
 
 @dataclass(frozen=True)
@@ -71,63 +83,112 @@ def _merged(query: Layout) -> Layout:
     return Layout(query.dtype, shape, tuple(map(sorted(runs).index, runs)))
 
 
+def _fits(tile: Tile, query: Layout, target: Target) -> bool:
+    return _RESIDENT * tile.rows * tile.columns * query.dtype.itemsize <= target.shared_bytes
+
+
 def _tiles(query: Layout, target: Target) -> Iterator[Tile]:
     shape, axes = (query := _merged(query)).shape, query.axes
     if len(axes) < 2 or axes[-1] == len(axes) - 1 or estimate(extents.size(shape)) < _FEWEST:
         return
     rows, columns = estimate(shape[axes[-1]]), estimate(shape[-1])
     if min(rows, columns) < _SHORTEST:
-        long = 4096 // power_of_two(min(rows, columns))
+        long = min(_FEWEST, target.shared_bytes // 32) // power_of_two(min(rows, columns))
         yield from [Tile(*(n if n < _SHORTEST else long for n in (rows, columns)))] if target.gpu else []
         return
-    for side in (64, 32) if target.gpu else (256, 128, 64):
-        yield Tile(*(min(side, max(16, power_of_two(length))) for length in (rows, columns)))
+    if target.gpu and isinstance(shape[axes[-1]], int) and rows % _SHORTEST and rows < _SHIFTED:
+        yield from [Tile(rows, 32)] if _fits(Tile(rows, 32), query, target) else []
+    cached = estimate(extents.size(shape)) * query.dtype.itemsize < _CACHED_BYTES
+    for side in (64, 32, 16) if target.gpu else (64, 128, 256) if cached else (256, 128, 64):
+        if not target.gpu or _fits(Tile(side, side), query, target):
+            yield Tile(*(min(side, max(16, power_of_two(length))) for length in (rows, columns)))
 
 
 def _expand(query: Layout, tile: Tile, target: Target, x: Node) -> list[Node]:
     merged = _merged(query)
-    instance = Instance("transpose", _transpose, (tile, merged.axes), merged.results, (1,))
+    body = _through_shared_memory if target.gpu else _through_registers
+    instance = Instance("transpose", body, (tile, merged.axes), merged.results, (1,))
     return build.results(p.custom_call(build.reshape(x, merged.shape), instance=instance))
 
 
-@k.inline
-def _transpose(schedule: tuple[Tile, Axes], out: Sink, x: Source) -> None:
-    (tile, axes), shape = schedule, x.extents
-    down, across = axes[-1], len(axes) - 1
-    sizes = [{down: tile.rows, across: tile.columns}.get(axis, 1) for axis in k.unrolled(len(axes))]
-    corner = [n * size for n, size in zip(k.blocks(*map(ceil_div, shape, sizes)), sizes, strict=True)]
-    rows, columns = (Span(corner[a], sizes[a], shape[a], extents.multiple(shape[a])) for a in (down, across))
+class _Corner:
+    """The block's tile, in whose own rows `i` and columns `j` the operand and the result are indexed."""
 
-    def source(i: Scalar, j: Scalar) -> tuple[Scalar, ...]:
-        return build.replaced(build.replaced(corner, down, rows.start + i), across, columns.start + j)
-
-    def result(i: Scalar, j: Scalar) -> tuple[Scalar, ...]:
-        return tuple(source(i, j)[axis] for axis in axes)
-
-    if k.target().gpu:
-        k.threads(256)
-        # Rows of an odd number of words spread a column over the banks.
-        turned = k.shared(
-            (tile.columns, tile.rows + max(1, 4 // x.dtype.itemsize) * (1 - tile.rows % 2)), x.dtype
+    def __init__(self, tile: Tile, axes: Axes, shape: Shape, overhang: int = 0) -> None:
+        self.axes, self.shape, self.down = axes, shape, axes[-1]
+        sizes = [
+            {self.down: tile.rows, len(axes) - 1: tile.columns}.get(axis, 1) for axis in range(len(axes))
+        ]
+        counts = map(ceil_div, build.replaced(shape, self.down, shape[self.down] + overhang), sizes)
+        self.start = [n * size for n, size in zip(k.blocks(*counts), sizes, strict=True)]
+        self.rows, self.columns = (
+            Span(self.start[a], sizes[a], shape[a], extents.multiple(shape[a])) for a in (self.down, -1)
         )
-        for i, j in k.together(rows, columns):
-            turned[j - columns.start, i - rows.start] = x[source(i - rows.start, j - columns.start)]
-        for j, i in k.together(columns, rows):
-            out[result(i - rows.start, j - columns.start)] = turned[j - columns.start, i - rows.start]
-        return
 
-    def read(j: Scalar, i: Scalar) -> Scalar:
-        x.prefetch(source(i + lanes, j))
-        return x[source(i, j)]
+    def source(self, i: Scalar, j: Scalar) -> tuple[Scalar, ...]:
+        return build.replaced([*self.start[:-1], self.columns.start + j], self.down, self.rows.start + i)
 
+    def result(self, i: Scalar, j: Scalar) -> tuple[Scalar, ...]:
+        return tuple(self.source(i, j)[axis] for axis in self.axes)
+
+    def aligned(self, i: Scalar, j: Scalar, unit: int) -> Scalar:
+        """`i`, moved back by as much as column `j`'s row of the result starts past a multiple of `unit`."""
+        first = [k.index(n) for n in self.result(-self.rows.start, j)]
+        start = extents.flatten(first, [self.shape[axis] for axis in self.axes])
+        return i + k.lift(start // unit * unit - start)
+
+
+@k.inline
+def _through_shared_memory(schedule: tuple[Tile, Axes], out: Sink, x: Source) -> None:
+    (tile, axes), itemsize = schedule, x.dtype.itemsize
+    length, sector = x.extents[axes[-1]], _SECTOR_BYTES // itemsize
+    margin = sector if extents.multiple(length) % sector and estimate(length) >= _SHIFTED else 0
+    at = _Corner(tile, axes, x.extents, max(0, margin - 1))
+    top, left = at.rows.start, at.columns.start
+    k.threads(_THREADS)
+    # Rows of an odd number of words spread a column over the banks.
+    turned = k.shared(
+        (tile.columns, margin + tile.rows + max(1, 4 // itemsize) * (1 - tile.rows % 2)), x.dtype
+    )
+    first = k.maximum(top - margin, 0)
+    for i, j in k.together(Span(first, margin + tile.rows, length, at.rows.unit), at.columns):
+        turned[j - left, i - first] = x[at.source(i - top, j - left)]
+
+    def write(i: Scalar, j: Scalar) -> None:
+        out[at.result(i, j)] = turned[j, top + i - first]
+
+    if not margin:
+        for j, i in k.together(at.columns, at.rows):
+            write(i - top, j - left)
+    elif top > 0 and top + tile.rows <= k.lift(length):
+        for j, i in k.together(at.columns, Span(0, tile.rows, tile.rows, margin)):
+            write(at.aligned(i, j - left, margin), j - left)
+    else:
+        for j, i in k.together(at.columns, Span(0, tile.rows, tile.rows, 1)):
+            if 0 <= top + at.aligned(i, j - left, margin) < k.lift(length):
+                write(at.aligned(i, j - left, margin), j - left)
+
+
+@k.inline
+def _through_registers(schedule: tuple[Tile, Axes], out: Sink, x: Source) -> None:
+    tile, at = schedule[0], _Corner(*schedule, x.extents)
     lanes = min(16, k.target().lanes(x.dtype.itemsize))
-    height, width = k.lift(rows.length), k.lift(columns.length)
-    strip = k.shared((1, tile.columns, tile.rows + lanes), x.dtype)
-    pack_transposing(strip, tile.rows, read, width, height, lanes)
+    height, width = k.lift(at.rows.length), k.lift(at.columns.length)
+    turned = k.shared((tile.columns, tile.rows + lanes), x.dtype)
+
+    def row(i: Scalar, left: Scalar) -> k.Value:
+        x.prefetch(at.source(i + lanes, left))
+        i, count = min(i, height - 1), min(lanes, width - left)
+        return k.vector_of(lambda lane: x[at.source(i, left + lane)], x.dtype, lanes, count)
+
+    for top in range(0, height, lanes):
+        for left in range(0, width, lanes):
+            for j, column in enumerate(transposed([row(top + i, left) for i in k.unrolled(lanes)])):
+                turned[left + j, top] = column
     for j in range(width):
         for i in k.vectorized(height, lanes):
-            out.prefetch(result(i, j + 4))
-            out[result(i, j)] = strip[0, j, i]
+            out.prefetch(at.result(i, j + _AHEAD))
+            out[at.result(i, j)] = turned[j, i]
 
 
 _EXAMPLE = Layout(dtypes.float32, (1024, 1024), (1, 0))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from accy.backends.cuda.architecture import Architecture
 from accy.backends.cuda.assembly import GLOBAL, SHARED, assembly, lanes
+from accy.backends.cuda.clusters import ClusterOps
 from accy.backends.cuda.matrix import MatrixOps
 from accy.backends.llvm.arithmetic import Arithmetic, stored_type
 from accy.backends.llvm.code import I32, I64, VOID, Type, Value, constant
@@ -18,6 +19,7 @@ from accy.base.errors import KernelError
 from accy.kernel import ir
 from accy.kernel.ir import Address, Kernel, Memory, Op
 from accy.kernel.matrix import WARP
+from accy.kernel.schedules import MOST_THREADS
 from accy.kernel.sharing import operations
 from accy.kernel.vectorize import vectorize
 
@@ -76,10 +78,17 @@ def _waits_in_time(kernel: Kernel) -> bool:
 
 
 class _PtxArithmetic(Arithmetic):
-    def exp2(self, dtype: DType, x: Value) -> Value:
-        text = 'call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"({}) memory(none) nounwind willreturn'
+    def approximate(self, function: str, x: Value) -> Value:
+        instruction = f"{function}.approx.ftz.f32 $0, $1;"
+        text = f'call float asm "{instruction}", "=f,f"({{}}) memory(none) nounwind willreturn'
         each = [self.code.pure(lane.type, text.format(lane), lane) for lane in lanes(self.code, x)]
         return self.code.pack(each, len(each)) if len(each) > 1 else each[0]
+
+    def exp2(self, dtype: DType, x: Value) -> Value:
+        return self.approximate("ex2", x)
+
+    def reciprocal(self, dtype: DType, x: Value) -> Value:
+        return self.approximate("rcp", x)
 
     def convert(self, x: Value, source: DType, dtype: DType) -> Value:
         """If a narrow store gets the register of a float, ptxas converts the number. A move hides it."""
@@ -105,7 +114,7 @@ class _PtxArithmetic(Arithmetic):
         return super().narrow_to_half(x, dtype)
 
 
-class _PtxEmitter(MatrixOps):
+class _PtxEmitter(MatrixOps, ClusterOps):
     arithmetic_class = _PtxArithmetic
     buffer_alignment = 16
     atomic_ordering = 'syncscope("device") monotonic'
@@ -127,6 +136,7 @@ class _PtxEmitter(MatrixOps):
         for symbol, word in zip(kernel.symbols, words[len(kernel.buffers) :], strict=True):
             self.indices.bind(symbol, code.binary("ashr", self.resolved(word), 1))
         shared_bytes = self.place(kernel)
+        self.open_mailboxes()
         self.block(kernel.body)
         code.line("ret void")
 
@@ -141,6 +151,8 @@ class _PtxEmitter(MatrixOps):
             if self.maps:  # Such a kernel stays, one block to a multiprocessor.
                 blocks = 1
             header += f' "nvvm.minctasm"="{max(1, blocks)}"'
+        elif self.mailboxes:  # While one block waits for its cluster, another should be loading.
+            header += f' "nvvm.minctasm"="{MOST_THREADS // kernel.threads}"'
         if kernel.cluster > 1:
             header += f' "nvvm.cluster_dim"="{kernel.cluster}"'
         spreads = shared_bytes < _TILED_BYTES or extents.at_most(kernel.blocks, _FEW_BLOCKS)
@@ -179,7 +191,7 @@ class _PtxEmitter(MatrixOps):
         ] = None
         total = 0
         for memory in sorted(
-            [*kernel.shared, self.reserve_maps(kernel)],
+            [*kernel.shared, self.reserve_maps(kernel), *self.reserve_mailboxes(kernel)],
             key=lambda memory: -math.gcd(size(memory), _SHARED_ALIGNMENT),
         ):
             self.memories[memory] = self.code.offset(Value(SHARED, "@tiles"), "i8", total)

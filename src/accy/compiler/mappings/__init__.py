@@ -1,11 +1,16 @@
 """The ways to spread a group's rows and terms over blocks, threads and lanes."""
 
 from accy.compiler.domain import Domain
-from accy.compiler.mappings import cpu, gpu
+from accy.compiler.mappings import cpu
+from accy.compiler.mappings.gpu.across import Across
+from accy.compiler.mappings.gpu.along import along
 from accy.compiler.mappings.protocol import Mapping
 from accy.kernel.hardware import Target
 
 
 def choose(domain: Domain, target: Target) -> Mapping:
-    backend = gpu if target.gpu else cpu
-    return backend.Along(domain, target) if domain.along else backend.Across(domain, target)
+    if target.gpu:
+        return along(domain, target) if domain.along else Across(domain, target)
+    if not domain.along:
+        return cpu.Across(domain, target)
+    return cpu.Stacked(domain, target) if cpu.Stacked.suits(domain, target) else cpu.Along(domain, target)

@@ -14,6 +14,7 @@ from accy.kernel import Scalar
 from accy.kernel.collectives import fold
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import BLOCK_WORK, power_of_two
+from accy.library.matmul.cpu_tiles import lane_sums
 
 # Bytes of one accumulator for each row of a tile. Several of these stay in the first-level cache.
 _TILE_BYTES = 4096
@@ -24,6 +25,9 @@ _SQUARE = 32
 # Work up to these costs leaves room for four vectors at once, or for two.
 _LIGHT, _MODERATE = 40, 120
 _MOST_LANES = 64
+
+# Rows up to this length are stacked, in tiles of about so many elements: enough to hide each step's latency.
+_STACKED, _STACK_ELEMENTS = 256, 1024
 
 # Fetching a row ahead pays from this length on.
 _PREFETCHED_BYTES = 512
@@ -60,8 +64,9 @@ def _per_block(elements: Extent, domain: Domain) -> Extent:
 class Across:
     """Each lane has a row of its own. This is also the mapping for work with nothing to reduce."""
 
-    prefetches = False
-    staged_rows = 0
+    unrolled = False
+    ahead = staged_rows = stacked = 0
+    threads = 1
 
     def __init__(self, domain: Domain, target: Target) -> None:
         self.axis, self.terms = _for_lanes(domain.rows, domain, target), domain.terms.size
@@ -105,7 +110,7 @@ class Across:
     def is_leader(self) -> Scalar:
         return True
 
-    def segments(self) -> Iterator[Any]:
+    def segments(self, tile: Any) -> Iterator[Any]:
         size = SEGMENT_STEPS if self.segmented else self.terms
         for number in k.serial(ceil_div(self.terms, size) if self.segmented else 1):
             yield k.piece(number, size, self.terms)
@@ -126,22 +131,90 @@ class Across:
         return None
 
 
+class Stacked:
+    """The lanes share a short row, and a tile has as many rows as there are lanes.
+
+    So the rows' totals are found together, what is computed from them fills a vector, and no row waits for
+    the latency of its own steps.
+    """
+
+    segmented = unrolled = False
+    ahead = staged_rows = 0
+    threads = 1
+
+    def __init__(self, domain: Domain, target: Target) -> None:
+        self.count, self.length = domain.rows.size, domain.terms.size
+        longest = extents.bounds(self.length)[1]
+        self.slots = min(target.lanes(max(4, domain.itemsize)), power_of_two(longest))
+        self.pitch = -(-longest // self.slots) * self.slots
+        self.stacked = self.own_rows = max(self.slots, power_of_two(_STACK_ELEMENTS // self.pitch))
+        self.height = ceil_div(_per_block(self.length, domain), self.stacked) * self.stacked
+
+    @staticmethod
+    def suits(domain: Domain, target: Target) -> bool:
+        whole = domain.revisits and domain.terms.outer == 1 and not domain.band and domain.period == 1
+        return (
+            whole
+            and extents.bounds(domain.terms.size)[1] <= _STACKED
+            and estimate(domain.rows.size) >= target.lanes(4)
+        )
+
+    def tiles(self) -> Iterator[Any]:
+        top, height = k.piece(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)
+        for number in k.serial(ceil_div(k.index(height), self.stacked)):
+            first = top + number * self.stacked
+            yield first, k.minimum(k.lift(self.count) - first, self.stacked)
+
+    def rows(self, tile: Any) -> Iterator[Point]:
+        for first in k.serial(0, tile[1], self.slots):
+            for lane in k.lanes(self.slots, k.minimum(tile[1] - first, self.slots)):
+                yield Point(k.assume(tile[0] + first + lane, 0, self.count - 1), first + lane)
+
+    def is_leader(self) -> Scalar:
+        return True
+
+    def segments(self, tile: Any) -> Iterator[Any]:
+        return iter(k.serial(tile[1]))
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
+        row = k.assume(tile[0] + segment, 0, self.count - 1)
+        for step, lane in k.strips(self.length, self.slots):
+            term = k.assume(step, 0, self.length - 1)
+            yield Point(row, segment, term, lane, segment * self.pitch + term)
+
+    def each_slot(self) -> Iterator[Scalar]:
+        return iter(k.lanes(self.slots))
+
+    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
+        for first in k.serial(0, self.stacked, self.slots):
+            vectors = [accumulators.vector((first + n) * self.slots, self.slots) for n in range(self.slots)]
+            accumulators[first] = lane_sums(vectors, combine)
+        return accumulators
+
+    def cells(self, dtype: DType) -> k.Buffer | None:
+        return k.shared(self.stacked * self.pitch, dtype)
+
+
 class Along:
     """The lanes share a row, which stays in the core's cache from one sweep to the next."""
 
-    own_rows = 1
-    staged_rows = 0
+    own_rows = threads = 1
+    unrolled = False
+    staged_rows = stacked = 0
 
     def __init__(self, domain: Domain, target: Target) -> None:
         self.count, self.axis = domain.rows.size, _for_lanes(domain.terms, domain, target)
         self.slots = _width(self.axis, domain, target)
-        self.height = _per_block(self.axis.size, domain)
+        self.height = domain.band or _per_block(self.axis.size, domain)
         steps = self.axis.outer * ceil_div(self.axis.inner, self.slots)
         self.segmented = not extents.at_most(steps, 2 * SEGMENT_STEPS)
         self.cache_bytes = target.shared_bytes // 4
         row_bytes = estimate(self.axis.size) * domain.itemsize
         outgrows_caches = row_bytes * estimate(self.count) // (4 * target.cores) > self.cache_bytes
-        self.prefetches = outgrows_caches and _PREFETCHED_BYTES <= row_bytes <= self.cache_bytes
+        self.ahead = int(outgrows_caches and _PREFETCHED_BYTES <= row_bytes <= self.cache_bytes)
+
+    def first_row(self) -> Scalar:
+        return k.assume(k.blocks(ceil_div(self.count, self.height)) * k.lift(self.height), 0, self.count - 1)
 
     def tiles(self) -> Iterator[Any]:
         top, height = k.piece(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)
@@ -154,7 +227,7 @@ class Along:
     def is_leader(self) -> Scalar:
         return True
 
-    def segments(self) -> Iterator[Any]:
+    def segments(self, tile: Any) -> Iterator[Any]:
         """Several short runs, or a piece of a long one."""
         outer, inner = self.axis
         if not self.segmented:

@@ -7,7 +7,7 @@ accumulators; `combine` turns those into one value for each of its rows.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from accy import kernel as k
 from accy.base.dtypes import DType
@@ -29,10 +29,16 @@ class Point(NamedTuple):
 
 
 class Mapping(Protocol):
+    threads: int
     own_rows: int
     slots: int
     segmented: bool
-    prefetches: bool
+    unrolled: bool
+    """Whether a sweep is written out, so that its cells are registers."""
+    ahead: int
+    """If set, the row that is so many further on is worth fetching early."""
+    stacked: int
+    """If set, a segment is one of so many rows. Their accumulators are set aside, and combined at once."""
     staged_rows: int
     """If set, each block has so many rows, and its arrays should pass through shared memory."""
 
@@ -43,7 +49,7 @@ class Mapping(Protocol):
     def is_leader(self) -> Scalar:
         """Whether, of the threads that share a row, this is the one that stores its results."""
 
-    def segments(self) -> Iterator[Any]: ...
+    def segments(self, tile: Any) -> Iterator[Any]: ...
 
     def sweep(self, tile: Any, segment: Any) -> Iterator[Point]: ...
 
@@ -53,6 +59,13 @@ class Mapping(Protocol):
 
     def cells(self, dtype: DType) -> k.Buffer | None:
         """Room for a value at every point of a sweep, if that is cheap."""
+
+
+@runtime_checkable
+class Banded(Mapping, Protocol):
+    """A mapping whose tiles are single rows, and can be those of a band."""
+
+    def first_row(self) -> Scalar: ...
 
 
 def joined(outer: Scalar, inner: Scalar, axis: tuple[Extent, Extent]) -> Scalar:

@@ -8,7 +8,16 @@ from accy import kernel as k
 from accy.base.dtypes import DType
 from accy.kernel import Value
 from accy.kernel.maths import tables
-from accy.kernel.maths.floats import at_least, at_most, bits, format_of, pieces, polynomial
+from accy.kernel.maths.floats import (
+    at_least,
+    at_most,
+    bits,
+    divided,
+    format_of,
+    has_instruction,
+    pieces,
+    polynomial,
+)
 from accy.kernel.maths.pairs import Pair, exact_sum
 from accy.kernel.values import emit
 
@@ -76,7 +85,19 @@ def _small_expm1(r: Value) -> Value:
     return k.fma(polynomial(r, tables.EXPM1), r * r, r)
 
 
+def _hardware_exp(x: Value, extra: int = 0) -> Value:
+    """2ᵉˣᵗʳᵃ exp(x). Only n is clamped: what that leaves over goes to the instruction, which saturates."""
+    form, (high, low) = format_of(x.dtype), pieces(1 / LN2, 24, 24)
+    shifter = form.shifter + form.bias + extra
+    shifted = at_least(k.fma(x, high, shifter), form.shifter + 1)
+    shifted = shifted if extra else at_most(shifted, form.shifter + 2 * form.bias)
+    power = Power(shifted - shifter, shifted, form.bias + extra)
+    return emit("exp2", x.dtype, k.fma(x, low, k.fma(x, high, -power.n))) * power.exponent_field()
+
+
 def exp(x: Value) -> Value:
+    if has_instruction("exp2", x):
+        return _hardware_exp(x)
     power, r = _reduced(at_most(at_least(x, -reach(x.dtype)), reach(x.dtype)))
     return power.times(_small_exp(r))
 
@@ -131,11 +152,14 @@ def tanh(x: Value) -> Value:
     power = Power.nearest(doubled, format_of(x.dtype).bias)
     scale = power.exponent_field()
     e = k.fma(_small_expm1(k.fma(power.n, -math.log(2), doubled)), scale, scale - 1)
-    return k.copysign(e / (e + 2), x)
+    return k.copysign(divided(e, e + 2, refined=True), x)
 
 
 def sigmoid(x: Value) -> Value:
     """Built on exp(-|x|), which cannot overflow. That is held 2⁶⁴ times too large, so it stays normal."""
-    power, r = _reduced(at_least(-abs(x), -reach(x.dtype)), format_of(x.dtype).bias + 64)
-    e, one = _small_exp(r) * power.exponent_field(), 2.0**64
-    return k.where(x < 0, e, one) / (one + e)
+    if has_instruction("exp2", x):
+        e = _hardware_exp(-abs(x), 64)
+    else:
+        power, r = _reduced(at_least(-abs(x), -reach(x.dtype)), format_of(x.dtype).bias + 64)
+        e = _small_exp(r) * power.exponent_field()
+    return divided(k.where(x < 0, e, 2.0**64), 2.0**64 + e)

@@ -15,6 +15,7 @@ from accy.kernel import Scalar, Value
 from accy.kernel.builder import current
 from accy.kernel.ir import Constant
 from accy.kernel.maths.tables import Table
+from accy.kernel.values import emit
 
 
 class Format(NamedTuple):
@@ -60,6 +61,19 @@ def known(x: Value) -> Any:
 
 def fused() -> bool:
     return "fma" in k.target().features
+
+
+def has_instruction(name: str, x: Value) -> bool:
+    return name in k.target().features and x.dtype == dtypes.float32
+
+
+def divided(a: Value, b: Value, refined: bool = False) -> Value:
+    """a / b within 2 ulp, for a `b` whose reciprocal is normal. If `refined`, it is as good as `/`."""
+    if not has_instruction("reciprocal", b):
+        return a / b
+    inverse = emit("reciprocal", b.dtype, b)
+    guess = a * inverse
+    return k.fma(k.fma(-guess, b, a), inverse, guess) if refined else guess
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from accy import kernel as k
 from accy.kernel import Value
 from accy.kernel.maths import pairs, tables
 from accy.kernel.maths.exponential import LN2
-from accy.kernel.maths.floats import bits, format_of, like, pieces, polynomial, rarely
+from accy.kernel.maths.floats import bits, divided, format_of, like, pieces, polynomial, rarely
 from accy.kernel.maths.pairs import Pair, exact_sum
 
 _LOG10_2 = Fraction("0.3010299956639811952137388947244930267682")
@@ -41,7 +41,7 @@ def _split(x: Value) -> tuple[Value, Value]:
 def _log_near_one(m: Value) -> Value:
     """As 2s = f - s f, the exact f leads the sum, and the rounding of s hardly shows."""
     f = m - 1
-    s = f / (m + 1)
+    s = divided(f, m + 1)
     square = s * s
     return k.fma(s, k.fma(square, polynomial(square, tables.LOG), -f), f)
 
@@ -83,7 +83,7 @@ def log_as_pair(x: Value) -> Pair:
 def log1p(x: Value) -> Value:
     """log(1 + x) as rounded, and the first-order term of what the rounding lost."""
     u = 1 + x
-    lost = (x - (u - 1)) / u
+    lost = divided(x - (u - 1), u)
     return k.copysign(log(u) + k.where(lost == lost, lost, 0), x)
 
 

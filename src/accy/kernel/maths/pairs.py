@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from accy import kernel as k
 from accy.kernel import Scalar, Value
-from accy.kernel.maths.floats import bits, format_of, fused, like, pieces
+from accy.kernel.maths.floats import bits, divided, format_of, fused, like, pieces
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Pair:
         return Pair(product.high, k.fma(self.high, other.low, product.low))
 
     def __truediv__(self, divisor: Pair) -> Pair:
-        inverse = 1 / divisor.high
+        inverse = divided(like(divisor.high, 1), divisor.high)
         guess = self.high * inverse
         back = divisor * guess
         return Pair(guess, (self.high - back.high - back.low + self.low) * inverse)

@@ -57,6 +57,7 @@ MEANINGS: dict[str, Callable[..., np.ndarray]] = {
     "scale": lambda x, n: np.where(np.isnan(n), n, np.ldexp(x, dtypes.convert(np.floor(n), dtypes.int32))),
     "dot_pairs": _dot_pairs,
     "exp2": lambda x: np.where(x < -126, 0, np.exp2(x)),
+    "reciprocal": np.reciprocal,
     "select": np.where,
     "quotient": _quotient,
     "multiply_high": _multiply_high,

@@ -307,6 +307,13 @@ class Lockstep:
         low = self.spread(x).reshape(-1, group, 1) & (1 << op.attributes["bits"]) - 1
         return self.lane_bits(op, (low == low.mT).reshape(-1, group)).astype(dtypes.uint32)
 
+    def cluster_share(self, op: Op, *operands: np.ndarray) -> list[np.ndarray]:
+        self.converged(op, self.kernel.threads)
+        blocks, period = op.attributes["cluster"], op.attributes["period"]
+        ranks = (self.slots - self.blocks % blocks + rank for rank in range(blocks))
+        sources = [(slot * self.kernel.threads + self.threads % period)[:, 0] for slot in ranks]
+        return [self.spread(x)[rows] for x in operands for rows in sources]
+
     def shuffle(self, op: Op, x: np.ndarray, source: np.ndarray) -> np.ndarray:
         group = self.target.subgroup
         if not group or self.kernel.threads % group:

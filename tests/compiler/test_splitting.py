@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import scipy.special
+
+import accy
+from accy.compiler import splitting
+
+
+@pytest.fixture(autouse=True)
+def _small_caches(monkeypatch):
+    """Small arrays get the kernels of large ones."""
+    for name in ("_UNCACHED_ON_GPU", "_UNCACHED_ON_CPU", "_MOST_HELD", "_HELD_BY_BLOCK", "_HELD_BY_CORE"):
+        monkeypatch.setattr(splitting, name, 2**9)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((5, 9001), 1), ((701, 20), 0), ((301, 5, 33), (0, 2))], ids=str)
+def test_parts_need_not_wait_for_the_whole(compiled, shape, axis):
+    x = np.random.default_rng(0).normal(1000, 3, shape).astype("f")
+    found = compiled(lambda x: (accy.nn.softmax(x, axis), x.var(axis)), x)
+    np.testing.assert_allclose(found[0], scipy.special.softmax(x.astype(float), axis), rtol=3e-6)
+    np.testing.assert_allclose(found[1], x.astype(float).var(axis), rtol=3e-6)
+
+
+def test_parts_keep_infinities_and_nans(compiled):
+    def totals(xp, x):
+        return xp.exp(x - x.max(1, keepdims=True)).sum(1), x.var(1)
+
+    x = np.zeros((5, 9001), "f")
+    x[0, :5000], x[1], x[2, 77], x[3, 4000], x[4, -1] = -np.inf, -np.inf, np.inf, np.nan, 200
+    *found, logarithm = compiled(lambda x: (*totals(accy, x), accy.nn.logsumexp(x)), x)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(found, totals(np, x), rtol=1e-5)
+    np.testing.assert_allclose(logarithm, [np.log(4001), -np.inf, np.inf, np.nan, 200], rtol=1e-6)
+
+
+def passes(kernels, size):
+    return sum(memory.size == size for kernel in kernels for memory in kernel.buffers)
+
+
+@pytest.mark.parametrize("function", [accy.nn.logsumexp, accy.var])
+def test_a_long_row_is_read_once(planned, function):
+    assert passes(planned(function, (2**20,))[1], 2**20) == 1
+
+
+def norm_gradients(x, weight, bias, cotangent):
+    return accy.vjp(accy.nn.layer_norm, x, weight, bias)[1](cotangent)
+
+
+@pytest.mark.parametrize("shape", [(4096, 256), (4099, 301)], ids=str)
+def test_columns_are_totalled_with_the_rows(planned, shape):
+    _, kernels = planned(norm_gradients, shape, shape[1:], shape[1:], shape)
+    assert passes(kernels, shape[0] * shape[1]) == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((64, 256), "f4"), ((3, 37, 99), "f4"), ((203, 72), "i2")], ids=str
+)
+def test_totals_of_bands(compiled, shape, dtype):
+    def function(x):
+        gaps, leading = x.max(-1, keepdims=True) - x, tuple(range(x.ndim - 1))
+        return gaps, (gaps * x).sum(leading), x.min(leading)
+
+    x = np.random.default_rng(0).integers(-20, 20, shape).astype(dtype)
+    for got, expected in zip(compiled(function, x), function(x), strict=True):
+        np.testing.assert_array_equal(got, expected)
