@@ -29,6 +29,9 @@ from accy.kernel.schedules import MOST_THREADS, power_of_two
 # takes as long as several launches, and each pass of a block over a kernel's code waits for its own loads.
 _LAUNCH_WORK, _TURN_LAUNCHES, _PASS_WORK = 250_000, 4, 40_000
 
+# A thread's part in a product on the tensor cores takes as long as so many operations.
+_PRODUCT_WORK = 64
+
 # What a loop whose length depends on data is taken to run for.
 _ASSUMED_STEPS = 8
 
@@ -38,7 +41,12 @@ _MOST_TEAMS = 8  # Of those that need a barrier of their own.
 # A thread with a private array of this many bytes needs more registers than a full block leaves it.
 _MANY_PRIVATE_BYTES = 128
 
-_PLAIN_OPS = frozenset(ir.OPS) - {"peek", "map_tiles", "open_gate", "warpgroup_product", "keep_registers"}
+# The ops with effects that mean the same for a team as for a block, whatever the other blocks do.
+_EFFECTS = frozenset(
+    {"declare", "load", "store", "gather", "scatter", "atomic", "prefetch", "barrier", "subgroup_barrier"}
+    | {"shuffle", "ballot", "peers", "copy_async", "commit_copies", "await_copies"}
+    | {"load_fragments", "warp_product"}
+)
 
 
 def join_loops(
@@ -88,7 +96,8 @@ def _has_barrier(kernel: Kernel) -> bool:
 def _can_join(kernel: Kernel) -> bool:
     is_fixed = all(isinstance(n, int) for n in (kernel.blocks, *(x.size for x in kernel.buffers)))
     in_subgroups = kernel.threads % SUBGROUP == 0 or not _has_barrier(kernel)
-    return is_fixed and in_subgroups and _PLAIN_OPS.issuperset(op.name for op in ir.ops(kernel.body))
+    is_plain = all(ir.OPS[op.name].pure or op.name in _EFFECTS for op in ir.ops(kernel.body))
+    return is_fixed and in_subgroups and is_plain
 
 
 def _operations(block: ir.Block, likely: int) -> int:
@@ -98,6 +107,7 @@ def _operations(block: ir.Block, likely: int) -> int:
         inner = [_operations(part, likely) for part in ir.blocks_of(statement)]
         if isinstance(statement, Op):
             total += ELEMENTWISE[statement.name].cost if statement.name in ELEMENTWISE else 1
+            total += _PRODUCT_WORK * (statement.name == "warp_product")
         elif isinstance(statement, ir.For):
             low, high = extents.bounds(statement.count)
             total += sum(inner) * min(high, max(low, likely))

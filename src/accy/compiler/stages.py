@@ -210,7 +210,8 @@ class _Finder:
         cost = terms * (own_cost(node) + (max(costs) if one_part else sum(costs)))
         if len(inputs) > _MOST_INPUTS or cost > _DEAR:
             cost, inputs = _DEAR, inputs and frozenset({node})
-        return _Cone(cost, inputs, any(cone.rides for cone in cones))
+        is_shifted = node.op in ("pad", "concatenate")
+        return _Cone(cost, inputs, not is_shifted and any(cone.rides for cone in cones))
 
     def visit(self, node: Node) -> None:
         demands = self.demands.pop(node, {})

@@ -135,6 +135,8 @@ def down_columns(tiling: Tiling, *hooks: Any) -> None:
     steps = k.maximum(-((member - height) // members), 0)
     totals = [s.cleared(cells, tiling.width) for s in sums]
     for j, _, cell in _columns(tiling, left, length, columns):
+        for source in (source for s in sums for source in s.factors):
+            source[item, top, j]  # What depends on the column alone is now at hand in the loops.
         for segment in k.serial(-(-steps // _MOST_HEIGHT)):
             running, first = [k.local((1,), x.dtype) for x in totals], segment * _MOST_HEIGHT
             for s, x in zip(sums, running, strict=True):
