@@ -47,6 +47,18 @@ def plan(names: list[str], sizes: list[str], libraries: list[str], device: str, 
     return rows
 
 
+def keep_fastest_peers(rows: list[Row], earlier: list[Row]) -> None:
+    """A row that the earlier run lacks takes the peers that won at any size of its case."""
+    winners = [(row, peer) for row in earlier if (peer := report.fastest_peer(row))]
+    for row in rows:
+        same_case = [(other.lengths, peer) for other, peer in winners if other.case == row.case]
+        peers = [peer for lengths, peer in same_case if tuple(lengths) == row.lengths] or [
+            x for _, x in same_case
+        ]
+        if peers:
+            row.libraries = {name: {} for name in (CASES[row.case].subject, *peers)}
+
+
 def main(
     cases: Annotated[
         list[str] | None, typer.Argument(help="Names, groups or patterns like 'product*'.")
@@ -60,6 +72,10 @@ def main(
     save: Annotated[Path | None, typer.Option("--json", help="Write the results here as they come.")] = None,
     against: Annotated[
         Path | None, typer.Option(exists=True, help="Time accy alone, beside the peers in this saved run.")
+    ] = None,
+    rivals: Annotated[
+        Path | None,
+        typer.Option(exists=True, help="Time only the peer that was fastest on each row of this saved run."),
     ] = None,
     seconds: Annotated[float | None, typer.Option(help="How long to time each library on each row.")] = None,
     together: Annotated[
@@ -92,6 +108,8 @@ def main(
     earlier = {report.title(row): row for row in (Row(**fields) for fields in saved["rows"])}
     libraries = library or (list(filter(report.ours, LIBRARIES)) if against else [])
     rows = plan(names, size or ["small", "large"], libraries, device, seed)
+    if rivals:
+        keep_fastest_peers(rows, [Row(**fields) for fields in json.loads(rivals.read_text())["rows"]])
     done = [row for row in earlier.values() if CASES[row.case].group == "limits"]
     if not done:
         dtypes = {f"peak_{CASES[name].dtype}" for name in names}
@@ -115,7 +133,8 @@ def main(
         if save:
             results = {"device": device, "seed": seed, "rows": [dataclasses.asdict(row) for row in done]}
             save.write_text(json.dumps(results, indent=1))
-    console.print(report.table(done))
+    order = {report.title(row): at for at, row in enumerate(rows)}
+    console.print(report.table(sorted(done, key=lambda row: order.get(report.title(row), -1))))
     if "random" in (size or ()):
         console.print(f"The same sizes again: --seed {seed}")
     raise typer.Exit(int(failed))

@@ -98,6 +98,9 @@ class Library:
     def wait(self, results: Any) -> None:
         pass
 
+    def release(self) -> None:
+        """Gives back the memory that the library keeps for reuse."""
+
     def memory(self, call: Any) -> int | None:
         """The bytes of intermediates and fresh results that its compiler planned for the call just made."""
         return None
@@ -118,8 +121,10 @@ class NumPy(Library):
         arrays, scipy = ("numpy", "scipy") if device == "cpu" else ("cupy", "cupyx.scipy")
         self.xp = importlib.import_module(arrays)
         self.special = importlib.import_module(f"{scipy}.special")
-        if device != "cpu":
-            self.xp.get_default_memory_pool().free_all_blocks()  # The card is shared with the other workers.
+
+    def release(self) -> None:
+        if self.device != "cpu":
+            self.xp.get_default_memory_pool().free_all_blocks()
 
     def download(self, x: Any) -> np.ndarray:
         return np.asarray(x) if self.device == "cpu" else self.xp.asnumpy(x)
@@ -162,6 +167,8 @@ class Torch(Library):
         self.xp.backends.cudnn.benchmark = True
         if mode:
             self.xp.compiler.reset()
+
+    def release(self) -> None:
         self.xp.cuda.empty_cache()
 
     def upload(self, host: np.ndarray) -> Any:
@@ -234,6 +241,9 @@ class Accy(Library):
 
     def upload(self, host: np.ndarray) -> Any:
         return self.xp.asarray(host, device=self.device)
+
+    def release(self) -> None:
+        self.xp.empty_cache()
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         if self.mode == "eager":

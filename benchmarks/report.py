@@ -19,11 +19,17 @@ def ours(library: str) -> bool:
     return library.startswith("accy")
 
 
+def fastest_peer(row: Row) -> str | None:
+    peers = {
+        library: seconds for library, seconds in times(row).items() if library != CASES[row.case].subject
+    }
+    return min(peers, key=peers.__getitem__, default=None)
+
+
 def ratio(row: Row) -> float | None:
     """How many times faster accy is than the fastest peer."""
-    peers = times(row)
-    own = peers.pop(CASES[row.case].subject, None)
-    return min(peers.values()) / own if own and peers else None
+    own, peer = times(row).get(CASES[row.case].subject), fastest_peer(row)
+    return times(row)[peer] / own if own and peer else None
 
 
 def limits(rows: Sequence[Row]) -> dict[str, float]:

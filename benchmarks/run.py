@@ -1,18 +1,19 @@
 """Runs cases: sets every library up, checks its results, then times the libraries in turn."""
 
+import collections
 import contextlib
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from benchmarks.case import Lengths
 from benchmarks.cases import CASES
-from benchmarks.worker import Prepared, Worker, WorkerError
+from benchmarks.worker import Floor, Prepared, Worker, WorkerError
 
 # Relative to an element's size plus the result's typical size. The float32 figure fails a TF32 product.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -39,35 +40,52 @@ class Settings:
     keep_caches: bool
 
 
-@dataclass
-class Team:
-    """One worker for each library. A team holds one row at a time."""
+class Crew:
+    """The workers. A row borrows one for each of its libraries, and a new one starts if none is idle."""
 
-    settings: Settings
-    caches: str | None
-    workers: dict[str, Worker] = field(default_factory=dict)
+    def __init__(self, settings: Settings, caches: str | None) -> None:
+        self.settings, self.caches, self.floor = settings, caches, Floor()
+        self.workers: list[Worker] = []
+        self.idle: dict[str, list[Worker]] = collections.defaultdict(list)
 
-    def worker(self, library: str) -> Worker:
-        return self.workers.setdefault(
-            library, Worker(library, self.settings.device, self.caches, self.settings.timeout)
-        )
+    def borrow(self, library: str) -> Worker:
+        with self.floor.lock:
+            if not self.idle[library]:
+                self.workers.append(
+                    Worker(library, self.settings.device, self.caches, self.settings.timeout, self.floor)
+                )
+                return self.workers[-1]
+            return self.idle[library].pop()
 
-    def prepare(self, row: Row) -> None:
+    def fill(self, row: Row) -> Row:
+        team = {
+            library: self.borrow(library)
+            for library in dict.fromkeys([*row.libraries, CASES[row.case].answer])
+        }
+        self.prepare(row, team)
+        with self.floor.taken():
+            self.measure(row, team)
+        for library, worker in team.items():
+            with contextlib.suppress(WorkerError):
+                worker.ask("release")
+            self.idle[library].append(worker)
+        return row
+
+    def prepare(self, row: Row, team: dict[str, Worker]) -> None:
         """Leaves in `row` the libraries that have this case, with an error for each that fails it."""
         case, answer = CASES[row.case], []
 
         def prepare_one(library: str) -> Prepared | WorkerError | None:
             try:
                 if library == case.answer:
-                    answer.append(self.worker(library).ask("prepare", row.case, row.lengths, True))
+                    answer.append(team[library].ask("prepare", row.case, row.lengths, True))
                 wanted = library in row.libraries
-                return self.worker(library).ask("prepare", row.case, row.lengths) if wanted else None
+                return team[library].ask("prepare", row.case, row.lengths) if wanted else None
             except WorkerError as error:
                 return error
 
-        names = list(dict.fromkeys([*row.libraries, case.answer]))
-        with _threads(len(names) if self.settings.together else 1) as threads:
-            prepared = dict(zip(names, threads.map(prepare_one, names), strict=True))
+        with _threads(len(team) if self.settings.together else 1) as threads:
+            prepared = dict(zip(team, threads.map(prepare_one, team), strict=True))
         for library in list(row.libraries):
             match prepared[library]:
                 case None:
@@ -84,17 +102,17 @@ class Team:
                     )
                     row.bytes, row.flops = min(row.bytes or result.bytes, result.bytes), result.flops
 
-    def measure(self, row: Row) -> None:
+    def measure(self, row: Row, team: dict[str, Worker]) -> None:
         for library in list(row.libraries) * ROUNDS:
             if "seconds" in (entry := row.libraries[library]):
                 try:
-                    seconds = self.worker(library).ask("measure", self.settings.seconds / ROUNDS)
+                    seconds = team[library].ask("measure", self.settings.seconds / ROUNDS)
                     entry["seconds"] = min(entry["seconds"], seconds)
                 except WorkerError as error:
                     row.libraries[library] = {"error": str(error)}
 
     def close(self) -> None:
-        for worker in self.workers.values():
+        for worker in self.workers:
             worker.close()
 
 
@@ -125,17 +143,10 @@ def mismatch(result: Prepared, answer: Prepared, tolerance: float) -> str | None
 
 
 def run(rows: Sequence[Row], settings: Settings) -> Iterator[Row]:
-    """Fills in each row and yields it. Nothing is being set up while anything is being timed."""
+    """Fills in each row, and yields it as soon as it is done."""
     with contextlib.ExitStack() as stack:
         caches = None if settings.keep_caches else stack.enter_context(tempfile.TemporaryDirectory())
-        teams = [
-            stack.enter_context(contextlib.closing(Team(settings, caches)))
-            for _ in range(settings.together or 1)
-        ]
-        threads = stack.enter_context(_threads(len(teams)))
-        for start in range(0, len(rows), len(teams)):
-            batch = rows[start : start + len(teams)]
-            list(threads.map(Team.prepare, teams, batch))
-            for team, row in zip(teams, batch, strict=False):
-                team.measure(row)
-                yield row
+        crew = stack.enter_context(contextlib.closing(Crew(settings, caches)))
+        threads = stack.enter_context(_threads(settings.together or 1))
+        for filled in as_completed([threads.submit(crew.fill, row) for row in rows]):
+            yield filled.result()

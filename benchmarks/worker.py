@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -55,10 +56,10 @@ class Bench:
 
     def __init__(self, name: str, device: str) -> None:
         self.name, self.device = name, device
+        self.library: Any = None
 
     def prepare(self, name: str, lengths: Lengths, exact: bool = False) -> Prepared | None:
-        self.work = None
-        gc.collect()
+        self.release()
         case = CASES[name]
         self.library = library = LIBRARIES[self.name](self.device, case.dtype, exact)
         self.work = work = case.make(library, *lengths)
@@ -79,6 +80,13 @@ class Bench:
             [sample(case.checked(x)) for x in arrays],
             memory,
         )
+
+    def release(self) -> None:
+        """A card is shared with the other workers."""
+        self.work = None
+        gc.collect()
+        if self.library:
+            self.library.release()
 
     def measure(self, seconds: float) -> float:
         """The time of a call in the fastest of the batches that fit in about `seconds`."""
@@ -116,47 +124,70 @@ def serve(pipe: Connection, library: str, device: str, caches: str | None) -> No
             pipe.send(reply)
 
 
+class Floor:
+    """The workers that are at work. Whoever is timed has the floor, and they are all stopped meanwhile."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.busy: set[Worker] = set()
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        with self.lock:
+            others = list(self.busy)
+            for worker in others:
+                worker.signal(signal.SIGSTOP)
+            try:
+                yield
+            finally:
+                for worker in others:
+                    worker.signal(signal.SIGCONT)
+
+
 class Worker:
     """The parent's end. The process starts with the first request, and again after a crash."""
 
-    def __init__(self, library: str, device: str, caches: str | None, timeout: float) -> None:
+    def __init__(self, library: str, device: str, caches: str | None, timeout: float, floor: Floor) -> None:
         self.arguments = library, device, caches
-        self.timeout = timeout
-        self.lock = threading.Lock()
+        self.timeout, self.floor = timeout, floor
         self.process: Any = None
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        with self.lock:
+        with self.floor.lock:
             if self.process is None:
                 context = multiprocessing.get_context("spawn")
                 self.pipe, theirs = context.Pipe()
                 self.process = context.Process(target=serve, args=(theirs, *self.arguments))
                 self.process.start()
                 theirs.close()
-            self._signal(signal.SIGCONT)
-            try:
-                self.pipe.send((method, arguments))
-                if not self.pipe.poll(self.timeout):
-                    self.close()
-                    raise WorkerError(f"no answer in {self.timeout:g} s")
-                reply = self.pipe.recv()
-            except (EOFError, ConnectionError):
-                raise WorkerError(f"crashed with exit code {self.close()}") from None
-            self._signal(signal.SIGSTOP)
+            self.floor.busy.add(self)
+            self.signal(signal.SIGCONT)
+        try:
+            self.pipe.send((method, arguments))
+            if not self.pipe.poll(self.timeout):
+                self.close()
+                raise WorkerError(f"no answer in {self.timeout:g} s")
+            reply = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise WorkerError(f"crashed with exit code {self.close()}") from None
+        finally:
+            with self.floor.lock:
+                self.floor.busy.remove(self)
+                self.signal(signal.SIGSTOP)
         if isinstance(reply, WorkerError):
             raise reply
         return reply
 
     def close(self) -> int | None:
         """Ends the process and gives its exit code."""
-        self._signal(signal.SIGKILL)
+        self.signal(signal.SIGKILL)
         process, self.process = self.process, None
         if process:
-            process.kill()
             process.join()
         return process and process.exitcode
 
-    def _signal(self, number: int) -> None:
-        if self.process:
+    def signal(self, number: int) -> None:
+        """A process that has only just started has no group of its own yet."""
+        for send in (os.kill, os.killpg) if (process := self.process) else ():
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, number)
+                send(process.pid, number)

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import report
 from benchmarks.cases import CASES
 from benchmarks.run import TOLERANCES, Row, mismatch
-from benchmarks.worker import Prepared, Worker, WorkerError, sample
+from benchmarks.worker import Floor, Prepared, Worker, WorkerError, sample
 
 
 def prepared(x):
@@ -50,7 +50,7 @@ def test_random_sizes_lie_between_small_and_large():
 
 
 def test_a_worker_comes_back_after_an_error_or_a_crash():
-    worker = Worker("numpy", "cpu", None, timeout=60)
+    worker = Worker("numpy", "cpu", None, timeout=60, floor=Floor())
     try:
         with pytest.raises(WorkerError, match="negative dimensions"):
             worker.ask("prepare", "softmax", (-1, 3))
