@@ -210,7 +210,7 @@ class _Finder:
         cost = terms * (own_cost(node) + (max(costs) if one_part else sum(costs)))
         if len(inputs) > _MOST_INPUTS or cost > _DEAR:
             cost, inputs = _DEAR, inputs and frozenset({node})
-        is_shifted = node.op in ("pad", "concatenate")
+        is_shifted = node.op in ("slice", "pad", "concatenate")
         return _Cone(cost, inputs, not is_shifted and any(cone.rides for cone in cones))
 
     def visit(self, node: Node) -> None:
