@@ -1,6 +1,8 @@
 import shutil
 import subprocess
 import zlib
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,6 +30,13 @@ def pytest_collection_modifyitems(config, items):
 
     if not config.getoption("--thorough") and "webgpu" not in config.getoption("keyword"):
         items[:] = filter(runs, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fresh_plans():
+    """Tests patch the compiler, so their plans are pickled as usual but never come from the disk."""
+    with mock.patch("accy.compiler.cache.cache", SimpleNamespace(cached=lambda key, build: build())):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,41 @@
 """From a Program to something that runs."""
 
-from collections.abc import Collection
+import gc
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from accy.backends.device import Device, Executable
+from accy.backends.emitted import Emits
+from accy.backends.plan import Plan
 from accy.backends.reference import ReferenceDevice, reference_executable
-from accy.compiler.pipeline import plan_program
+from accy.compiler.cache import cached_plan
 from accy.tensor.program import Program
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many objects that last until it ends, and looking among them for cycles is wasted."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def compile_program(program: Program, device: Device, donated: Collection[int] = ()) -> Executable:
     """`donated` are the positions of the parameters whose buffers the program may overwrite."""
     if isinstance(device, ReferenceDevice):
         return reference_executable(program)
-    return device.load(plan_program(program, device.target, donated))
+
+    def plan() -> Plan:
+        from accy.compiler.pipeline import plan_program  # A warm start never needs the compiler.
+
+        return plan_program(program, device.target, donated)
+
+    if isinstance(device, Emits) and not os.environ.get("ACCY_DEBUG"):
+        return device.load(cached_plan(program, device, donated, plan))
+    return device.load(plan())
