@@ -7,7 +7,8 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes
-from accy.base.extents import Extent
+from accy.base.elementwise import ELEMENTWISE
+from accy.base.extents import Extent, estimate
 from accy.compiler.fuse import Group
 from accy.compiler.lower import lower
 from accy.compiler.memory import Allocation, Place
@@ -15,6 +16,10 @@ from accy.compiler.simplify import frozen
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Kernel
 from accy.tensor.node import Node
+
+# Writing a maths function out takes some milliseconds, and calling it makes it half as slow again. So many
+# are written out in one kernel: on small arrays, and on those of _LARGE elements or more.
+_MOST_MATHS, _LARGE = (24, 128), 2**14
 
 
 def nodes_of(group: Group) -> tuple[list[Node], list[Node]]:
@@ -52,6 +57,7 @@ class Kernels:
         key = (_structure(group, nodes, values, contracted), tuple(layout), sizes)
         if key not in self._built:
             with k.Builder(_name(group), self.target) as builder:
+                builder.calls_maths = "call" in self.target.features and _is_full_of_maths(nodes)
                 buffers = _parameters(values, len(group.outputs), layout, sizes)
                 own_flags = {
                     node: k.parameter(dtypes.int32, (), writable=True, name="flag") for node in flags
@@ -89,6 +95,11 @@ def _structure(group: Group, nodes: list[Node], values: list[Node], contracted: 
     buffers = tuple((number(x), x.type, x.params.get("index")) for x in values)
     stages = tuple(number(stage.node) for stage in group.stages)
     return buffers, len(group.outputs), stages, tuple(map(described, nodes))
+
+
+def _is_full_of_maths(nodes: list[Node]) -> bool:
+    sizes = [estimate(x.type.size) for x in nodes if x.op in ELEMENTWISE and not ELEMENTWISE[x.op].native]
+    return len(sizes) > _MOST_MATHS[max(sizes, default=0) >= _LARGE]
 
 
 def _name(group: Group) -> str:

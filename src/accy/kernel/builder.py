@@ -50,6 +50,8 @@ class Builder:
         self.teamwork_done: set[Statement] = set()
         self.boards: dict[object, Any] = {}
         self.accumulators: set[Memory] = set()
+        self.calls_maths = False
+        """Whether maths functions are called, where they are usually written out."""
 
         # What differs in a kernel that a user defines.
         self.float: DType = dtypes.float32

@@ -131,6 +131,7 @@ OPS: dict[str, Signature] = {
         "AA", "optional: the same for matrices, into the core's tile of sums", pure=False
     ),
     "move_sums": Signature("A", "with `core_product`: clears, loads or stores that tile", pure=False),
+    "call": Signature("V*", "optional: the maths `function`, by a call to one copy of it", lanewise=True),
     "select": Signature("VVV", "the second operand where the first holds, else the third", lanewise=True),
     "convert": Signature("V", "to the result's dtype; floats saturate to integers", lanewise=True),
     "bitcast": Signature("V", "the same bits as the result's dtype", lanewise=True),

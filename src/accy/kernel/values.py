@@ -204,12 +204,14 @@ def operand(x: Scalar, dtype: DType) -> Operand:
     return convert(x, dtype).operand
 
 
-def emit(name: str, dtype: DType, *operands: Value) -> Value:
+def emit(name: str, dtype: DType, *operands: Value, **attributes: Any) -> Value:
     """Adds a lanewise op."""
     widths = {x.lanes for x in operands} - {1}
     if len(widths) > 1:
         raise error(f"{name} needs vectors of one width, but got {' and '.join(map(repr, operands))}")
-    return Value(current().value(name, dtype, max(widths, default=1), *(x.operand for x in operands)))
+    return Value(
+        current().value(name, dtype, max(widths, default=1), *(x.operand for x in operands), **attributes)
+    )
 
 
 def apply(name: str, *operands: Scalar) -> Scalar:
@@ -233,6 +235,8 @@ def apply(name: str, *operands: Scalar) -> Scalar:
         return emit(name, dtypes.bool_, *values)
     if row.native:
         return convert(_contracting(name, working, *values), dtype)
+    if current().calls_maths and working in (dtypes.float32, dtypes.float64):
+        return convert(emit("call", working, *values, function=name), dtype)
     from accy.kernel import maths
 
     with current().within(products=None, float=dtypes.float32):  # These round just as they are written.

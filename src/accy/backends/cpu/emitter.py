@@ -7,20 +7,25 @@ that interrupts loops. `scratch` is the calling thread's own, and stands in for 
 """
 
 import contextlib
+import functools
 import math
 
+from accy import kernel as k
 from accy.backends.cpu import amx
 from accy.backends.cpu.x86 import X86Arithmetic
-from accy.backends.llvm.code import I64, POINTER, Type, Value, constant
+from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value, constant
 from accy.backends.llvm.emitter import Emitter
 from accy.backends.plan import ALIGNMENT
 from accy.base import dtypes, extents
+from accy.base.dtypes import DType
+from accy.base.elementwise import ELEMENTWISE
 from accy.kernel.emulation import emulate
 from accy.kernel.hardware import Target
 from accy.kernel.interior import split_interior
-from accy.kernel.ir import Address, Block, Kernel, Memory, Op, dtype_of, walk
+from accy.kernel.ir import Address, Block, Kernel, Memory, Op, dtype_of, lanes_of, walk
 from accy.kernel.schedules import power_of_two
 from accy.kernel.serialize import serialize
+from accy.kernel.values import apply
 from accy.kernel.vectorize import vectorize
 
 _UNCACHEABLE_BYTES = 32 * 2**20
@@ -34,10 +39,26 @@ def _only_written(kernel: Kernel, body: Block) -> set[Memory]:
     return large and large - {x.memory for op in ops for x in op.operands if isinstance(x, Address)}
 
 
+@functools.cache
+def _maths(function: str, dtype: DType, lanes: int, target: Target, triple: str) -> list[str]:
+    """The name of a maths function's code, its definition, and what that declares."""
+    with k.Builder(function, target) as builder:
+        result = k.parameter(dtype, (lanes,), writable=True)
+        operands = [k.parameter(dtype, (lanes,)) for _ in range(ELEMENTWISE[function].arity)]
+        for lane in k.lanes(lanes):
+            result[lane] = apply(function, *(x[lane] for x in operands))
+    name, (text, _) = f"@{function}.{dtype}.{lanes}", CpuEmitter(target, triple).module(builder.kernel())
+    definition, _, declarations = text.replace("void @kernel(", f"internal void {name}(").partition("\n}\n")
+    return [name, definition + "\n}", *declarations.splitlines()]
+
+
 class CpuEmitter(Emitter):
     def __init__(self, target: Target, triple: str) -> None:
         super().__init__(target)
+        self.triple = triple
         self.streamed: set[Memory] = set()
+        self.frames: dict[str, tuple[Value, list[Value]]] = {}
+        """For each function that is called: its arguments, and where its result and operands are."""
         if triple.startswith("x86_64"):
             self.arithmetic = X86Arithmetic(self.code, target.features)
 
@@ -69,6 +90,25 @@ class CpuEmitter(Emitter):
         code, (table, places) = self.code, map(self.value, op.operands)
         low, high = (code.shuffle(table, table, range(first, first + 16)) for first in (0, 16))
         return code.call("llvm.x86.avx512.vpermi2var.ps.512", low.type, low, places, high)
+
+    def op_call(self, op: Op) -> Value:
+        """The function is a kernel of its own, on one vector of each operand."""
+        code, dtype, lanes = self.code, dtype_of(op.results[0]), lanes_of(op.results[0])
+        name, *lines = _maths(op.attributes["function"], dtype, lanes, self.target, self.triple)
+        code.declarations |= dict.fromkeys(lines)
+        values = [self.value(x, lanes) for x in op.operands]
+        if name not in self.frames:
+            places = [
+                code.variable(x.type, power_of_two(lanes) * dtype.itemsize) for x in (values[0], *values)
+            ]
+            self.frames[name] = code.variable(f"[{len(places)} x i64]"), places
+        words, (result, *operands) = self.frames[name]
+        for at, place in enumerate([result, *operands]):
+            code.store(place, code.offset(words, "i64", at))
+        for value, place in zip(values, operands, strict=True):
+            code.store(value, place)
+        code.effect(VOID, f"call void {name}({words}, i64 0, i64 1, ptr null)")
+        return code.load(values[0].type, result)
 
     def op_interrupted(self, op: Op) -> Value:
         code = self.code

@@ -27,8 +27,8 @@ def target_of(machine: Machine, cores: int) -> Target:
     has = {feature[1:] for feature in machine.features.split(",") if feature.startswith("+")}
     target = functools.partial(Target, False, cores, processor=machine.processor)
     if not machine.triple.startswith("x86_64"):
-        return target(16, 2**20, vector_registers=32, features=frozenset({"fma", "interrupted"}))
-    features = frozenset(has & {"fma", "f16c"} | {"interrupted"})
+        return target(16, 2**20, vector_registers=32, features=frozenset({"fma", "call", "interrupted"}))
+    features = frozenset(has & {"fma", "f16c"} | {"call", "interrupted"})
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
         features |= has & {"avx512bf16"}
         if {"avx512bf16", "sse4a"} <= has:  # Only AMD's is faster than two multiply-adds.
