@@ -1,22 +1,22 @@
 """Kernels that a backend has already turned into code of its own, as the cache of Plans keeps them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from accy.base.extents import Expr
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Kernel
 
 Code = TypeVar("Code")
 
 
-@dataclass(frozen=True, eq=False)
 class Emitted(Kernel):
-    """It has no body."""
+    """A Kernel with `code` in the place of its body."""
 
     code: Any
-    symbols: tuple[Expr, ...]
+
+    @staticmethod
+    def fields(kernel: Kernel, code: Any) -> dict[str, Any]:
+        return vars(kernel) | {"symbols": kernel.symbols, "shared": (), "body": (), "code": code}
 
 
 @runtime_checkable

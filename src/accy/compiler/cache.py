@@ -77,8 +77,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, x: Any) -> Any:
         match x:
             case Kernel():
-                fields = x.name, x.buffers, (), x.blocks, x.threads, x.block, x.thread, ()
-                return Emitted, (*fields, self._device.emit(x), x.symbols)
+                return object.__new__, (Emitted,), Emitted.fields(x, self._device.emit(x))
             case Expr():
                 return Expr, (x.terms,)
             case Atom():
