@@ -19,8 +19,8 @@ from accy.tensor.node import Node, Type
 # Longer heads would not leave room for their tiles.
 _LONGEST_DIM = 512
 
-# On a GPU one launch beats three even where most of its tile is empty.
-_SHORT_ON_GPU = 4
+# On a GPU one launch beats three even where most of its tile is empty, unless the heads are short as well.
+_SHORT_ON_GPU, _SHORT_HEAD = 4, 16
 
 
 def _pose(
@@ -143,7 +143,7 @@ def _decoding(kernel: Callable[..., None]) -> Callable[..., list[Node]]:
 def _descriptor(name: str, schedules: Any, expand: Any, device: str) -> Descriptor:
     def if_sized(query: Attention, target: Target) -> Iterator[Any]:
         fixed = all(isinstance(n, int) and n <= _LONGEST_DIM for n in (query.dim, query.value_dim))
-        short = _SHORT_ON_GPU if target.gpu else SHORT
+        short = _SHORT_ON_GPU if target.gpu and extents.estimate(query.dim) > _SHORT_HEAD else SHORT
         if fixed and max(map(extents.estimate, (query.queries, query.keys))) > short:
             yield from schedules(query, target)
 

@@ -34,7 +34,7 @@ class Candidate:
 _SMALL = [
     Candidate(Fragments, Tiling(64, 32, 2), 256, 190),
     Candidate(Fragments, Tiling(32, 16, 2), 256, 80),
-    Candidate(Fragments, Tiling(16, 16, 2), 128, 60),
+    Candidate(Fragments, Tiling(16, 16, 2), 128, 70),
     Candidate(Doubles, Tiling(64, 32, 2), 128, 45),
     Candidate(Doubles, Tiling(128, 32, 2), 128, 42),
     Candidate(Doubles, Tiling(16, 16, 2), 128, 20),
@@ -68,11 +68,14 @@ CANDIDATES = {
 }
 
 # A second kernel, to merge parts, takes as long as a sweep over so many keys.
-_PART_KEYS = 256
+_PART_KEYS, _LEAST_PART = 256, 64
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 # More warps than this have no registers to spare for a mask, and fewer leave a multiprocessor waiting.
 _ROOMY_WARPS = 8
+
+# A multiprocessor runs so many warps as fast as one.
+_SCHEDULERS = 4
 
 # Sweeps of this many heads can run together, and still read most of their keys from the cache.
 _BANDS = (16, 12, 14, 18, 20, 24, 8, 10, 28, 32)
@@ -96,7 +99,7 @@ def _plans(kind: str, query: Attention, target: Target, mappable: bool = True) -
     if query.dtype in dtypes.HALVES and "warp_product" in target.features:
         mappable &= "copy_tile" in target.features and extents.at_most(1, query.queries * query.keys)
         engines = [Fragments, Warpgroups, LaggingWarpgroups] if mappable else [Fragments]
-    elif query.dtype == dtypes.float32 and "warpgroup_product" in target.features:
+    elif query.dtype == dtypes.float32 and "fast_float64" in target.features:
         engines.append(Doubles)
     dims = [estimate(query.dim), estimate(query.value_dim)]
     held, times = dims[:1] if kind == "forward" else dims, {}
@@ -105,7 +108,7 @@ def _plans(kind: str, query: Attention, target: Target, mappable: bool = True) -
         warps = c.tiling.rows // c.tiling.warp_rows
         crowded = warps > _ROOMY_WARPS and not (gpu_sweeps.is_folded(query) and query.mask_dtype is None)
         if c.engine in engines and max(dims) <= c.longest and needed <= target.shared_bytes and not crowded:
-            plan = _planned(kind, query, target, c.engine, c.tiling)
+            plan = _planned(kind, query, target, c, min(target.shared_bytes // needed, _ROOMY_WARPS // warps))
             alone = target.shared_bytes // needed * warps < _ROOMY_WARPS and not c.engine.whole_tiles
             times[plan] = _work(kind, query, target, plan) / c.speed * (1.6 if alone else 1)
     return sorted(times, key=times.__getitem__)
@@ -119,6 +122,7 @@ def _work(kind: str, query: Attention, target: Target, plan: Plan) -> float:
     if query.causal and query.queries == query.keys:
         streamed = max(streamed // waves, (streamed + rows) // 2)
     merging = _PART_KEYS * (kind == "keys" and plan.parts > 1)
+    waves = max(waves, _SCHEDULERS * plan.tiling.warp_rows // rows)
     return waves * rows * (streamed / plan.parts + 2 * plan.tiling.columns + merging)
 
 
@@ -130,7 +134,9 @@ def _held(kind: str, query: Attention, plan: Plan) -> tuple[int, int]:
     return estimate(query.batch * query.heads // group), estimate(group * query.queries)
 
 
-def _planned(kind: str, query: Attention, target: Target, engine: type[Engine], tiling: Tiling) -> Plan:
+def _planned(kind: str, query: Attention, target: Target, candidate: Candidate, resident: int) -> Plan:
+    """So many blocks are `resident` on a multiprocessor."""
+    engine, tiling = candidate.engine, candidate.tiling
     folds = kind != "keys" and not engine.whole_tiles and estimate(query.queries) < tiling.rows
     plan = Plan(engine, tiling, folds=folds)
     heads, length = _held(kind, query, plan)
@@ -139,8 +145,8 @@ def _planned(kind: str, query: Attention, target: Target, engine: type[Engine], 
         splits = (replace(plan, parts=parts) for parts in _PARTS)
         plan = min(splits, key=lambda split: _work(kind, query, target, split))
     elif not engine.whole_tiles:
-        wanted = target.cores * 2 // (heads * tiles)
-        plan = replace(plan, parts=max(1, min(wanted, estimate(query.keys) // _PART_KEYS)))
+        wanted, keys = target.cores * max(2, resident) // (heads * tiles), estimate(query.keys)
+        plan = replace(plan, parts=max(1, min(wanted, keys // _LEAST_PART)) if keys >= _PART_KEYS else 1)
     return replace(plan, band=_band(plan, heads, tiles, target.cores)) if query.causal else plan
 
 

@@ -16,6 +16,7 @@ from accy.base.extents import estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.kernel.matrix import WARP
+from accy.kernel.schedules import power_of_two
 from accy.library.attention import softmax
 from accy.library.attention.gpu_engine import across
 from accy.library.attention.gpu_sweeps import exp
@@ -25,6 +26,9 @@ from accy.library.family import Sink, Source
 
 # With more rows, arithmetic and not memory would set the pace: tensor cores then do better, if they apply.
 _MOST_ROWS, _MOST_HALF_ROWS = 8, 2
+
+# With no more keys than this, merging the teams' results for several rows takes longer than finding them.
+_FEW_KEYS = 64
 
 # A second kernel, to merge parts, takes as long as one block does to read so many bytes.
 _PART_BYTES = 2**17
@@ -48,15 +52,16 @@ def schedules(query: Attention, target: Target) -> Iterator[Teams]:
     if (
         isinstance(query, AttentionGradient)
         or query.dtype == dtypes.float64
-        or not extents.at_most(rows, most)
+        or not extents.at_most(rows, most if estimate(query.keys) > _FEW_KEYS else 1)
     ):
         return
     size = estimate(query.keys * (query.dim + query.value_dim)) * query.dtype.itemsize
     parts = 1
     if size > 2 * _PART_BYTES and items < target.cores:
         parts = min(2 * size // _PART_BYTES, 2 * target.cores // items)
+    busy = max(WARP, power_of_two(size // (8 * target.vector_bytes)))  # Each reads four keys and values.
     for threads, keys in ((256, 4), (512, 4), (256, 8), (128, 4), (128, 8)):
-        yield Teams(threads, keys, parts)
+        yield Teams(min(threads, busy), keys, parts)
 
 
 def forward(teams: Teams, x: Operands, out: Sink, tops: Sink, totals: Sink) -> None:

@@ -1,8 +1,8 @@
 """The engine for Hopper, whose tensor cores read tiles from shared memory and weights from registers.
 
-One block stays on each multiprocessor and takes sweep after sweep. One thread has the copy engine fill rings
-of tiles, and each warpgroup holds 64 rows. Gates say whose a stage is and nobody waits at a barrier, so one
-warpgroup's exponentials hide behind another's products (Shah and others, FlashAttention-3).
+One block stays on each multiprocessor and takes sweep after sweep. For each matrix, a thread has the copy
+engine fill a ring of tiles, and each warpgroup holds 64 rows. Gates say whose a stage is and nobody waits at
+a barrier, so one warpgroup's exponentials hide behind another's products (Shah and others, FlashAttention-3).
 """
 
 import itertools
@@ -95,14 +95,12 @@ class Warpgroups(Fragments):
 
         def produce() -> None:
             self._keep_registers(more=False)
-            for _ in k.when(thread < self.threads + WARP):
-                maps = {ring: Mapped(ring.source, 2, 3, ring.rows) for ring in self.holding + self.passing}
-                for sweep in (sweep for _ in k.when(thread % WARP == 0) for sweep in sweeps()):
-                    for ring in self.holding:
-                        ring.fill(maps[ring], self.turn, sweep.held)
-                    for step in k.serial(sweep.steps):
-                        for ring in self.passing:
-                            ring.fill(maps[ring], self.passed + step, sweep.tile(step))
+            for warp, (ring, mapped) in enumerate(maps.items(), warps):
+                for sweep in (sweep for _ in k.when(thread == warp * WARP) for sweep in sweeps()):
+                    if ring in self.holding:
+                        ring.fill(mapped, self.turn, sweep.held)
+                    for step in k.serial(sweep.steps) if ring in self.passing else ():
+                        ring.fill(mapped, self.passed + step, sweep.tile(step))
 
         def consume() -> None:
             self._keep_registers(more=True)
@@ -114,10 +112,13 @@ class Warpgroups(Fragments):
             for sweep in sweeps():
                 body(sweep)
 
+        rings = self.holding + self.passing
         for _ in k.when(thread == 0):
-            for ring in self.holding + self.passing:
+            for ring in rings:
                 ring.open()
+        maps = {ring: Mapped(ring.source, 2, 3, ring.rows, warp=n) for n, ring in enumerate(rings, warps)}
         k.barrier()
+        matrix.await_kernels()
         k.branch(thread >= self.threads, produce, consume)
 
     def _keep_registers(self, more: bool) -> None:
