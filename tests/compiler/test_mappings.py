@@ -5,6 +5,8 @@ import pytest
 
 import accy
 from accy.backends import simulator
+from accy.backends.cpu import emitter
+from accy.compiler.mappings import cpu
 
 # Lengths on either side of a vector, a tile, a segment and a split, with each pattern of reduced axes.
 REDUCTIONS = [
@@ -128,3 +130,34 @@ def test_code_for_long_rows_serves_the_shortest(device):
     for length in (1000, 1001, 1, 2, 3, 5, 9):
         x = np.random.default_rng(0).integers(99, size=(7, length), dtype="i4")
         np.testing.assert_array_equal(centred(accy.asarray(x, device=device)), x - x.sum(1, keepdims=True))
+
+
+def test_a_cpu_streams_misaligned_rows(monkeypatch):
+    for module in (cpu, emitter):
+        monkeypatch.setattr(module, "UNCACHEABLE_BYTES", 1)
+    for shape in ((19, 259), (3, 9001)):
+        x = np.random.default_rng(0).integers(99, size=shape).astype("f")
+        found = accy.jit(lambda x: x - x.sum(1, keepdims=True))(x)
+        np.testing.assert_array_equal(found, x - x.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((40, 10), 1), ((5, 1001), 1), ((30, 50), 0)], ids=str)
+def test_a_sum_of_one_chosen_term(compiled, shape, axis):
+    def function(xp, x, labels):
+        gaps = x - x.max(axis, keepdims=True)
+        chosen = xp.expand_dims(xp.arange(shape[axis]), axis=1 - axis) == labels
+        total = xp.where(chosen, gaps, 0).sum(axis, keepdims=True) + gaps.sum(axis, keepdims=True)
+        return x * total
+
+    rng = np.random.default_rng(0)
+    x = rng.integers(-9, 9, shape).astype("f")
+    labels = np.expand_dims(rng.integers(-1, shape[axis], shape[1 - axis]), axis)
+    labels.flat[:2] = -1, shape[axis]
+    found = compiled(lambda *arrays: function(accy, *arrays), x, labels, donate_argnums=0)
+    np.testing.assert_array_equal(found, function(np, x, labels))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 5, 7])
+def test_channels_are_interleaved(compiled, channels):
+    x = np.random.default_rng(0).integers(99, size=(2, channels, 101), dtype="i4")
+    np.testing.assert_array_equal(compiled(lambda x: x.transpose(0, 2, 1), x), x.transpose(0, 2, 1))

@@ -49,6 +49,8 @@ class Domain:
     cost: int
     revisits: bool
     """Whether a row is swept again once it has been reduced."""
+    only_reduces: bool
+    """Whether nothing is kept or stored for each term."""
     band: int
     """If set, whoever takes a row takes the whole band of so many."""
     period: int = 1
@@ -93,7 +95,10 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
     period = term_period if along else row_period
     level = levels(stages)
     revisits = any(space.is_wide(stage) and level[stage.node] > stage.reduces for stage in stages)
-    return Domain(rows, terms, along, transposed, itemsize, streams, cost, revisits, space.band, period)
+    only_reduces = all(stage.reduces for stage in stages if space.is_wide(stage))
+    return Domain(
+        rows, terms, along, transposed, itemsize, streams, cost, revisits, only_reduces, space.band, period
+    )
 
 
 def levels(stages: Sequence[Stage]) -> dict[Node, int]:

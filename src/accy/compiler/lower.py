@@ -20,6 +20,7 @@ from accy.compiler.fuse import Group, Space, producer
 from accy.compiler.indexing import Range
 from accy.compiler.mappings.protocol import Banded, Point
 from accy.compiler.stages import Stage
+from accy.compiler.totals import Accumulator, accumulate, chooser, combined
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.library.family import Unused
@@ -158,6 +159,7 @@ class _Sweeps:
     ) -> None:
         self.stages, self.space, self.elements, self.outputs = group.stages, space, elements, outputs
         self.mapping = mappings.choose(analyse(space, group.stages, group.outputs), k.target())
+        self.down_columns = space.reduced[-1:] == (False,)
         self.row_values: dict[Node, k.Buffer] = {}
         self.cells: dict[Node, k.Buffer] = {}
         """The wide values that are kept from one sweep for a later one."""
@@ -169,6 +171,8 @@ class _Sweeps:
 
     def build(self) -> None:
         goals = [self.goals(level) for level in range(max(self.levels.values()) + 1)]
+        picks = [self.picks(goals[: level + 1]) for level in range(len(goals))]
+        goals = [[x for x in wanted if x not in picked] for wanted, picked in zip(goals, picks, strict=True)]
         self.quiet = next((wanted for wanted in goals[1:] if wanted), None)
         with contextlib.ExitStack() as around:
             if self.mapping.staged_rows:
@@ -178,8 +182,37 @@ class _Sweeps:
             for tile in self.mapping.tiles():
                 for level in range(len(goals)):
                     self.narrow(tile, level)
+                    for stage in picks[level]:
+                        self.pick(tile, stage)
                     if goals[level]:
                         self.sweep(tile, goals[level], [x for later in goals[level + 1 :] for x in later])
+
+    def picks(self, goals: Sequence[Sequence[Stage]]) -> list[Stage]:
+        """The last level's sums that need only look up one term, before anything can overwrite it."""
+        if not extents.at_most(1, self.space.terms) or any(not x.reduces for wanted in goals for x in wanted):
+            return []
+        found = [stage for stage in goals[-1] if not self.space.tallies(stage) and chooser(stage)]
+        return found if len(found) < len(goals[-1]) else []  # A team must still meet before it stores.
+
+    def pick(self, tile: Any, stage: Stage) -> None:
+        elements, label = self.elements, chooser(stage)
+        assert label is not None
+        total = k.local(self.mapping.own_rows, dtypes.widened(stage.node.dtype))
+        for point in self.mapping.rows(tile):
+            self.recall(point, cells=False)
+            start = indexing.unflatten(self.space.position(k.index(point.row), 0), stage.domain)
+            term = extents.minimum(
+                extents.maximum(k.index(elements.get(label, start)), 0), self.space.terms - 1
+            )
+            position = self.space.position(
+                k.index(point.row), k.index(k.assume(term, 0, self.space.terms - 1))
+            )
+            _evaluate(self.needed([stage], ())[:-1], position, elements)
+            total[point.own_row] = 0
+            accumulate(stage, total, point.own_row, position, elements)
+        self.row_values[stage.node] = total
+        if k.target().gpu and any(x.memory.writable for x in elements.buffers.values()):
+            k.barrier()
 
     @contextlib.contextmanager
     def tallying(self, stage: Stage) -> Iterator[None]:
@@ -197,9 +230,8 @@ class _Sweeps:
             totals[point.cell] = identity(node.params["combine"], totals.dtype)
         yield
         for point in columns():
-            self.outputs[node][point.row // self.space.band * k.lift(self.space.terms) + point.term] = totals[
-                point.cell
-            ]
+            band = point.row // self.space.band
+            self.outputs[node][band * k.lift(self.space.terms) + point.term] = totals[point.cell]
 
     @contextlib.contextmanager
     def staging(self, rows: int) -> Iterator[None]:
@@ -210,9 +242,8 @@ class _Sweeps:
         k.threads(self.mapping.threads)
 
         def copy_of(array: k.Buffer) -> k.Buffer:
-            return k.Buffer(
-                k.shared(extents.bounds(size)[1], array.dtype).memory, array.extents, -k.index(start)
-            )
+            room = k.shared(extents.bounds(size)[1], array.dtype)
+            return k.Buffer(room.memory, array.extents, -k.index(start))
 
         inputs = {x: self.elements.buffers[x] for x in self.streamed_inputs(self.stages)}
         outputs = {x: self.outputs[x] for x in self.wide if x in self.outputs}
@@ -243,7 +274,7 @@ class _Sweeps:
                 wanted.update(x for x, _ in stage.reads if x in self.wide and x not in known)
         return [stage for stage in self.stages if stage.node in wanted]
 
-    def recall(self, point: Point) -> None:
+    def recall(self, point: Point, cells: bool = True) -> None:
         """Puts at hand what earlier levels kept. Each is loaded only if it is asked for."""
 
         def row_value(node: Node) -> Scalar:
@@ -252,15 +283,12 @@ class _Sweeps:
         def cell(node: Node) -> Scalar:
             return self.cells[node][point.cell]
 
-        self.elements.at_hand |= {node: functools.partial(row_value, node) for node in self.row_values}
-        self.elements.at_hand |= {node: functools.partial(cell, node) for node in self.cells}
+        self.elements.at_hand = {node: functools.partial(row_value, node) for node in self.row_values}
+        self.elements.at_hand |= {node: functools.partial(cell, node) for node in self.cells if cells}
 
     def narrow(self, tile: Any, level: int) -> None:
-        here = [
-            x
-            for x in self.stages
-            if self.levels[x.node] == level and x.node not in self.wide and x.node not in self.tallies
-        ]
+        wide = self.wide.keys() | self.tallies.keys()
+        here = [x for x in self.stages if self.levels[x.node] == level and x.node not in wide]
         stages = [stage for stage in here if not stage.reduces]
         later = {x for stage in self.stages if stage not in stages for x, _ in stage.reads}
         nodes = (stage.node for stage in stages)
@@ -285,11 +313,7 @@ class _Sweeps:
         inputs = [x for x in self.streamed_inputs(stages) if x not in self.cells] if mapping.unrolled else []
         self.fetch(tile, inputs)
         kept = {x.node: cells for x in wide if x.node in again and (cells := mapping.cells(x.node.dtype))}
-        sums = [
-            _Accumulator(stage, mapping)
-            for stage in stages
-            if stage.reduces and stage.node not in self.tallies
-        ]
+        sums = [Accumulator(x, mapping) for x in stages if x.reduces and x.node not in self.tallies]
 
         for segment in mapping.segments(tile):
             for point in mapping.sweep(tile, segment):
@@ -297,18 +321,18 @@ class _Sweeps:
                 position = self.space.position(k.index(point.row), k.index(point.term))
                 values = _evaluate(wide, position, elements)
                 for accumulator in sums:
-                    _accumulate(accumulator.stage, accumulator.slots, point.slot, position, elements)
+                    accumulate(accumulator.stage, accumulator.slots, point.slot, position, elements)
                 for stage in (stage for stage in goals if stage.node in self.tallies):
-                    _accumulate(stage, self.tallies[stage.node], point.cell, position, elements)
+                    accumulate(stage, self.tallies[stage.node], point.cell, position, elements)
                 for x, buffer in kept.items():
                     buffer[point.cell] = values[x]
                 _store({x: values[x] for x in stored}, position, self.outputs)
-                if goals is self.quiet and mapping.ahead and not k.target().gpu:
+                if mapping.ahead and not k.target().gpu and (goals is self.quiet or self.down_columns):
                     self.prefetch(position, stored)
             for accumulator in sums:
                 accumulator.end_segment(segment)
         self.cells |= kept
-        self.row_values |= {accumulator.stage.node: accumulator.result() for accumulator in sums}
+        self.row_values |= combined(sums, mapping)
 
     def fetch(self, tile: Any, inputs: Sequence[Node]) -> None:
         """Loads the thread's whole share first, so that no load waits behind the guard of an earlier step."""
@@ -322,15 +346,14 @@ class _Sweeps:
         self.cells |= cells
 
     def prefetch_input(self, x: Node, position: Extent) -> None:
-        self.elements.buffers[x].reshape(x.type.size).prefetch(
-            position + self.mapping.ahead * self.space.terms
-        )
+        distance = self.mapping.ahead * (self.space.shape[-1] if self.down_columns else self.space.terms)
+        self.elements.buffers[x].reshape(x.type.size).prefetch(position + distance)
 
     def prefetch(self, position: Extent, stored: Container[Node]) -> None:
-        """The second sweep finds its row in cache, so memory is free to fetch what comes next."""
+        """A row's second sweep finds it in cache, so memory is free to fetch what comes next."""
         for x in self.streamed_inputs(self.stages):
             self.prefetch_input(x, position)
-        for x in (x for x in self.wide if x in self.outputs):
+        for x in (x for x in self.wide if x in self.outputs and not self.down_columns):
             self.outputs[x].prefetch(position + self.space.terms * (x in stored))
 
     def streamed_inputs(self, stages: Sequence[Stage]) -> list[Node]:
@@ -343,41 +366,3 @@ class _Sweeps:
         }
         read = (x for stage in stages for x, _ in stage.reads)
         return list(dict.fromkeys(x for x in read if x in self.elements.buffers and x not in irregular))
-
-
-def _accumulate(stage: Stage, totals: k.Buffer, at: Scalar, position: Extent, elements: Elements) -> None:
-    node, index = stage.node, indexing.unflatten(position, stage.domain)
-    totals[at] = elements.accumulate(totals[at], node.params["combine"], node.operands[0], index)
-
-
-class _Accumulator:
-    """A reduction's running values. A long float sum moves to float64 `totals` after each segment."""
-
-    def __init__(self, stage: Stage, mapping: mappings.Mapping) -> None:
-        self.stage, self.mapping, self.combine = stage, mapping, stage.node.params["combine"]
-        dtype = dtypes.widened(stage.node.dtype)
-        self.slots = self.filled(k.local(mapping.slots, dtype))
-        two_level = mapping.segmented and self.combine == "add" and dtype in dtypes.FLOATS
-        self.totals = self.filled(k.local(mapping.slots, dtypes.float64)) if two_level else None
-        self.stack = k.local(mapping.stacked * mapping.slots, dtype) if mapping.stacked else None
-
-    def filled(self, buffer: k.Buffer) -> k.Buffer:
-        for slot in self.mapping.each_slot():
-            buffer[slot] = identity(self.combine, buffer.dtype)
-        return buffer
-
-    def end_segment(self, segment: Any) -> None:
-        if self.stack:
-            for slot in self.mapping.each_slot():
-                self.stack[segment * self.mapping.slots + slot] = self.slots[slot]
-            self.filled(self.slots)
-        if self.totals:
-            for slot in self.mapping.each_slot():
-                self.totals[slot] += self.slots[slot]
-                self.slots[slot] = 0
-
-    def result(self) -> k.Buffer:
-        if self.totals:
-            for slot in self.mapping.each_slot():
-                self.slots[slot] = self.totals[slot]
-        return self.mapping.combine(self.stack or self.slots, self.combine)

@@ -29,7 +29,7 @@ _NARROW = 16
 _UNCACHED_ON_GPU, _UNCACHED_ON_CPU = 2**23, 2**19
 
 # Neighbouring results for one block: a GPU's sector, or enough to stream from memory on a GPU and on a CPU.
-_SECTOR, _STREAMED_TOGETHER, _CPU_TOGETHER = 8, 128, 1024
+_SECTOR, _STREAMED_TOGETHER, _CPU_TOGETHER = 8, 128, 4096
 
 # A split aims at so many blocks for each core, but leaves each part at least `_SHORTEST` long.
 _CPU_BLOCKS, _GPU_BLOCKS, _SHORTEST = 4, 8, 16

@@ -28,7 +28,7 @@ _FEWEST = 4096
 # A GPU's memory is slow to write part of a sector, as tiles would where the result's rows are misaligned.
 # From this length on, each such row's piece of a tile is shifted back to where its sector starts. A tile
 # takes shorter ones whole.
-_SECTOR_BYTES, _SHIFTED = 32, 200
+_SECTOR_BYTES, _SHIFTED = 32, 400
 
 # A GPU block's threads, and how many blocks' tiles a multiprocessor must have room for.
 _THREADS, _RESIDENT = 256, 4

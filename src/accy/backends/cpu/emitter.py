@@ -20,7 +20,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.elementwise import ELEMENTWISE
 from accy.kernel.emulation import emulate
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import UNCACHEABLE_BYTES, Target
 from accy.kernel.interior import split_interior
 from accy.kernel.ir import Address, Block, Kernel, Memory, Op, dtype_of, lanes_of, walk
 from accy.kernel.schedules import power_of_two
@@ -28,13 +28,11 @@ from accy.kernel.serialize import serialize
 from accy.kernel.values import apply
 from accy.kernel.vectorize import vectorize
 
-_UNCACHEABLE_BYTES = 32 * 2**20
-
 
 def _only_written(kernel: Kernel, body: Block) -> set[Memory]:
     """The buffers that are too large for any cache, and that the kernel never reads."""
     written = (x for x in kernel.buffers if x.writable)
-    large = {x for x in written if extents.estimate(x.size) * x.dtype.itemsize >= _UNCACHEABLE_BYTES}
+    large = {x for x in written if extents.estimate(x.size) * x.dtype.itemsize >= UNCACHEABLE_BYTES}
     ops = (op for op in walk(body) if isinstance(op, Op) and op.name not in ("store", "prefetch"))
     return large and large - {x.memory for op in ops for x in op.operands if isinstance(x, Address)}
 

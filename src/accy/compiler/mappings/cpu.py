@@ -1,6 +1,6 @@
 """Mappings for a CPU, where a block is one core's loop over vectors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accy import kernel as k
@@ -9,15 +9,18 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.compiler.domain import Axis, Domain
 from accy.compiler.indexing import SHORT_RUN
-from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined
+from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined, peeled
 from accy.kernel import Scalar
 from accy.kernel.collectives import fold
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import UNCACHEABLE_BYTES, Target
 from accy.kernel.schedules import BLOCK_WORK, power_of_two
 from accy.library.matmul.cpu_tiles import lane_sums
 
-# Bytes of one accumulator for each row of a tile. Several of these stay in the first-level cache.
-_TILE_BYTES = 4096
+# The rows of a tile that is reduced: enough to stream, with their accumulators in the first-level cache.
+_TILE_ROWS = 4096
+
+# The processor takes a while to notice each new piece of a tile, so they are fetched so many terms ahead.
+_TERMS_AHEAD = 2
 
 # The side of a tile when one array is read down its columns.
 _SQUARE = 32
@@ -77,6 +80,7 @@ class Across:
         self.segmented = not extents.at_most(self.terms, 2 * SEGMENT_STEPS)
         if self.terms != 1:
             self.span = self._reducing_span(domain, target)
+            self.ahead = _TERMS_AHEAD * (self.span * domain.itemsize >= _PREFETCHED_BYTES)
         elif domain.transposed and self.axis == domain.rows:
             self.width = min(self.width, _SQUARE)
             self.span = _SQUARE
@@ -90,7 +94,7 @@ class Across:
         """As wide as streams well, yet with a tile for each core if there is the work for it."""
         outer, inner = map(estimate, self.axis)
         busy = min(target.cores, outer * inner * estimate(self.terms) * domain.cost // BLOCK_WORK)
-        tiles = max(-(-inner * domain.itemsize // _TILE_BYTES), 1)
+        tiles = max(-(-inner // _TILE_ROWS), 1)
         if 0 < outer * tiles < 4 * busy:
             tiles = -(-outer * tiles // busy) * busy // outer or 1
         return max(1, -(-inner // (tiles * self.width))) * self.width
@@ -124,8 +128,8 @@ class Across:
     def each_slot(self) -> Iterator[Scalar]:
         return iter(k.vectorized(self.slots, self.width))
 
-    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
-        return accumulators
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None:
+        """Each slot is a whole row's already."""
 
     def cells(self, dtype: DType) -> k.Buffer | None:
         return None
@@ -185,11 +189,11 @@ class Stacked:
     def each_slot(self) -> Iterator[Scalar]:
         return iter(k.lanes(self.slots))
 
-    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
-        for first in k.serial(0, self.stacked, self.slots):
-            vectors = [accumulators.vector((first + n) * self.slots, self.slots) for n in range(self.slots)]
-            accumulators[first] = lane_sums(vectors, combine)
-        return accumulators
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None:
+        for stack in accumulators:
+            for first in k.serial(0, self.stacked, self.slots):
+                vectors = [stack.vector((first + n) * self.slots, self.slots) for n in range(self.slots)]
+                stack[first] = lane_sums(vectors, combine)
 
     def cells(self, dtype: DType) -> k.Buffer | None:
         return k.shared(self.stacked * self.pitch, dtype)
@@ -211,6 +215,13 @@ class Along:
         self.cache_bytes = target.shared_bytes // 4
         row_bytes = estimate(self.axis.size) * domain.itemsize
         outgrows_caches = row_bytes * estimate(self.count) // (4 * target.cores) > self.cache_bytes
+        misaligned = self.axis.outer == 1 and extents.multiple(self.axis.inner) % target.lanes(
+            domain.itemsize
+        )
+        streams = not domain.only_reduces and row_bytes * estimate(self.count) >= UNCACHEABLE_BYTES
+        self.peels = (
+            misaligned and streams and domain.streams and extents.at_most(_MOST_LANES, self.axis.inner)
+        )
         self.ahead = int(outgrows_caches and _PREFETCHED_BYTES <= row_bytes <= self.cache_bytes)
 
     def first_row(self) -> Scalar:
@@ -241,6 +252,15 @@ class Along:
 
     def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
         (top, height), (start, length) = segment
+        if self.peels:
+            head, term_at = peeled(tile, self.axis.inner, self.slots)
+            for _ in k.when(start == 0):
+                for lane in k.lanes(self.slots, k.lift(head)):
+                    yield Point(tile, 0, k.assume(lane, 0, self.axis.inner - 1), lane, lane)
+            count = k.maximum(k.minimum(length, k.lift(self.axis.inner - head) - start), 0)
+            for step, lane in k.strips(count, self.slots):
+                yield Point(tile, 0, term := term_at(start + step), lane, term)
+            return
         for run in k.serial(height):
             for step, lane in k.strips(length, self.slots):
                 term = joined(top + run, start + step, self.axis)
@@ -249,9 +269,9 @@ class Along:
     def each_slot(self) -> Iterator[Scalar]:
         return iter(k.lanes(self.slots))
 
-    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
-        fold(accumulators, combine, self.slots)
-        return accumulators
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None:
+        for slots in accumulators:
+            fold(slots, combine, self.slots)
 
     def cells(self, dtype: DType) -> k.Buffer | None:
         longest = extents.bounds(self.axis.size)[1]

@@ -6,13 +6,15 @@ accumulators; `combine` turns those into one value for each of its rows.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from accy import kernel as k
 from accy.base.dtypes import DType
-from accy.base.extents import Extent
+from accy.base.extents import Extent, ceil_div
 from accy.kernel import Scalar
+from accy.kernel.builder import current
+from accy.kernel.ir import index_operand
 
 SEGMENT_STEPS = 64
 """A float sum moves to a wider total after this many additions, which bounds its rounding error."""
@@ -36,7 +38,7 @@ class Mapping(Protocol):
     unrolled: bool
     """Whether a sweep is written out, so that its cells are registers."""
     ahead: int
-    """If set, the row that is so many further on is worth fetching early."""
+    """If set, what lies so many runs of the last axis further on is worth fetching early."""
     stacked: int
     """If set, a segment is one of so many rows. Their accumulators are set aside, and combined at once."""
     staged_rows: int
@@ -55,7 +57,7 @@ class Mapping(Protocol):
 
     def each_slot(self) -> Iterator[Scalar]: ...
 
-    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer: ...
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None: ...
 
     def cells(self, dtype: DType) -> k.Buffer | None:
         """Room for a value at every point of a sweep, if that is cheap."""
@@ -66,6 +68,18 @@ class Banded(Mapping, Protocol):
     """A mapping whose tiles are single rows, and can be those of a band."""
 
     def first_row(self) -> Scalar: ...
+
+
+def peeled(row: Scalar, length: Extent, width: int) -> tuple[Extent, Callable[[Scalar], Scalar]]:
+    """How many terms of a row come before memory is aligned to `width`, and the term at a step from there."""
+    start = k.index(row) * length
+
+    def term(step: Scalar) -> Scalar:
+        # As a symbol, the term comes back whole from a position. The vectorizer sees through it.
+        found = width * ceil_div(start, width) - start + k.index(step)
+        return k.lift(current().bind(index_operand(found), 0, length - 1))
+
+    return -start % width, term
 
 
 def joined(outer: Scalar, inner: Scalar, axis: tuple[Extent, Extent]) -> Scalar:

@@ -1,6 +1,6 @@
 """Chooses how lanes reach memory.
 
-In order of preference: one plain vector; a short window that is then permuted; the rows of a square that is
+In order of preference: one plain vector; a short window that is then permuted; a few runs that are
 transposed in registers; and last a gather, a scatter, or one lane at a time.
 """
 
@@ -20,8 +20,11 @@ from accy.kernel.hardware import CACHE_LINE
 from accy.kernel.ir import Address, Memory, Op, Operand, Register
 from accy.kernel.vectorize.code import VectorCode
 
-# Loading this many vectors and permuting them is still cheaper than one gather.
-_WINDOW_VECTORS = 4
+# Loading this many vectors and permuting them is still cheaper than one gather; fewer for few lanes.
+_WINDOW_VECTORS, _NARROW_WINDOW = 8, 4
+
+# Interleaving shorter runs than this saves nothing.
+_SHORTEST_RUN = 8
 
 Runs: TypeAlias = Sequence[tuple[Extent, Sequence[int]]]
 """Offsets, each with the lanes that take the consecutive elements from there on."""
@@ -86,24 +89,30 @@ def _window(code: VectorCode, address: Address, first: Extent) -> tuple[Extent, 
     steps = [evaluate(lane)[0] for lane in range(code.width)]
     start, length = first + min(steps), max(steps) - min(steps) + 1
     inside = extents.at_most(0, start) and extents.at_most(start + length, address.memory.size)
-    if length > _WINDOW_VECTORS * code.width or not (inside or code.mask is None):
+    if length > min(_WINDOW_VECTORS, max(_NARROW_WINDOW, code.width // 2)) * code.width or not (
+        inside or code.mask is None
+    ):
         return None
     return start, tuple(step - min(steps) for step in steps)
 
 
 def _runs(code: VectorCode, address: Address, first: Extent) -> Runs | None:
-    """If the lanes are a square whose rows or columns are consecutive in memory: where each starts."""
+    """If the lanes are a square, or a few columns, whose rows or columns are consecutive in memory."""
     side = math.isqrt(code.width)
-    if side < 4 or side * side != code.width or side & (side - 1) or code.varies(first):
-        return None
-    row, column = (extents.symbol(f"{code.lane}.{name}", 0, side - 1) for name in ("row", "column"))
-    offset = extents.substitute(address.offset, {code.lane: side * row + column})
-    for along, other, steps in ((column, row, (side, 1)), (row, column, (1, side))):
-        if extents.stride(offset, along) == 1:
-            starts = [extents.substitute(offset, {along: 0, other: n}) for n in range(side)]
-            return [
-                (start, range(n * steps[0], code.width, steps[1])[:side]) for n, start in enumerate(starts)
-            ]
+    widths = [side] if side >= 4 and side * side == code.width and not side & (side - 1) else []
+    widths += [
+        n for n in range(2, _WINDOW_VECTORS) if code.width % n == 0 and code.width >= _SHORTEST_RUN * n
+    ]
+    for width in () if code.varies(first) else widths:
+        lengths = code.width // width, width
+        row, column = (extents.symbol(f"{code.lane}.{n}", 0, lengths[n] - 1) for n in range(2))
+        offset = extents.substitute(address.offset, {code.lane: width * row + column})
+        if extents.stride(offset, row) == 1:
+            starts = (extents.substitute(offset, {row: 0, column: n}) for n in range(width))
+            return [(start, range(n, code.width, width)) for n, start in enumerate(starts)]
+        if extents.stride(offset, column) == 1 and width == side:
+            starts = (extents.substitute(offset, {row: n, column: 0}) for n in range(side))
+            return [(start, range(n * side, (n + 1) * side)) for n, start in enumerate(starts)]
     return None
 
 
@@ -111,9 +120,9 @@ def _load_runs(code: VectorCode, memory: Memory, runs: Runs) -> Register:
     """Joins them by halves, each time in the order of the lanes: the usual steps of a transposition."""
     if len(runs) == 1:
         return code.vector("load", memory.dtype, Address(memory, runs[0][0]), lanes=len(runs[0][1]))
-    a, b = _halves(runs)
+    a, b = runs[: (len(runs) + 1) // 2], runs[len(runs) // 2 :]  # Of an odd number, both take the middle one.
     joined = _lanes_in(a) + _lanes_in(b)
-    return _permuted(code, _load_runs(code, memory, a), _load_runs(code, memory, b), joined, sorted(joined))
+    return _permuted(code, _load_runs(code, memory, a), _load_runs(code, memory, b), joined, _lanes_in(runs))
 
 
 def _store_runs(code: VectorCode, op: Op, memory: Memory, runs: Runs, x: Operand) -> None:
@@ -121,7 +130,7 @@ def _store_runs(code: VectorCode, op: Op, memory: Memory, runs: Runs, x: Operand
         operands = Address(memory, runs[0][0]), x
         code.statements.append(Op("store", (), operands, {"lanes": len(runs[0][1])}, op.location))
         return
-    for half in _halves(runs):
+    for half in (runs[: len(runs) // 2], runs[len(runs) // 2 :]):
         part = _permuted(code, x, x, _lanes_in(runs), _lanes_in(half)) if code.varies(x) else x
         _store_runs(code, op, memory, half, part)
 
@@ -132,10 +141,6 @@ def _permuted(
     places = {lane: place for place, lane in enumerate(held)}
     pattern = tuple(places[lane] for lane in wanted)
     return code.vector("permute", ir.dtype_of(a), a, b, lanes=len(wanted), pattern=pattern)
-
-
-def _halves(runs: Runs) -> tuple[Runs, Runs]:
-    return runs[: len(runs) // 2], runs[len(runs) // 2 :]
 
 
 def _lanes_in(runs: Runs) -> list[int]:

@@ -1,6 +1,6 @@
 """The GPU mapping for work whose neighbours in memory are different rows, or that reduces nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accy import kernel as k
@@ -125,5 +125,5 @@ class Across(Team):
                         row = joined(run, vector * self.width + lane, self.axis)
                         yield Point(row, lane, term, lane, step * self.width + lane)
 
-    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
-        return self.exchange(accumulators, combine, self.width)
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None:
+        self.exchange(accumulators, combine, self.width)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accy import kernel as k
@@ -18,13 +18,11 @@ from accy.compiler.mappings.gpu.team import (
     held_elements,
     widest,
 )
-from accy.compiler.mappings.protocol import Point, joined
+from accy.compiler.mappings.protocol import Point, joined, peeled
 from accy.kernel import Scalar
 from accy.kernel.buffers import SUBGROUP
-from accy.kernel.builder import current
 from accy.kernel.collectives import fold
 from accy.kernel.hardware import Target
-from accy.kernel.ir import index_operand
 from accy.kernel.schedules import MOST_THREADS, power_of_two
 
 # A thread's vectors of an ordinary row: enough to cover memory's latency, and few enough for many threads.
@@ -83,6 +81,10 @@ class Along(Team):
             not (domain.band or _is_latency_bound(domain, target, width)),
         )
         blocks = blocks_for(members, target, THREADS if streams else MOST_THREADS)
+        if streams and blocks > 1 and domain.revisits:  # A cluster can have any number of blocks.
+            each = members // blocks
+            blocks = min(blocks, -(-estimate(self.vectors.size) * width // (each * held_elements(domain))))
+            members = each * blocks
         self.ahead = _AHEAD * target.cores // members if streams and blocks > 1 else 0
         rows = power_of_two(extents.bounds(self.count)[1])
         self.height = max(1, min(_LEAST_THREADS // members, max(SUBGROUP // members, rows)))
@@ -126,9 +128,10 @@ class Along(Team):
                     term = joined(run, vector * self.width + lane, self.axis)
                     yield Point(row, 0, term, lane, step * self.width + lane)
 
-    def combine(self, accumulators: k.Buffer, combine: str) -> k.Buffer:
-        fold(accumulators, combine, self.width)
-        return self.exchange(accumulators, combine, 1)
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None:
+        for slots in accumulators:
+            fold(slots, combine, self.width)
+        self.exchange(accumulators, combine, 1)
 
 
 class Peeled(Along):
@@ -140,14 +143,11 @@ class Peeled(Along):
     def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
         length, width = self.axis.inner, self.width
         for row in k.below(tile, self.count):
-            start = k.index(row) * length
-            gap, head = width * ceil_div(start, width) - start, -start % width
+            head, term_at = peeled(row, length, width)
             vectors = extents.maximum(length - head, 0) // width
             for item, step in self.own_items(segment, vectors):
                 for lane in k.lanes(width):
-                    # As a symbol, the term comes back whole from a position. The vectorizer sees through it.
-                    term = current().bind(index_operand(gap + k.index(item * width + lane)), 0, length - 1)
-                    yield Point(row, 0, k.lift(term), lane, step * width + lane)
+                    yield Point(row, 0, term_at(item * width + lane), lane, step * width + lane)
             for _ in k.when(segment == 0):
                 for end in k.below(self.member, length - width * vectors):
                     term = k.where(end < k.lift(head), end, end + k.lift(width * vectors))

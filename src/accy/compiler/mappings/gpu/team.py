@@ -1,7 +1,7 @@
 """The threads that share out a row's terms, and how much each of them takes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accy import kernel as k
@@ -40,7 +40,7 @@ def aligned_width(length: Extent, domain: Domain, target: Target) -> int:
 
 def held_elements(domain: Domain) -> int:
     """More than one array to hold, or wide elements, take twice the registers."""
-    return _HELD // 2 if domain.streams > 2 or domain.itemsize > 4 else _HELD
+    return _HELD // (2 if domain.streams > 2 or domain.itemsize > 4 else 1)
 
 
 class Team:
@@ -88,12 +88,13 @@ class Team:
         first = segment * SEGMENT_STEPS * self.members + self.member
         left = k.lift(ceil_div(items - k.index(first), self.members))
         own = k.minimum(left, SEGMENT_STEPS) if self.segmented else left
-        rounds, rest = divmod(k.maximum(own, 0), self.in_flight)
-        for round_ in k.serial(rounds):
-            for step in range(self.in_flight):
-                yield k.assume(first + (round_ * self.in_flight + step) * self.members, 0, items - 1), 0
-        for step in k.serial(rest):
-            yield k.assume(first + (rounds * self.in_flight + step) * self.members, 0, items - 1), 0
+        done, left = 0, k.maximum(own, 0)
+        for count in dict.fromkeys((self.in_flight, LOADS_IN_FLIGHT, 1)):
+            rounds, left = divmod(left, count)
+            for round_ in k.serial(rounds):
+                for step in range(count):
+                    yield k.assume(first + (done + round_ * count + step) * self.members, 0, items - 1), 0
+            done += rounds * count
 
     @property
     def held(self) -> int:
@@ -106,12 +107,12 @@ class Team:
     def each_slot(self) -> Iterator[Scalar]:
         return iter(k.lanes(self.width))
 
-    def exchange(self, accumulators: k.Buffer, combine: str, slots: int) -> k.Buffer:
+    def exchange(self, accumulators: Sequence[k.Buffer], combine: str, slots: int) -> None:
         """Leaves the team's totals in every member."""
-        totals = [accumulators[slot] for slot in range(slots)]
+        places = [(buffer, slot) for buffer in accumulators for slot in range(slots)]
+        totals = [buffer[slot] for buffer, slot in places]
         totals = exchange(totals, combine, self.members // self.blocks, self.stride)
         if self.blocks > 1:
             totals = cluster_exchange(totals, combine, self.blocks, self.stride)
-        for slot, total in enumerate(totals):
-            accumulators[slot] = total
-        return accumulators
+        for (buffer, slot), total in zip(places, totals, strict=True):
+            buffer[slot] = total
