@@ -61,7 +61,7 @@ def winograd(monkeypatch):
 
 @pytest.mark.parametrize(
     ("image", "filters", "padding", "channels_last"),
-    [((2, 35, 7, 9), 67, 1, False), ((1, 5, 4, 70), 8, 0, True)],
+    [((2, 11, 7, 9), 67, 1, False), ((1, 5, 4, 70), 8, 0, True)],
 )
 def test_winograd(winograd, monkeypatch, compiled, image, filters, padding, channels_last):
     monkeypatch.setattr(convolution, "_follows_a_layer", lambda _: channels_last)
@@ -101,7 +101,9 @@ def test_winograd_is_as_accurate_as_a_plain_sum(winograd, device):
         ((3, 3, 19, 14), (21, 3, 5, 4), {"stride": 2, "padding": 2}),
         ((2, 6, 11, 20), (6, 1, 3, 3), {"stride": 3, "padding": 1, "dilation": 2, "groups": 6}),
         ((3, 10, 6, 7), (10, 5, 2, 3), {"padding": 3, "groups": 2}),
-        ((2, 9, 4, 6), (40, 9, 1, 1), {}),
+        ((2, 2, 61, 19), (2, 1, 5, 3), {"padding": 2, "dilation": 2, "groups": 2}),
+        ((2, 12, 8, 6), (10, 12, 3, 2), {"stride": 2, "padding": 1}),
+        ((2, 12, 4, 6), (40, 12, 1, 1), {}),
     ],
 )
 def test_gradients(monkeypatch, compiled, image, weights, options):

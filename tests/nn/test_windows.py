@@ -131,6 +131,26 @@ def test_max_pool(matches):
     )
 
 
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_max_pool_shares_the_gradient_among_ties(device, stride):
+    x = np.random.default_rng(0).integers(0, 3, (2, 3, 11)).astype("f")
+    patches, expected = windows(x, 3, stride, 1, fill=-np.inf), np.zeros((2, 3, 13))
+    wins = patches == patches.max(-1, keepdims=True)
+    for place, tap in np.ndindex(wins.shape[2:]):
+        expected[..., stride * place + tap] += wins[..., place, tap] / wins[..., place, :].sum(-1)
+    found = accy.grad(lambda x: accy.sum(nn.max_pool(x, 3, stride, 1)))(accy.asarray(x, device=device))
+    np.testing.assert_allclose(found, expected[..., 1:-1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(7, 5), (2, 5)])
+def test_pools_as_wide_as_the_picture(matches, size):
+    matches(
+        lambda x: nn.avg_pool(x, size) + nn.max_pool(x, size),
+        lambda x: windows(x, size, size).mean(-1) + windows(x, size, size).max(-1),
+        (2, 3, 7, 5),
+    )
+
+
 def test_avg_pool(matches):
     matches(
         lambda x: nn.avg_pool(x, (2, 3), padding=1),

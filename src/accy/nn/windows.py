@@ -21,13 +21,16 @@ from accy.array.tracing import composite
 from accy.base import dtypes
 from accy.base.errors import ShapeError
 from accy.tensor import primitives as p
-from accy.tensor.windows import Window, padded, unfolded
+from accy.tensor.windows import Window, padded, shifted, spread, unfolded
 
 PerAxis: TypeAlias = int | Sequence[int]
 """One value for all the spatial axes, or one for each."""
 
 # A picture's three channels are padded to four, so that a pixel is one aligned access.
 _CHANNEL_UNIT = 4
+
+# The gradient of a larger pooling window is left to its definition, which loops over it.
+_MOST_SLICES = 27
 
 
 def _windows(name: str, x: Array, size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Window, ...]:
@@ -65,6 +68,17 @@ def _pooled(x: Array, reduce: Callable[..., Array], windows: tuple[Window, ...],
     x = _materialized(accy.moveaxis(x, 1, -1))
     patches = wrap(unfolded(padded(node_of(x), 1, windows, fill), 1, windows))
     return accy.moveaxis(_materialized(reduce(patches, axis=tuple(range(-1 - len(windows), -1)))), -1, 1)
+
+
+def _to_largest(windows: tuple[Window, ...], saved: tuple[Array, Array], change: Array) -> tuple[Array]:
+    """Shares each window's gradient among its largest elements, by slices of the windows."""
+    x, y, given = (node_of(_materialized(accy.moveaxis(v, 1, -1))) for v in (*saved, change))
+    parts = shifted(padded(x, 1, windows, -math.inf), 1, windows)
+    ties = sum((wrap(part) == wrap(y)).astype(dtypes.widened(x.dtype)) for part in parts)
+    share = node_of(_materialized(widened(wrap(given)) / ties))
+    pairs = zip(*(spread(v, 1, windows, x.shape) for v in (y, share)), strict=True)
+    total = sum(accy.where(wrap(x) == wrap(largest), wrap(part), 0) for largest, part in pairs)
+    return (accy.moveaxis(_materialized(accy.astype(total, x.dtype)), -1, 1),)
 
 
 def as_product(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> Array:
@@ -167,7 +181,15 @@ def max_pool(
     def definition(x: Array) -> Array:
         return _pooled(x, accy.max, windows, dtypes.limits(x.dtype)[0])
 
-    return composite("max_pool", definition, x, windows=windows)
+    def pool(x: Array) -> Array:
+        return composite("max_pool", definition, x, windows=windows)
+
+    overlapping = any(v.reach >= v.stride for v in windows) and x.dtype in dtypes.FLOATS
+    if not overlapping or math.prod(v.size for v in windows) > _MOST_SLICES:
+        return pool(x)
+    ruled = accy.custom_vjp(pool)
+    ruled.defvjp(lambda x: (y := ruled(x), (x, y)), functools.partial(_to_largest, windows))
+    return ruled(x)
 
 
 @operation

@@ -54,8 +54,26 @@ def shifted(x: Node, first: int, windows: Sequence[Window]) -> Iterator[Node]:
     """For each element of the window, what it holds at every place in a padded `x`."""
     shape = _within(x.shape, first, _counts(x, first, windows))
     step = _within((1,) * x.ndim, first, [w.stride for w in windows])
-    for tap in itertools.product(*(range(0, w.reach + 1, w.dilation) for w in windows)):
+    for tap in _taps(windows):
         yield p.slice(x, start=_within((0,) * x.ndim, first, tap), shape=shape, step=step)
+
+
+def spread(y: Node, first: int, windows: Sequence[Window], shape: Shape) -> Iterator[Node]:
+    """For each element of the window, `y` where it lies in an array of `shape`, among zeros."""
+    roomy = _within(
+        shape, first, [n + w.before + w.after for n, w in zip(shape[first:], windows, strict=False)]
+    )
+    start, step = _within((0,) * y.ndim, first, [w.before for w in windows]), (1,) * y.ndim
+    for tap in _taps(windows):
+        strides = _within(step, first, [w.stride for w in windows])
+        whole = p.pad(
+            y, build.full((), 0, y.dtype), start=_within((0,) * y.ndim, first, tap), shape=roomy, step=strides
+        )
+        yield p.slice(whole, start=start, shape=shape, step=step)
+
+
+def _taps(windows: Sequence[Window]) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*(range(0, w.reach + 1, w.dilation) for w in windows))
 
 
 def unfolded(x: Node, first: int, windows: Sequence[Window]) -> Node:

@@ -15,6 +15,7 @@ SHAPES = [
     (1, 301, 7, 530),
     (1, 4, 5, 70016),
     (5000, 3, 3, 3),
+    (1, 1, 700, 300),
     (7, 13, 6, 11),
     (1, 9001, 2, 4),
 ]
@@ -38,6 +39,14 @@ def test_dtypes(dtype):
     a, b = rng.integers(-4, 5, (19, 400)), rng.integers(-4, 5, (35, 400))
     found = accy.jit(lambda a, b: a @ b.T)(a.astype(dtype), b.astype(dtype))
     np.testing.assert_array_equal(np.asarray(found), (a @ b.T).astype(dtype))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(2, 2, 2), (3, 3, 3), (4, 4, 4), (2, 3, 2), (5, 2, 3)])
+def test_stacks_of_matrices_that_fit_a_vector(m, k, n):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-9, 10, shape).astype("f") for shape in ((4099, m, k), (4099, n, k)))
+    np.testing.assert_array_equal(accy.jit(lambda a, b: a @ b.mT)(a, b), a @ b.mT)
+    np.testing.assert_array_equal(accy.matmul(a, b.mT.copy()), a @ b.mT)
 
 
 def test_one_kernel_serves_every_size():

@@ -10,7 +10,15 @@ from typing import Any
 
 from accy.base import dtypes
 from accy.base.extents import Extent
-from accy.library.convolution import cpu, cpu_gradient, cpu_winograd, gpu_direct, gpu_winograd, plain
+from accy.library.convolution import (
+    cpu,
+    cpu_depthwise,
+    cpu_gradient,
+    cpu_winograd,
+    gpu_direct,
+    gpu_winograd,
+    plain,
+)
 from accy.library.convolution.query import Convolution, FilterGradient, Gradient, InputGradient, Pool
 from accy.library.family import Descriptor, Family, Problem
 from accy.tensor.node import Node
@@ -60,6 +68,7 @@ FAMILY = Family(
     [
         Descriptor("patch_convolution", 1, _FLOATS, plain.if_patches, plain.patches, _CPU),
         Descriptor("winograd_convolution", 1, _FLOATS, cpu_winograd.schedules, cpu_winograd.expand, _CPU),
+        Descriptor("banded_convolution", 1, _FLOATS, cpu_depthwise.schedules, cpu_depthwise.expand, _CPU),
         Descriptor("slab_convolution", 1, _FLOATS, cpu.schedules, cpu.expand, _CPU, _EXAMPLE),
         Descriptor("direct_convolution", 1, _FLOATS, gpu_direct.schedules, gpu_direct.expand, _GPU),
         Descriptor("sliced_convolution", 1, _FLOATS, plain.if_few_slices, plain.depthwise),
@@ -83,7 +92,7 @@ FILTER_GRADIENT = Family(
             "winograd_gradient", 1, _SINGLE, gpu_winograd.schedules, gpu_winograd.expand_gradient, _GPU
         ),
         Descriptor("direct_gradient", 1, _FLOATS, gpu_direct.schedules, gpu_direct.expand_gradient, _GPU),
-        Descriptor("pointwise_gradient", 1, _FLOATS, plain.if_long_planes, plain.filter_gradient, _GPU),
+        Descriptor("product_gradient", 1, _FLOATS, plain.if_long_planes, plain.filter_gradient, _GPU),
     ],
 )
 POOL = Family(

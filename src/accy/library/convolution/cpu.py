@@ -5,6 +5,7 @@ lanes run along the places, and each weight is broadcast from where it lies. Onl
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +44,7 @@ _POOLED_VECTORS = 4
 
 @dataclass(frozen=True)
 class Slabs:
-    share: int = 3
+    share: int = 2
     """A slab takes at most one part in so many of the core's cache."""
 
 
@@ -70,7 +71,7 @@ def describe(blocks: Any) -> str:
 
 
 def schedules(query: Convolution | Pool, target: Target) -> Iterator[Slabs]:
-    for schedule in (Slabs(), Slabs(6), Slabs(2)):
+    for schedule in (Slabs(), Slabs(3), Slabs(6)):
         if _best(flattened(query), target, schedule)[1]:
             yield schedule
 
@@ -195,6 +196,10 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     widest, direct = extents.bounds(box.vectors())[1], w.dtype == dtype and w.address((0, 0, 0)) is not None
     narrow = 0 if (blocks.rows, blocks.vectors) == cpu_pairs.MATRIX_SHAPE else widest % blocks.vectors
     rows_ahead = -(-blocks.rows // max(1, widest // blocks.vectors))
+    # Only a pointwise convolution does so little with its input that it waits for it.
+    inputs_ahead = min(2, -(-lanes * blocks.rows // estimate(blocks.filters))) * (
+        query.windows == (Window(1),)
+    )
 
     slab = k.shared(deepest * apart + (blocks.vectors + 1) * lanes, packed)
     held_rows = blocks.rows if k.index(slices) == 1 else tallest
@@ -208,6 +213,9 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     for number in range(slices):
         first, channels = k.piece(number, blocks.channels, x.extents[2])
         fill(slab, box, corner, x, (group, first), channels, watch)
+        later, next_slice = divmod(number + 1, slices)
+        next_image, next_box = divmod(numbers[-1] + later, k.lift(box.counts[-1]))
+        next_image, next_start = corner[0] + next_image * sizes[0], next_box * k.lift(box.sides[-1].size)
 
         for row in range(0, filters, blocks.rows):
             count, held = min(blocks.rows, filters - row), 0 if k.index(slices) == 1 else row
@@ -223,11 +231,17 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                 watch.search(strip, blocks.rows, channels * taps)
 
             def look_ahead(panel: Scalar, turn: Scalar) -> None:
-                """Asks for a few cache lines of the next filters, and of this tile's destination."""
+                """Asks for a few cache lines of the next filters, the next slab and the destination."""
                 following = top + row + blocks.rows + panel * rows_ahead
                 for i in k.unrolled(rows_ahead):
                     w.prefetch((group, following + i, first * taps + turn * lanes))
                 j = (panel * blocks.vectors + min(turn, blocks.vectors - 1)) * lanes
+                if (share := row // blocks.rows * inputs_ahead) < lanes:
+                    c = next_slice * k.lift(blocks.channels) + turn * lanes + share
+                    for i, line in itertools.product(k.unrolled(inputs_ahead), k.unrolled(blocks.vectors)):
+                        x.prefetch(
+                            (next_image, group, c + i, next_start + (panel * blocks.vectors + line) * lanes)
+                        )
                 for i in k.unrolled(blocks.rows):
                     out.prefetch((corner[0], first_out + row + i, box.position(corner) + j))
 

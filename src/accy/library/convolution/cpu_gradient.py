@@ -22,7 +22,7 @@ from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, FilterGradient
 from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul import cpu_pairs
+from accy.library.matmul import cpu_pairs, cpu_tiles
 from accy.library.matmul.cpu_tiles import (
     LAUNCH,
     Tile,
@@ -246,9 +246,11 @@ def _add_turned(
                 offsets = [x.offsets[row + i] for i in k.unrolled(blocks.rows)]
                 tile.clear()
                 for _, _, start, run in slabs.runs(x.box, x.corner, x.sizes):
-                    for at in range(start, start + run):
+                    for at in cpu_tiles.steps(run):
                         tile.add(
-                            lambda i: x.slab[offsets[i] + at], lambda j: panel.vector((at, j), lanes), fma
+                            lambda i: x.slab[offsets[i] + start + at],
+                            lambda j: panel.vector((start + at, j), lanes),
+                            fma,
                         )
                 for i, j in tile.places:
                     sums[row + i, left + j] = sums.vector((row + i, left + j), lanes) + tile[i, j]

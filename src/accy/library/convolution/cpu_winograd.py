@@ -22,7 +22,15 @@ from accy.library.convolution.query import Convolution
 from accy.library.convolution.slab import Box, Side
 from accy.library.convolution.winograd import TAPS, TERMS
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul.cpu_tiles import Tile, in_parallel, pack_transposing, tile_shapes, tile_time
+from accy.library.matmul.cpu_tiles import (
+    MOST_AHEAD,
+    Tile,
+    in_parallel,
+    pack_transposing,
+    steps,
+    tile_shapes,
+    tile_time,
+)
 from accy.tensor.node import Node
 from accy.tensor.windows import Window
 
@@ -32,7 +40,7 @@ _TRANSFORM, _CARRY = 5, 3
 
 @dataclass(frozen=True)
 class Terms:
-    percent: int = 75
+    percent: int = 100
     """How much of the core's cache the terms and their sums may take."""
 
 
@@ -103,7 +111,9 @@ def _best(query: Convolution, target: Target, schedule: Terms) -> tuple[float, B
 @k.inline
 def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     query, box, lanes, dtype = blocks.query, blocks.box, blocks.box.lanes, dtypes.widened(x.dtype)
-    most = extents.bounds(extents.size(winograd.squares(*(side.size for side in box.sides))))[1] + blocks.rows
+    volume = extents.size(winograd.squares(*(side.size for side in box.sides)))
+    most = extents.bounds(volume)[1] + blocks.rows
+    ahead = min(MOST_AHEAD, -(-blocks.channels * TAPS * blocks.rows // (lanes * estimate(volume))))
     wide, pitch = blocks.vectors * lanes, k.lift(box.spans[-1])
 
     # Each term takes an odd number of vectors, which spreads the terms over the cache's sets.
@@ -129,13 +139,22 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                 terms = winograd.FROM_INPUTS(lambda i, j: pixels.vector((pixel + i * pitch + j, 0), lanes))
                 for term, value in enumerate(terms):
                     inputs[term, square * blocks.channels + c] = value
+
+        def look_ahead(panel: Scalar, term: Scalar, turn: Scalar) -> None:
+            """Asks for a few cache lines of the next panel's weights."""
+            later, f = divmod((panel + 1) * wide, panels * wide)
+            step = (start + later * blocks.channels) * TAPS + turn * ahead * lanes
+            for i, line in itertools.product(k.unrolled(0, wide, TERMS), k.unrolled(ahead)):
+                w.prefetch((group, top + f + i + term, step + line * lanes))
+
         for panel in range(panels):
             _transform_weights(weights, wide, w, (group, top + panel * wide, start * TAPS), channels)
             for term in range(TERMS):
                 for row in range(0, count, blocks.rows):
                     tile, own = Tile(blocks.rows, blocks.vectors, lanes, dtype), _term(sums, term, wide)
+                    look_ahead(panel, term, row // blocks.rows)
                     tile.load(own, panel * most + row, 0, resumes=start > 0)
-                    for c in range(channels):
+                    for c in steps(channels):
                         tile.add(
                             lambda i: inputs[term, (row + i) * blocks.channels + c],
                             lambda j: weights.vector((term, c * wide + j), lanes),

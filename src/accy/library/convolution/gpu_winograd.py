@@ -40,7 +40,7 @@ _ROOM = TERMS * max(2 * _DEPTH * (_ROWS + _COLUMNS + 2 * _WIDTH), _ROWS * (_COLU
 _OVERHEAD = 24
 
 # The time of one multiply-add of a term, where one of a plain convolution takes 1, and that one's launch.
-_SLOWNESS, _LATENCY = 1.1, 1e6
+_SLOWNESS, _LATENCY = 1.4, 1e6
 
 
 def schedules(query: Convolution | FilterGradient, target: Target) -> Iterator[str]:

@@ -130,12 +130,26 @@ def input_gradient(query: InputGradient, schedule: str, target: Target, w: Node,
 
 
 def if_long_planes(query: FilterGradient, target: Target) -> Iterator[str]:
-    if _has_long_planes(query.convolution, target) and set(query.convolution.windows) == {Window(1)}:
+    forward = query.convolution
+    if _has_long_planes(forward, target) and forward.channels % target.lanes(query.dtype.itemsize) == 0:
         yield "product"
 
 
 def filter_gradient(
     query: FilterGradient, schedule: str, target: Target, x: Node, change: Node
 ) -> list[Node]:
-    x, change = (build.reshape(y, (*y.shape[:2], extents.size(y.shape[2:]))) for y in (x, change))
-    return [_product(query.convolution, change, x, ((0, 2), (0, 2)), query.dtype)]
+    """The result's gradient is read as it lies, and so is the input unless the window moves over it."""
+    forward, count = query.convolution, extents.size(change.shape[2:])
+    change = build.reshape(change, (forward.batch, forward.filters, count))
+    if set(forward.windows) == {Window(1)}:
+        return [
+            _product(forward, change, build.reshape(x, (*x.shape[:2], count)), ((0, 2), (0, 2)), query.dtype)
+        ]
+    x = p.materialize(padded(build.move_axis(x, 1, x.ndim - 1), 1, forward.windows, 0))
+    x = build.reshape(
+        unfolded(x, 1, forward.windows), (forward.batch, count, forward.taps * forward.channels)
+    )
+    total = _product(forward, change, x, ((0, 2), (0, 1)), query.dtype)
+    return [
+        build.transpose(build.reshape(total, (forward.filters, forward.taps, forward.channels)), (0, 2, 1))
+    ]

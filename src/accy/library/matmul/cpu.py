@@ -20,6 +20,7 @@ from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs
 from accy.library.matmul.cpu_tiles import (
     LAUNCH,
+    MOST_AHEAD,
     best_shape,
     even,
     in_parallel,
@@ -35,9 +36,6 @@ _SLICE_BYTES = 1280
 """Of one row of a strip. Longer slices save trips through the partial sums; shorter ones keep it in cache."""
 
 _MOST_ROWS = 1056
-
-# Cache lines of one array that are asked for at once.
-_MOST_AHEAD = 4
 
 # What packing an element costs, in multiply-adds of one vector.
 _PACKING = 2
@@ -151,9 +149,9 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     matrices = tiles.paired and cpu_pairs.at_once(k.target()) > 1
     slices, by_rows = pieces(depth, tiles.depth), matrices or is_row_major(a)
     band = min(height, _BAND_ROWS // tiles.rows * tiles.rows)
-    rows_ahead = min(_MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.width)))
-    next_ahead = min(_MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.height)))
-    lines_ahead = min(_MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
+    rows_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.width)))
+    next_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.height)))
+    lines_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
 
     # Rows are padded so that they do not fall into the same cache sets.
     panels = k.shared((width // tiles.columns, deepest, tiles.columns), packed)

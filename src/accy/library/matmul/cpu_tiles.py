@@ -1,6 +1,6 @@
 """What the CPU kernels that multiply share: a tile of sums in registers, and the packing of operands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from accy import kernel as k
@@ -13,6 +13,12 @@ from accy.library.family import Source, strides
 
 # Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.
 _PACKED_ROWS = 8
+
+# Enough steps of a tile to outweigh starting a loop.
+_RUN = 32
+
+MOST_AHEAD = 4
+"""Cache lines of one array that are asked for at once."""
 
 LAUNCH = 8192
 """Starting other cores, in multiply-adds of one vector."""
@@ -57,6 +63,13 @@ class Tile:
             factor = left(i)
             for j, vector in vectors.items():
                 self.sums[i, j] = fma(factor, vector, self[i, j])
+
+
+@k.loop
+def steps(count: Scalar) -> Iterator[Scalar]:
+    """`range(count)` as two loops. LLVM gives its registers to the deepest loop, which must be a tile's."""
+    for start in k.serial(0, count, _RUN):
+        yield from k.serial(start, start + k.minimum(_RUN, count - start))
 
 
 def tile_shapes(registers: int) -> list[tuple[int, int]]:
