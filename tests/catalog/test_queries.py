@@ -227,7 +227,7 @@ def close(found, expected):
 
 def test_the_cases_cover_every_family_that_has_an_op():
     # These are parts of an op, and have tests in their families.
-    steps = {c.Elimination, c.FilterGradient, c.Neighbors}
+    steps = {c.Elimination, c.FilterGradient, c.InputGradient, c.Neighbors}
     assert {type(case.query) for case in CASES} | steps == {family.query for family in FAMILIES if family.ops}
     assert all(getattr(c, family.query.__name__) is family.query for family in FAMILIES)
 

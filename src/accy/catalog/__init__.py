@@ -4,7 +4,7 @@ from accy.catalog.lookup import Entry, Selection, entries, find, select
 from accy.catalog.registering import register, unregister
 from accy.library.activation import Activation, Fused
 from accy.library.attention import Attention
-from accy.library.convolution.query import Convolution, FilterGradient, Pool
+from accy.library.convolution.query import Convolution, FilterGradient, InputGradient, Pool
 from accy.library.cumulative import Scan
 from accy.library.factor import Elimination, Factor
 from accy.library.family import Query

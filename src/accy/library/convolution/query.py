@@ -23,7 +23,7 @@ class Convolution(Query):
     windows: tuple[Window, ...]
     groups: Extent = 1
     tf32: bool = False
-    channels_last: bool = field(default=False, repr=False, compare=False)
+    channels_last: bool = field(default=False, repr=False)
     """A hint: whether it is a layer among others, between which a GPU keeps the channels last."""
 
     @property
