@@ -38,7 +38,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     path = Path(path)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.touch(exist_ok=False)  # A folder that is missing or read-only raises its own OSError here.
+        partial.touch(exist_ok=False)
+    except OSError as error:  # The folder is missing or read-only.
+        error.filename = str(path)
+        raise
+    try:
         usual = partial.stat().st_mode
         yield partial
         partial.chmod(usual)

@@ -269,9 +269,13 @@ class Batcher(Lifting):
         changes: dict[str, Any] = {"batched": (tuple(flags), *attributes.get("batched", ()))}
         changes["batched_results"] = (tuple(results), *attributes.get("batched_results", ()))
         if "jvp" in attributes:
-            changes["jvp"] = Rule(lambda: [batch(attributes["jvp"].programs[0], size, [*flags, *smooth])])
+            changes["jvp"] = attributes["jvp"].changed(
+                lambda rule: [batch(rule.programs[0], size, [*flags, *smooth])]
+            )
         if "vjp" in attributes:
-            changes["vjp"] = Rule(lambda: _batch_vjp(attributes["vjp"], size, flags, smooth, len(results)))
+            changes["vjp"] = attributes["vjp"].changed(
+                lambda rule: _batch_vjp(rule, size, flags, smooth, len(results))
+            )
         nodes = [x.node for x in operands]
         return self.unpack(
             rebuild(node, *nodes, definition=batch(definition, size, flags, results), **changes), results

@@ -166,5 +166,5 @@ class _Substituter(Rewriter):
             case Program():
                 return self.rewrite(value)
             case Rule():
-                return Rule(lambda: [self.rewrite(program) for program in value.programs])
+                return value.changed(lambda rule: [*map(self.rewrite, rule.programs)])
         return value

@@ -26,8 +26,12 @@ keeps_whole: list[Callable[[Node], object]] = []
 class Rule:
     """Programs that are recorded when first needed, since a rule usually calls the op that it is for."""
 
-    def __init__(self, make: Callable[[], Sequence[Program]]) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[], Sequence[Program]], built_in: bool = True) -> None:
+        self._make, self.built_in = make, built_in
+        """Whether it is accy's own, and so only a quicker way to the derivative of its op's definition."""
+
+    def changed(self, change: Callable[["Rule"], Sequence[Program]]) -> "Rule":
+        return Rule(lambda: change(self), self.built_in)
 
     @cached_property
     def programs(self) -> Sequence[Program]:

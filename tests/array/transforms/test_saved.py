@@ -131,6 +131,18 @@ def test_rules_survive_to_first_order(again):
         accy.grad(accy.grad(loaded))(0.5)
 
 
+def test_library_rules_leave_higher_derivatives_to_their_definitions(again):
+    def function(x):
+        image, square = accy.nn.softmax(x).reshape(1, 1, 3, 4), x @ x.T + accy.eye(3)
+        parts = accy.nn.conv(image, image[..., :2, :2]), accy.nn.attention(image, image, image)
+        return sum((y**2).sum() for y in (*parts, accy.linalg.solve(square, x)))
+
+    def second(f):
+        return accy.grad(lambda x: (accy.grad(f)(x) * X).sum())(X)
+
+    assert_allclose(second(again(accy.trace(function, X))), second(function), rtol=1e-3, atol=1e-4)
+
+
 def test_a_loaded_kernel_is_checked_even_if_it_was_not(again, device):
     unchecked = k.define(shifted.function, checked=False)
     loaded = again(accy.trace(lambda x, by: accy.launch(unchecked, x, x, by, 1.0), X[0], 0))
@@ -228,8 +240,10 @@ def test_any_change_gives_a_program_or_an_error(tmp_path, thorough, name, argume
         try:
             loaded = accy.load(rewritten(FILES / f"{name}-1.safetensors", tmp_path / "fuzzed", mutate))
             outcomes["loaded"] += 1
-            if thorough or outcomes["loaded"] < 3:
+            if outcomes["loaded"] < 3:
                 loaded(*arguments)
+            elif thorough:  # Its loops may no longer end.
+                loaded.compile("cpu")
         except AccyError as error:
             outcomes[type(error)] += 1
     assert outcomes["loaded"] and outcomes[FileError]

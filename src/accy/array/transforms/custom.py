@@ -120,7 +120,12 @@ class _Custom:
                 )
             return self._programs(site)
 
-        attributes = {"name": self._name, "closed": len(site.closed), self.kind: rules.Rule(programs)}
+        built_in = all(getattr(rule, "__module__", "").startswith("accy.") for rule in self._rules or [None])
+        attributes = {
+            "name": self._name,
+            "closed": len(site.closed),
+            self.kind: rules.Rule(programs, built_in),
+        }
         node = p.composite(*site.own, *site.closed, definition=site.definition, **attributes)  # type: ignore[arg-type]
         return site.outputs.wrap(build.results(node))
 
@@ -147,6 +152,7 @@ class custom_jvp(_Custom):
             zero = Layout.of(output, "the results").wrap([None] * len(pytree.leaves(output)))
             return output, pytree.map(lambda first, *rest: sum(rest, first), *parts or [zero])
 
+        rule.__module__ = getattr(self._function, "__module__", None) or ""
         self.defjvp(rule)
 
     def _programs(self, site: _Site) -> Sequence[Program]:

@@ -125,8 +125,11 @@ class Program:
         )
 
     def _run(self, device: Device | None, *args: Any) -> Any:
-        leaves = pytree.leaves(args)
-        self._inputs.require_structure(args, "the arguments of this program")
+        try:
+            leaves = self._inputs.structure.flatten_up_to(args)  # Any kind of dict will do for another.
+        except ValueError:
+            self._inputs.require_structure(args, "the arguments of this program")
+            raise
         operands = [self._arranged(x, form) for x, form in zip(leaves, self._inputs.forms, strict=True)]
         constants = self._recorded.captured
         if not context.is_tracing():

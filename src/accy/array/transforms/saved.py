@@ -131,7 +131,12 @@ class _Writer(graph.Writer):
 
     def params(self, node: Node) -> Record:
         if node.op != "custom_call":
-            return super().params(node)
+            spared = [
+                name
+                for name, x in node.params.items()
+                if isinstance(x, Rule) and x.built_in and self.within_rule
+            ]
+            return {name: self.value(x) for name, x in node.params.items() if name not in spared}
         return {
             "kernel": custom.write(node, self.lines),
             **{name: self.value(node.params[name]) for name in ("shapes", "batches")},
@@ -209,13 +214,13 @@ class _Reader(graph.Reader):
         match saved:
             case {"rule": [*numbers]}:
                 programs = [records.read_item(self.programs, number) for number in numbers]
-                return Rule(lambda: programs)
+                return Rule(lambda: programs, built_in=False)
             case {"no rule": str(reason)}:
 
                 def refuse() -> NoReturn:
                     raise TracingError(reason)
 
-                return Rule(refuse)
+                return Rule(refuse, built_in=False)
         return super().value(saved)
 
 
