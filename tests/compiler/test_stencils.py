@@ -133,5 +133,17 @@ def test_neighbours_share_only_dear_work(planned, always, monkeypatch, function,
     assert len(kernel.call_args.args[0].step.phases) == phases
 
 
+def test_a_changing_number_of_steps_and_half_floats(always):
+    def function(u, pulses):
+        return accy.scan(lambda u, pulse: (accy.maximum(accy.roll(u, 1) - 1, pulse), None), u, pulses)[0]
+
+    jitted, u = accy.jit(function, dynamic=True), (np.arange(500) % 200).astype(np.float16)
+    for steps in (5, 9, 0, 1, 150):
+        pulses, expected = np.arange(steps, dtype=np.float16) % 7, u
+        for pulse in pulses:
+            expected = np.maximum(np.roll(expected, 1) - 1, pulse)
+        np.testing.assert_array_equal(jitted(accy.asarray(u, device="cpu"), pulses), expected)
+
+
 def test_a_grid_beyond_the_caches_is_tiled(planned):
     assert is_tiled(planned, wave, (4096, 4096), (4096, 4096))

@@ -34,7 +34,7 @@ _LEAST_SIDE = 32
 # The reductions of one pass, whose accumulators should stay in registers.
 _MOST_SUMS = 6
 
-# With fewer pairs, half of them would not fill a GPU, nor repay a CPU for the extra work on their images.
+# Fewer pairs would not repay the extra work on their images. A GPU needs eight times as many to be full.
 _LEAST_TRIANGLE = 2**21
 
 # Beyond this, a pass both ways would store too many partial results, and each way gets its own.
@@ -201,7 +201,7 @@ def _in_one_pass(sums: Sequence[_Sum], values: Mapping[Node, Node], target: Targ
 def _mirrors(sums: Sequence[_Sum], target: Target) -> list[Mirror]:
     """One for each sum, if all can be had from the pairs above the diagonal, and that pays."""
     batch, rows, columns, _ = sums[0].shape
-    if rows != columns or rows > _MOST_SIDE or (target.gpu and batch * rows * rows < _LEAST_TRIANGLE):
+    if rows != columns or rows > _MOST_SIDE or (target.gpu and batch * rows * rows < 8 * _LEAST_TRIANGLE):
         return []
     mirrors = []
     for total in sums:

@@ -24,6 +24,9 @@ _MOST_HEIGHT = 512
 # A GPU thread takes up to this many columns, over which the cost of adding up a row's threads is spread.
 _MOST_COLUMNS = 8
 
+# A CPU's square tile is up to so many steps wide, which keeps its columns in the nearest cache.
+_MOST_VECTORS = 12
+
 # The subgroups of a block that share out the rows of the same columns.
 _MOST_SUBGROUPS = 16
 
@@ -81,8 +84,9 @@ def for_triangle(shape: Sequence[int], itemsize: int, terms: tuple[Term, ...], t
     """Square tiles. Larger ones store fewer partial results, but waste more along the diagonal."""
     batch, rows, _ = shape
     width = SUBGROUP if target.gpu else 2 * target.lanes(itemsize)
-    sides = max(math.isqrt((16 if target.gpu else 12) * target.cores // batch), 1 if target.gpu else 6)
-    side = width * min(max(rows // (sides * width), 1), _MOST_COLUMNS + 4 * (not target.gpu))
+    sides = max(math.isqrt((100 if target.gpu else 12) * target.cores // batch), 1 if target.gpu else 6)
+    least, most = (2, _MOST_COLUMNS) if target.gpu else (1, _MOST_VECTORS)
+    side = width * min(max(rows // (sides * width), least), most)
     return Tiling(side, side, width, terms)
 
 

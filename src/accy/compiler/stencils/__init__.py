@@ -17,6 +17,7 @@ from accy.base.extents import estimate
 from accy.compiler.stages import own_cost
 from accy.compiler.stencils.kernel import Tiling, kernel
 from accy.compiler.stencils.step import Step, as_step
+from accy.kernel.collectives import SUBGROUP
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Instance
@@ -40,17 +41,16 @@ class _Core(NamedTuple):
     """Its share of the cache from which `cached_byte` is had."""
 
 
-_GPU = _Core(launch=2000, operation=0.006, cached_byte=0.025, byte=0.05, cache_bytes=180_000)
+_GPU = _Core(launch=1500, operation=0.006, cached_byte=0.025, byte=0.05, cache_bytes=180_000)
 _CPU = _Core(launch=500, operation=0.002, cached_byte=0.02, byte=0.09, cache_bytes=5_000_000)
 
 _STEPS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 50, 64, 128)
 _PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 
-# A thread computes so many rows at once, which share their loads: on a GPU more, unless threads would idle.
-_PATCH_ROWS, _FILLS_A_GPU = 4, 2**20
-
-# It takes fewer rows, and on a CPU one vector in place of two, where they would pass so many operations.
-_PATCH_COST = 200
+# A thread computes so many rows at once, which share their loads. It takes fewer, and on a CPU one vector in
+# place of two, where they would pass so many operations.
+_CPU_ROWS, _GPU_ROWS = (4,), (1, 4, 8, 16)
+_PATCH_COST = 250
 
 # The estimates are rough and tiles take a second copy of the grid, so they must promise this much.
 _LEAST_GAIN = 1.25
@@ -73,27 +73,32 @@ def tiled(loop: Node, target: Target) -> Nodes | None:
     return unrolled_scan(several, init, [], extents.ceil_div(length, tiling.steps), False, 2)[0][:-1]
 
 
+def _patches(step: Step, target: Target) -> Iterator[tuple[int, ...]]:
+    room = power_of_two(max(1, _PATCH_COST // step.cost))
+    lanes = 1 if target.gpu else min(2, room) * target.lanes(step.itemsize)
+    heights = (_GPU_ROWS if target.gpu else _CPU_ROWS) if step.shape[1:] else (1,)
+    for rows in dict.fromkeys(min(rows, room) for rows in heights):
+        yield *(rows, 1)[: len(step.shape) - 1], lanes
+
+
 def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
     """Those that fit: two at once in a multiprocessor, or in half of a core's cache."""
-    room = max(1, _PATCH_COST // step.cost)
-    lanes = 1 if target.gpu else min(2, room) * target.lanes(step.itemsize)
-    is_large = math.prod(step.shape) >= _FILLS_A_GPU
-    most = (2 * _PATCH_ROWS if is_large else _PATCH_ROWS // 2) if target.gpu else _PATCH_ROWS
-    patch = (*(min(power_of_two(room), most), 1)[: len(step.shape) - 1], lanes)
-    least = (*patch[:-1], 32 if target.gpu else lanes)
-    sides = [
-        [unit * n for n in _PATCHES if unit * n < 2 * length + unit]
-        for unit, length in zip(least, step.shape, strict=True)
-    ]
-    length = estimate(step.length)
+    length, most_bytes = estimate(step.length), target.shared_bytes // 2 - 1024
     even = dict.fromkeys(-(-length // -(-length // most)) for most in _STEPS)
-    most_bytes = target.shared_bytes // 2 - 1024
-    for shape in itertools.product(*sides):
-        for steps in even if math.prod(shape) * step.held_bytes <= most_bytes else ():
-            tiling = Tiling(step, steps, shape, patch)
-            if min(tiling.core) <= 0 or tiling.nbytes > most_bytes:
-                break
-            yield tiling
+    for patch in _patches(step, target):
+        units = (*patch[:-1], SUBGROUP if target.gpu else patch[-1])
+        sides = (
+            [unit * n for n in _PATCHES if unit * n < 2 * side + unit]
+            for unit, side in zip(units, step.shape, strict=True)
+        )
+        for shape in itertools.product(*sides):
+            turns = Tiling(step, 1, shape, patch).turns if target.gpu else 1
+            is_small = turns == 1 or (turns <= SUBGROUP and turns * patch[0] * step.cost <= _PATCH_COST)
+            for steps in even if is_small and math.prod(shape) * step.held_bytes <= most_bytes else ():
+                tiling = Tiling(step, steps, shape, patch)
+                if min(tiling.core) <= 0 or tiling.nbytes > most_bytes:
+                    break
+                yield tiling
 
 
 def _rates(step: Step, target: Target) -> tuple[float, float, float]:
@@ -110,7 +115,7 @@ def _time(tiling: Tiling, target: Target) -> float:
     moved = (math.prod(tiling.stored) + math.prod(tiling.core)) * step.point_bytes(step.grids)
     launches = -(-length // tiling.steps)
     sides = zip(tiling.shape, tiling.core, tiling.patch, strict=True)
-    computed = math.prod(min(n, (n + core) / 2 + patch) for n, core, patch in sides)  # In an average step.
+    computed = math.prod(n if target.gpu else min(n, (n + core) / 2 + patch) for n, core, patch in sides)
     return launches * (launch + rounds * moved * byte) + length * rounds * computed * work
 
 

@@ -18,9 +18,11 @@ from accy.compiler.indexing import Index, Range
 from accy.compiler.resident.place import Lookup
 from accy.compiler.stencils.step import Name, Phase, Step
 from accy.kernel import Scalar
+from accy.kernel.schedules import power_of_two
 from accy.tensor.node import Node
 from accy.transforms.control import scan_groups
 
+# With no more, a multiprocessor holds two blocks, and one computes while the other waits for its tile.
 _MOST_THREADS = 512
 _LOADS_IN_FLIGHT = 6
 
@@ -50,12 +52,21 @@ class Tiling:
     @functools.cached_property
     def core(self) -> tuple[int, ...]:
         """The points that are still right after the last step."""
-        first, sides = self.step.phases[0], enumerate(zip(self.shape, self.step.reach, strict=True))
-        return tuple(n - 2 * (reach * self.steps - first.reach(axis)) for axis, (n, reach) in sides)
+        sides = zip(self.shape, self.step.reach, self.step.first_reach, strict=True)
+        return tuple(n - 2 * (reach * self.steps - first) for n, reach, first in sides)
 
     @property
     def count(self) -> tuple[int, ...]:
         return tuple(-(-n // core) for n, core in zip(self.step.shape, self.core, strict=True))
+
+    @property
+    def patches(self) -> tuple[int, ...]:
+        return tuple(n // each for n, each in zip(self.shape, self.patch, strict=True))
+
+    @property
+    def turns(self) -> int:
+        """The patches that each of a GPU's threads takes."""
+        return power_of_two(-(-math.prod(self.patches) // _MOST_THREADS))
 
     @property
     def nbytes(self) -> int:
@@ -95,8 +106,7 @@ class _Block:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, self.step, self.grid = tiling, tiling.step, tiling.step.grid
         step, number = tiling.step, k.blocks(math.prod(tiling.count))
-        self.patches = tuple(n // each for n, each in zip(tiling.shape, tiling.patch, strict=True))
-        self.threads = min(_MOST_THREADS, math.prod(self.patches)) if k.target().gpu else 1
+        self.threads = math.prod(tiling.patches) // tiling.turns if k.target().gpu else 1
         self.thread = k.threads(self.threads)
         self.is_first = (k.lift(number) == 0) & (k.lift(self.thread) == 0)
         self.halo = [(n - core) // 2 for n, core in zip(tiling.stored, tiling.core, strict=True)]
@@ -121,15 +131,6 @@ class _Block:
 
     def slot(self, name: Name) -> Scalar:
         return k.assume(self.slots[name][()], 0, self.tiles[name.grid.type].extents[0] - 1)
-
-    def each(self, shape: Sequence[int]) -> Iterator[Index]:
-        """This thread's share of the indices."""
-        if self.threads == 1:
-            yield from _nested(shape)
-            return
-        for round_ in k.serial(-(-math.prod(shape) // self.threads)):
-            for number in k.below(round_ * self.threads + self.thread, math.prod(shape)):
-                yield indexing.unflatten(k.index(number), tuple(shape))
 
     def wrapped(self, local: Index) -> Index:
         ends = zip(self.origin, local, self.step.shape, strict=False)
@@ -157,7 +158,8 @@ class _Block:
     def core_points(self) -> Iterator[tuple[Index, Index]]:
         (*rows, width), shape, start = self.tiling.core, self.step.shape, _moved(self.origin, self.halo)
         if self.threads > 1:
-            indices = self.each(self.tiling.core)
+            numbers = k.serial(self.thread, math.prod(self.tiling.core), self.threads)
+            indices = (indexing.unflatten(k.index(number), self.tiling.core) for number in numbers)
         else:
             run = k.vectorized(extents.minimum(shape[-1] - start[-1], width), self.tiling.patch[-1])
             heights = [
@@ -214,18 +216,31 @@ class _Block:
         slots = {name: self.slot(name) for name in self.slots}
         scalars = step.values(step.scalars, (), lambda *_: None, arrays)
         for phase in step.phases:
-            for corner in self.corners(k.index(number)):
-                self.on_patch(corner, functools.partial(self.compute, phase, slots, arrays))
+            compute = functools.partial(self.compute, phase, slots, arrays)
+            if self.threads > 1:
+                self.on_own_patches(compute)
+            else:
+                for corner in self.corners(k.index(number)):
+                    self.on_patch(corner, compute)
             self.wait()
         for (x, index), value in scalars.items():
             self.scalars[x][index] = value
         for name, taken in step.places.items():
             self.slots[name][()] = slots[taken]
 
+    def on_own_patches(self, compute: Callable[[dict[Index, Index]], None]) -> None:
+        """A GPU thread has the same points in every step, so their tests and addresses are computed once."""
+        tiling, anywhere = self.tiling, (0,) * len(self.tiling.shape)
+        for turn in range(tiling.turns):
+            patch = indexing.unflatten(turn * self.threads + k.index(self.thread), tiling.patches)
+            corner = _moved(tiling.margin, [i * size for i, size in zip(patch, tiling.patch, strict=True)])
+            points = (_moved(corner, by) for by in itertools.product(*map(range, tiling.patch)))
+            compute({at: self.step.point(self.wrapped(at), anywhere) for at in points})
+
     def corners(self, steps_taken: Extent) -> Iterator[Index]:
-        """Of this thread's patches, less those that lie wholly in what is already wrong."""
+        """Of a CPU's patches, less those that lie wholly in what is already wrong."""
         tiling, lost = self.tiling, [steps_taken * reach for reach in self.step.reach]
-        for patch in self.each(self.patches):
+        for patch in _nested(tiling.patches):
             corner = [i * size for i, size in zip(patch, tiling.patch, strict=True)]
             sides = zip(corner, tiling.patch, lost, tiling.shape, strict=True)
             matters = [Range(i + size - 1 - gone, n - 2 * gone + size - 1) for i, size, gone, n in sides]

@@ -72,13 +72,17 @@ class Step:
     def length(self) -> Extent:
         return self.loop.params["length"]
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(extents.estimate, self.grid.shape))
 
-    @property
+    @functools.cached_property
     def reach(self) -> tuple[int, ...]:
         return tuple(sum(phase.reach(axis) for phase in self.phases) for axis in range(len(self.shape)))
+
+    @functools.cached_property
+    def first_reach(self) -> tuple[int, ...]:
+        return tuple(map(self.phases[0].reach, range(len(self.shape))))
 
     @functools.cached_property
     def following(self) -> dict[Node, Node]:
