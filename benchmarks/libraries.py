@@ -163,7 +163,7 @@ class Torch(Library):
         self.mode = mode
         self.xp = importlib.import_module("torch")
         self.functional, self.transforms = self.xp.nn.functional, self.xp.func
-        self.xp.backends.cudnn.allow_tf32 = False  # Products are full float32 already; convolutions are not.
+        self.xp.backends.cudnn.allow_tf32 = self.xp.backends.cuda.matmul.allow_tf32 = False
         self.xp.backends.cudnn.benchmark = True
         if mode:
             self.xp.compiler.reset()

@@ -16,10 +16,11 @@ from __future__ import annotations
 import bisect
 import functools
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -46,17 +47,30 @@ Sizes: TypeAlias = Any
 Index: TypeAlias = Any
 """A Size, an integer array, a slice, or a container of them."""
 
-# The least length of each class that shares code, and the length that the code is scheduled for.
-_CLASSES = ((2, 32), (128, 1024), (2**12, 2**15), (2**17, 2**22), (2**30, 2**31))
-_OCTAVES = ((2, 8), *((2**n + 1, 2 ** (n + 1)) for n in range(3, 18)), (2**18 + 1, 2**22), _CLASSES[-1])
-_FILLS_A_GPU = 2**21
-"""From this many elements on, a GPU's reductions go by `_OCTAVES`."""
+
+class Classes(NamedTuple):
+    """Which lengths share code."""
+
+    starts: Sequence[tuple[int, int]]
+    """The least length of each class, and the length that its code is scheduled for."""
+    tiny: int = 8
+    """On large arrays, axes up to this length are unrolled."""
+    units: Sequence[int] = (16,)
+    """On large arrays, lengths that are multiples of one of these get code without a tail."""
+
+
+def _ending_at(lengths: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    middle = ((before + 1, length) for before, length in itertools.pairwise(lengths))
+    return (2, lengths[0]), *middle, (lengths[-1] + 1, 2**22), (2**30, 2**31)
+
+
+_CLASSES = Classes(((2, 32), (128, 1024), (2**12, 2**15), (2**17, 2**22), (2**30, 2**31)))
+_OCTAVES = Classes(_ending_at([2**n for n in range(3, 19)]))
+_HALF_OCTAVES = Classes(_ending_at([2**n * step for n in range(4, 17) for step in (2, 3)]), 32, (64, 8))
+_FILLS_A_GPU, _FILLS_TILES = 2**21, 2**17
+"""From so many elements on, a GPU's reductions go by `_OCTAVES`, and its products by `_HALF_OCTAVES`."""
 _SMALL = 4096
 """Up to this many elements the cost of the call dominates, so nothing is gained from special code."""
-_TINY = 8
-"""On large arrays, axes up to this length are unrolled."""
-_ALIGNED = 16
-"""On large arrays, lengths that are multiples of this get code without a tail."""
 
 _LEAF, _ITEMS, _SLICE, _DICT = "leaf", "items", "slice", "dict"
 _CONCRETE = ("size", "axis", "axes", "static")
@@ -67,31 +81,35 @@ _ROLES: dict[str, Role] = {"Size": "size", "Sizes": "size", "Index": "index", "A
 @overload
 def operation(function: Callable[..., R], /, *, names: NameRule | None = None) -> Callable[..., R]: ...
 @overload
-def operation(*, names: NameRule) -> Callable[[Callable[..., R]], Callable[..., R]]: ...
-def operation(function: Any = None, /, *, names: NameRule | None = None) -> Any:
+def operation(
+    *, names: NameRule | None = None, tiled: bool = False
+) -> Callable[[Callable[..., R]], Callable[..., R]]: ...
+def operation(function: Any = None, /, *, names: NameRule | None = None, tiled: bool = False) -> Any:
     """`names` says what happens to named operands: see `named.lift` for "aligned"; "own" passes them in.
 
     By default they are aligned if the function has an Axis parameter, and refused if not.
+    A `tiled` function is a matrix product.
     """
     if function is None:
-        return functools.partial(operation, names=names)
-    general = _Operation(function, names)
+        return functools.partial(operation, names=names, tiled=tiled)
+    general = _Operation(function, names, tiled)
     return general.cache.entry(function, general)
 
 
 class _Operation:
-    def __init__(self, function: Callable[..., Any], names: NameRule | None) -> None:
-        self.function, self.names = function, names
+    def __init__(self, function: Callable[..., Any], names: NameRule | None, tiled: bool) -> None:
+        self.function, self.names, self.tiled = function, names, tiled
         self.cache = Cache(self.generalise, per_line=True)
 
     def generalise(
         self, key: Key, lengths: list[int], signatures: Sequence[Signature]
     ) -> list[int | Symbolic]:
-        """How a GPU shares out a large array's rows depends on their length, to within a factor of two."""
-        large = any(map(_fills_a_gpu, signatures))
-        return length_classes(
-            key, lengths, signatures, _OCTAVES if large and "axes" in self.roles.values() else _CLASSES
+        """How a GPU best shares out a large array's rows, or a product's tiles, depends on the lengths."""
+        fine, least = (_HALF_OCTAVES, _FILLS_TILES) if self.tiled else (_OCTAVES, _FILLS_A_GPU)
+        cares = (self.tiled or "axes" in self.roles.values()) and any(
+            _is_on_a_gpu(x, least) for x in signatures
         )
+        return length_classes(key, lengths, signatures, fine if cares else _CLASSES)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -248,26 +266,27 @@ def _join(outline: Key, leaves: Iterator[Any], statics: Iterator[Any]) -> Any:
     return slice(*items) if outline[0] == _SLICE else items
 
 
-def _fills_a_gpu(x: Any) -> bool:
+def _is_on_a_gpu(x: Any, least: int) -> bool:
     on_gpu = isinstance(x, Form) and not isinstance(x.place, str | HostMemory)
-    return on_gpu and extents.at_most(_FILLS_A_GPU, extents.size(x.shape))
+    return on_gpu and extents.at_most(least, extents.size(x.shape))
 
 
 def length_classes(
-    _: Key, lengths: list[int], signatures: Sequence[Signature], classes: Sequence[tuple[int, int]] = _CLASSES
+    _: Key, lengths: list[int], signatures: Sequence[Signature], classes: Classes = _CLASSES
 ) -> list[int | Symbolic]:
     """Equal lengths share a symbol, whose range is one of a few coarse classes."""
     sizes = [extents.size(s.shape) for s in signatures if isinstance(s, Form)]
     large = max([math.prod(abs(s) or 1 for s in signatures if type(s) is int), *sizes]) > _SMALL  # type: ignore[operator, type-var]
     numbers: dict[int, int] = {}
+    starts = classes.starts
 
     def generalised(n: int) -> int | Symbolic:
-        if not (_TINY if large else 1) < abs(n) <= extents.LONGEST:
+        if not (classes.tiny if large else 1) < abs(n) <= extents.LONGEST:
             return n
-        rank = bisect.bisect(classes, (abs(n), math.inf))
-        low, hint = classes[rank - 1]
-        high = classes[rank][0] - 1 if rank < len(classes) else extents.LONGEST
-        unit = _ALIGNED if large and n % _ALIGNED == 0 else 1
+        rank = bisect.bisect(starts, (abs(n), math.inf))
+        low, hint = starts[rank - 1]
+        high = starts[rank][0] - 1 if rank < len(starts) else extents.LONGEST
+        unit = next((unit for unit in classes.units if large and n % unit == 0), 1)
         index = numbers.setdefault(n, len(numbers))
         return Symbolic(index, unit if n > 0 else -unit, -(-low // unit), high // unit, hint // unit)
 

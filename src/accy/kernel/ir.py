@@ -189,6 +189,7 @@ OPS: dict[str, Signature] = {
     "warpgroup_accumulate": Signature("AVA", "the same with fragments on the left", pure=False),
     "publish_tiles": Signature("", "lets products see what the thread wrote to shared memory", pure=False),
     "await_products": Signature("A", "waits for all but the latest `pending` products", pure=False),
+    "vendor_product": Signature("AAAA", "a whole product of `stacks`, by a library", pure=False),
     "keep_registers": Signature("", "a hint: each thread of the warpgroup needs `count`", pure=False),
 }
 

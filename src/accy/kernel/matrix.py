@@ -7,7 +7,7 @@ of sums, thread `t` of the warp holds row `t // 4`, columns `2 * (t % 4)` and th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from accy.base import dtypes
 from accy.base.dtypes import DType
@@ -208,3 +208,23 @@ def await_products(sums: Buffer, pending: int) -> None:
 def keep_registers(count: int, more: bool) -> None:
     """Gives up all but `count` registers a thread, or takes `more`, which another warpgroup gave up."""
     _effect("warpgroup_product", "keep_registers", count=count, more=more)
+
+
+# Feature "vendor_product": the library of the card's maker does a whole product.
+
+VENDOR_ROOM = 32 * 2**20
+"""The bytes that it needs to work in."""
+
+
+class Stack(NamedTuple):
+    """Matrices that are `spacing` elements apart, and whose dense rows or columns are `pitch` apart."""
+
+    shape: tuple[int, ...]
+    spacing: int
+    pitch: int
+    by_columns: bool
+
+
+def vendor_product(arrays: Sequence[Address], stacks: Sequence[Stack], tf32: bool) -> None:
+    """`out = a @ b`, as a kernel's only statement. `arrays` are these three and the room, at fixed places."""
+    _effect("vendor_product", "vendor_product", *arrays, stacks=tuple(stacks), tf32=tf32)

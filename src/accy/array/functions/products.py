@@ -110,7 +110,7 @@ def _from_the_end(count: int) -> list[Hashable]:
     return list(range(-count, 0))
 
 
-@operation
+@operation(tiled=True)
 def matmul(x1: Array, x2: Array, /) -> Array:
     """`x1 @ x2`, over any leading axes. A vector is a row on the left, and a column on the right."""
     if not x1.ndim or not x2.ndim:
@@ -122,7 +122,7 @@ def matmul(x1: Array, x2: Array, /) -> Array:
     )
 
 
-@operation
+@operation(tiled=True)
 def tensordot(x1: Array, x2: Array, /, axes: int | Sequence[Any] = 2) -> Array:
     """Sums over the last `axes` axes of `x1` and the first of `x2`, or over the two listed groups of axes."""
     if len(axes) != 2 if isinstance(axes, Sequence) else axes < 0:
@@ -146,13 +146,13 @@ def vecdot(x1: Array, x2: Array, /, *, axis: Axis = -1) -> Array:
     return contraction("vecdot", [x1, x2], inputs, _from_the_end(max(x1.ndim, x2.ndim) - 1))
 
 
-@operation
+@operation(tiled=True)
 def dot(a: Array, b: Array, /) -> Array:
     """NumPy's `dot`: sums over the last axis of `a` and the second to last, or only, axis of `b`."""
     return tensordot(a, b, (-1, -min(b.ndim, 2))) if a.ndim and b.ndim else a * b
 
 
-@operation
+@operation(tiled=True)
 def inner(a: Array, b: Array, /) -> Array:
     """Sums over the last axis of both operands."""
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
@@ -184,7 +184,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = "auto") -> Array:
     return _einsum(subscripts, operands, optimize if isinstance(optimize, str) else "auto")
 
 
-@operation
+@operation(tiled=True)
 def _einsum(subscripts: str, operands: Sequence[Array], optimize: str) -> Array:
     import opt_einsum
 
@@ -211,7 +211,7 @@ def contract(a: Any, b: Any, /, *names: str) -> Array:
     return _contract(a, b, names)
 
 
-@operation(names="own")
+@operation(names="own", tiled=True)
 def _contract(a: Array, b: Array, names: tuple[str, ...]) -> Array:
     output = [name for name in named.lengths_by_name([a, b]) if name not in names]
     for x in (a, b):

@@ -27,7 +27,9 @@ class Architecture:
         return "await_kernels" in self.target.features
 
 
-def describe(capability: tuple[int, int], driver: int, cores: int, shared_bytes: int) -> Architecture:
+def describe(
+    capability: tuple[int, int], driver: int, cores: int, shared_bytes: int, has_library: bool = False
+) -> Architecture:
     """Plain PTX runs on every later card. Hopper's own instructions run on Hopper alone."""
     if capability < (8, 0):
         major, minor = capability
@@ -42,7 +44,7 @@ def describe(capability: tuple[int, int], driver: int, cores: int, shared_bytes:
         vector_bytes=16,
         shared_bytes=shared_bytes,
         subgroup=32,
-        features=features,
+        features=features | {"vendor_product"} if has_library else features,
         processor=processor,
     )
     return Architecture(processor, ptx, target)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from typing import Any
 
 import numpy as np
 
 from accy.backends.cuda import driver
 from accy.backends.cuda.architecture import describe
+from accy.backends.cuda.blas import Product
 from accy.backends.cuda.driver import checked, cuda
 from accy.backends.cuda.executable import Checks, CudaExecutable
 from accy.backends.cuda.memory import Memory
@@ -35,6 +37,7 @@ class CudaDevice:
             driver=version,
             cores=attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            has_library=importlib.util.find_spec("nvmath") is not None,
         )
         self.target = architecture.target
         self.memory = Memory(self.context)
@@ -131,6 +134,8 @@ class CudaDevice:
 
     def listing(self, kernel: Kernel) -> dict[str, str]:
         module = self.emit(kernel)
+        if isinstance(module, Product):
+            return {"llvm": "; A call of cuBLASLt", "ptx": "// A call of cuBLASLt"}
         return {"llvm": module.text, "ptx": module.ptx().decode()}
 
     def load(self, plan: Plan) -> Executable:

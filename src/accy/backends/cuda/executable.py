@@ -11,8 +11,9 @@ import numpy as np
 
 from accy.backends import host
 from accy.backends.cuda import native
+from accy.backends.cuda.blas import Routine
 from accy.backends.cuda.graph import Graph
-from accy.backends.cuda.launch import FLAG_BYTES, DirectLaunch, Entry, Layout
+from accy.backends.cuda.launch import FLAG_BYTES, DirectLaunch, Entry, Layout, addresses_of
 from accy.backends.device import NativeCall, Storage
 from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Step, While, walk
 from accy.base import dtypes, extents
@@ -80,7 +81,9 @@ class CudaExecutable:
         allocators, run = tuple(map(device.memory.allocator, output_bytes)), self._runs.get((0, *lengths))
         guard: Callable[[Launcher, Any], Any] | None
         table: Any
-        if isinstance(run, DirectLaunch) and not any(f.scratch_bytes for f in self._functions.values()):
+        if any(isinstance(function, Routine) for function in self._functions.values()):
+            return None
+        if isinstance(run, DirectLaunch):
             function, table = native.launcher(), run.table(device.context)
             guard = self._in_turn if self._checks else None
         elif self._calls_host or (self._straight and len(self._plan.steps) <= 1):
@@ -146,8 +149,14 @@ class _GraphGuard:
 
 
 def _direct(device: CudaDevice, layout: Layout, steps: Sequence[Step], counters: Mapping[Expr, int]) -> Run:
+    def prepared(step: Launch, blocks: int) -> Run:
+        function, words = layout.functions[step.kernel], layout.words(step, counters)
+        if isinstance(function, Routine):
+            return lambda addresses: function.launch(addresses_of(words, addresses), device.context.stream)
+        return DirectLaunch(function, blocks, words, device.memory)
+
     launches = [
-        DirectLaunch(layout.functions[step.kernel], blocks, layout.words(step, counters), device.memory)
+        prepared(step, blocks)
         for step in steps
         if isinstance(step, Launch) and (blocks := layout.evaluate(step.kernel.blocks))
     ]

@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from accy.backends.cuda import native, steering
+from accy.backends.cuda.blas import Routine
 from accy.backends.cuda.driver import checked, cuda, filled
-from accy.backends.cuda.launch import WORD, Entry, Layout, Parameters, with_geometry
+from accy.backends.cuda.launch import WORD, Entry, Layout, Parameters, addresses_of, with_geometry
 from accy.backends.cuda.modules import Function
 from accy.backends.cuda.ordering import Access, accesses, prerequisites
 from accy.backends.plan import Branch, Launch, Repeat, Slot, Step, While, walk
@@ -35,19 +36,36 @@ class Graph:
         self._table = device.memory.allocate(WORD * count)
         self._kept: list[object] = []
         graph = checked(cuda.cuGraphCreate(0))
-        try:
-            builder = _Builder(device, layout, self._table.address, self._kept, graph)
-            builder.add(layout.plan.steps, {})
-            builder.flush()
-            self._instance = checked(cuda.cuGraphInstantiate(graph, 0))
-        finally:
-            cuda.cuGraphDestroy(graph)
+        weakref.finalize(self, cuda.cuGraphDestroy, graph).atexit = False
+        builder = _Builder(device, layout, self._table.address, self._kept, graph)
+        builder.add(layout.plan.steps, {})
+        builder.flush()
+        self._instance = checked(cuda.cuGraphInstantiate(graph, 0))
+        self._recordings = [x for x in self._kept if isinstance(x, _Recording)]
         weakref.finalize(self, cuda.cuGraphExecDestroy, self._instance).atexit = False
         context, stream = int(device.context.handle), int(device.context.stream)
         self.replay = native.Replay(context, stream, int(self._instance), self._table.address, count)
 
     def __call__(self, addresses: Sequence[int]) -> None:
+        for recording in self._recordings:
+            recording.update(self._instance, addresses)
         self.replay(addresses)
+
+
+class _Recording:
+    """A library's kernels, as a node. They know nothing of the table, so new addresses are recorded anew."""
+
+    def __init__(self, routine: Routine, words: Sequence[int | Entry], builder: _Builder) -> None:
+        self.routine, self.words, after = routine, words, builder.last
+        self.buffers = [builder.layout.arena if isinstance(word, Entry) else word for word in words]
+        with routine.recorded(self.buffers) as graph:
+            self.node = checked(cuda.cuGraphAddChildGraphNode(builder.graph, after, len(after), graph))
+
+    def update(self, instance: Any, addresses: Sequence[int]) -> None:
+        if (buffers := addresses_of(self.words, addresses)) != self.buffers:
+            with self.routine.recorded(buffers) as graph:
+                checked(cuda.cuGraphExecChildGraphNodeSetParams(instance, self.node, graph))
+            self.buffers = buffers
 
 
 class _Builder:
@@ -69,9 +87,13 @@ class _Builder:
         for step in steps:
             match step:
                 case Launch():
-                    if blocks := layout.evaluate(step.kernel.blocks):
-                        words, touched = layout.words(step, counters), accesses(step, layout.evaluate)
-                        self.waiting.append((layout.functions[step.kernel], blocks, words, touched))
+                    function, words = layout.functions[step.kernel], layout.words(step, counters)
+                    if isinstance(function, Routine):
+                        self.flush()
+                        self.kept.append(recording := _Recording(function, words, self))
+                        self.last = [recording.node]
+                    elif blocks := layout.evaluate(step.kernel.blocks):
+                        self.waiting.append((function, blocks, words, accesses(step, layout.evaluate)))
                 case Repeat():
                     self.repeat(step, counters)
                 case While(test, condition, body):

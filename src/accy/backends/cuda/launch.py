@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from accy.backends.cuda import native
+from accy.backends.cuda.blas import Routine
 from accy.backends.cuda.driver import Context, checked, cuda, filled
 from accy.backends.cuda.memory import Memory
 from accy.backends.cuda.modules import Function
@@ -36,7 +37,7 @@ class Layout:
     """What stays the same among the calls of a plan that have equal extents."""
 
     plan: Plan
-    functions: Mapping[Kernel, Function]
+    functions: Mapping[Kernel, Function | Routine]
     values: Mapping[Expr, Extent]
     constants: Sequence[int]
     flags: int
@@ -63,12 +64,16 @@ class Layout:
         return [*map(self.word, launch.buffers), *symbols]
 
 
+def addresses_of(words: Sequence[int | Entry], entries: Sequence[int]) -> list[int]:
+    return [entries[word.number] if isinstance(word, Entry) else word for word in words]
+
+
 class Parameters:
     """Words in host memory, behind the array of pointers by which the driver takes them."""
 
     def __init__(self, function: Function, blocks: int, words: Sequence[int], memory: Memory) -> None:
         if function.scratch_bytes:
-            self.scratch = memory.allocate(2 * blocks * function.scratch_bytes)
+            self.scratch = memory.allocate(blocks * function.scratch_bytes)
             words = [*words, self.scratch.address]
         self.words = (ctypes.c_uint64 * len(words))(*words)
         first = ctypes.addressof(self.words)
@@ -88,19 +93,20 @@ class DirectLaunch:
     def __init__(self, function: Function, blocks: int, words: Sequence[int | Entry], memory: Memory) -> None:
         self._function = function.handle
         self._entries = [(at, word.number) for at, word in enumerate(words) if isinstance(word, Entry)]
-        # What comes next is not known, but is likeliest to be like this.
-        fixed = [*(0 if isinstance(word, Entry) else word for word in words), function.can_queue]
+        # What comes next is not known, but is likeliest to be like this. A kernel uses its scratch as soon
+        # as it starts, so it may overlap neither its own last launch nor, at first, whatever had that memory.
+        hands_over = function.can_queue and not function.scratch_bytes
+        fixed = [*(0 if isinstance(word, Entry) else word for word in words), hands_over]
         self._parameters = Parameters(function, blocks, fixed, memory)
         self._config = with_geometry(cuda.CUlaunchConfig(), function, blocks)
         self._config.hStream = memory.context.stream
-        self._scratch = blocks * function.scratch_bytes
-        self._launches = 0
         if function.starts_early:
             early = cuda.CUlaunchAttribute()
             early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             filled(self._config, attrs=[early], numAttrs=1)
-        self._attributes = self._config.numAttrs
+        if function.scratch_bytes:  # No kernel overlaps another across a fill.
+            checked(cuda.cuMemsetD8Async(self._parameters.scratch.address, 0, 1, memory.context.stream))
 
     def table(self, context: Context) -> Any:
         """What `native.launcher` needs to make this launch."""
@@ -113,10 +119,4 @@ class DirectLaunch:
         words = parameters.words
         for at, number in self._entries:
             words[at] = addresses[number]
-        if self._scratch:
-            # A kernel fills its scratch while the one before still runs. That may be using the other half,
-            # and before the first launch, any of it.
-            words[-1] = parameters.scratch.address + self._launches % 2 * self._scratch
-            self._config.numAttrs = self._attributes if self._launches else 0
-            self._launches += 1
         checked(cuda.cuLaunchKernelEx(self._config, self._function, parameters.address, 0))

@@ -129,10 +129,11 @@ class MatrixOps(Emitter):
                 cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; prefetch.tensormap [$0];"""
             self.run(text, handle, draft)
 
-        warp = code.binary("lshr", self.thread_number, 5)
-        make() if op.attributes["warp"] is None else code.branch(
-            code.binary("icmp eq", warp, op.attributes["warp"]), make
-        )
+        warp, maker = code.binary("udiv", self.thread_number, WARP), op.attributes["warp"]
+        if maker is None:
+            make()
+        else:
+            code.branch(code.binary("icmp eq", warp, maker), make)
         return handle
 
     def op_open_gate(self, op: Op) -> None:
@@ -157,7 +158,8 @@ class MatrixOps(Emitter):
     def op_copy_tile(self, op: Op) -> None:
         corner = [f"${n}" for n in reversed(range(3, len(op.operands)))]
         code, operands = self.code, list(map(self.value, op.operands))
-        (rows, blocks, apart), mode, receivers = map(op.attributes.get, ("rows", "blocks", "apart")), "", ""
+        rows, blocks, apart = (op.attributes[name] for name in ("rows", "blocks", "apart"))
+        mode = receivers = ""
         if blocks > 1:
             rank = code.call("llvm.nvvm.read.ptx.sreg.cluster.ctarank", I32)
             first = code.binary("and", rank, ~((blocks - 1) * apart))

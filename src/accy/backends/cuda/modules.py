@@ -10,6 +10,7 @@ from typing import Any
 
 from accy.backends.cache import cached
 from accy.backends.cuda.architecture import Architecture
+from accy.backends.cuda.blas import Product, Routine, product_of
 from accy.backends.cuda.driver import Context, checked, cuda
 from accy.backends.cuda.emitter import Module, emit
 from accy.backends.emitted import code_of
@@ -31,15 +32,17 @@ class Modules:
 
     def __init__(self, context: Context, architecture: Architecture) -> None:
         self._context, self._architecture = context, architecture
-        self._loaded: dict[Module, Function] = {}
+        self._loaded: dict[Module | Product, Function | Routine] = {}
         self._steering: dict[Kernel, Function] = {}
 
-    def emit(self, kernel: Kernel) -> Module:
-        return emit(kernel, self._architecture)
+    def emit(self, kernel: Kernel) -> Module | Product:
+        return product_of(kernel) or emit(kernel, self._architecture)
 
-    def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, Function]:
+    def load(self, kernels: Sequence[Kernel]) -> dict[Kernel, Function | Routine]:
         modules = {kernel: code_of(kernel, self.emit) for kernel in dict.fromkeys(kernels)}
-        new = [module for module in dict.fromkeys(modules.values()) if module not in self._loaded]
+        fresh = [module for module in dict.fromkeys(modules.values()) if module not in self._loaded]
+        self._loaded |= {x: Routine(x) for x in fresh if isinstance(x, Product)}
+        new = [x for x in fresh if isinstance(x, Module)]
         with ThreadPoolExecutor() as pool:  # Both LLVM and the driver work without the GIL.
             for module, binary in zip(new, pool.map(lambda x: self._assemble(x.ptx()), new), strict=True):
                 self._loaded[module] = _load(module, binary)
@@ -48,7 +51,7 @@ class Modules:
     def steering(self, kernel: Kernel) -> Function:
         """These call into the driver, which supplies that function when it is given PTX."""
         if kernel not in self._steering:
-            module = self.emit(kernel)
+            module = emit(kernel, self._architecture)
             self._steering[kernel] = _load(module, module.ptx() + b"\0")
         return self._steering[kernel]
 

@@ -67,6 +67,8 @@ def _last_stored(x: Node) -> int:
 
 
 def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
+    if cpu_skinny.streams_better(query, target):
+        return []
     tiny = target.gpu and all(extents.at_most(length, _TINY) for length in (query.m, query.n, query.k))
     return ["fused"] if tiny or 1 in (query.m, query.n) or extents.at_most(query.k, _SHORT_SUM) else []
 

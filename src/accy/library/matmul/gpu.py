@@ -10,11 +10,13 @@ from accy.base import dtypes, extents
 from accy.kernel.hardware import Target
 from accy.kernel.matrix import TILE_BYTES
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul import gpu_scalar, gpu_swizzled, gpu_tiles, gpu_warp, gpu_warpgroup
-from accy.library.matmul.gpu_choice import ranked, stored
+from accy.library.matmul import gpu_scalar, gpu_swizzled, gpu_tiles, gpu_vendor, gpu_warp, gpu_warpgroup
+from accy.library.matmul.gpu_choice import ranked
 from accy.library.matmul.gpu_scalar import ScalarTiling
 from accy.library.matmul.gpu_swizzled import SwizzledTiling
 from accy.library.matmul.gpu_tiles import Tiling
+from accy.library.matmul.gpu_times import stored
+from accy.library.matmul.gpu_vendor import CublasLt
 from accy.library.matmul.gpu_warp import WarpTiling
 from accy.library.matmul.gpu_warpgroup import WarpgroupTiling
 from accy.library.matmul.query import BatchedProduct
@@ -25,14 +27,18 @@ from accy.tensor.node import Node
 # How often each element of an operand must be used to repay copying it into a better layout first.
 _REUSE_TO_TRANSPOSE = 3000
 
-_TUNED_TILINGS = 10
+_LITTLE_REUSE, _TUNED_TILINGS = 32, 10
 
 
-def schedules(query: BatchedProduct, target: Target) -> Iterator[Tiling]:
-    return itertools.islice(ranked(query, target), _TUNED_TILINGS)
+def schedules(query: BatchedProduct, target: Target) -> Iterator[Tiling | CublasLt]:
+    yield from itertools.islice(ranked(query, target), _TUNED_TILINGS)
+    if gpu_vendor.serves(query, target):
+        yield CublasLt()
 
 
-def expand(query: BatchedProduct, tiling: Tiling, target: Target, a: Node, b: Node) -> list[Node]:
+def expand(query: BatchedProduct, tiling: Tiling | CublasLt, target: Target, a: Node, b: Node) -> list[Node]:
+    if isinstance(tiling, CublasLt):
+        return build.results(p.custom_call(a, b, instance=_by_vendor(query, target)))[:1]
     a, b = _rearranged(query, target, tiling, a, b)
     (result,) = build.results(p.custom_call(a, b, instance=instance(query, target, tiling)))
     if tiling.parts > 1:
@@ -47,12 +53,23 @@ def instance(query: BatchedProduct, target: Target, tiling: Tiling) -> Instance:
     name = "gpu_scalar_product" if isinstance(tiling, ScalarTiling) else "gpu_tensor_product"
     if tiling.parts > 1:
         query = replace(query, result_dtype=dtypes.widened(query.dtype), batch=query.batch * tiling.parts)
-    # An operand that is computed cannot be copied asynchronously, which would stall every step.
-    reads = math.inf, math.inf
-    if "copy_async" not in target.features:
-        m, n = extents.estimate(query.m), extents.estimate(query.n)
-        reads = math.ceil(n / tiling.columns), math.ceil(m / tiling.rows)
+    m, n = extents.estimate(query.m), extents.estimate(query.n)
+    reads: tuple[float, ...] = math.ceil(n / tiling.columns), math.ceil(m / tiling.rows)
+    # An operand that is computed cannot be copied asynchronously, and stalls every step. That is still better
+    # than storing it if it is used so little that memory is the limit.
+    if "copy_async" in target.features:
+        reads = tuple(
+            count if other <= _LITTLE_REUSE else math.inf for count, other in zip(reads, (n, m), strict=True)
+        )
     return Instance(name, functools.partial(_body, query, target), tiling, (query.result,), reads)
+
+
+@functools.cache
+def _by_vendor(query: BatchedProduct, target: Target) -> Instance:
+    whole = next(tiling for tiling in ranked(query, target) if tiling.parts == 1)
+    body = functools.partial(gpu_vendor.product, query.tf32, functools.partial(_body, query, target, whole))
+    results = query.result, gpu_vendor.ROOM
+    return Instance("vendor_product", body, CublasLt(), results, (math.inf, math.inf), buffers=2)
 
 
 def _rearranged(query: BatchedProduct, target: Target, tiling: Tiling, a: Node, b: Node) -> Iterator[Node]:

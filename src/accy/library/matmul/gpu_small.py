@@ -23,7 +23,7 @@ from accy.tensor.node import Node
 
 # Shorter sides leave too little to share, and longer ones fill a tile.
 _SIDES = range(5, 33)
-_PATCH, _SUBGROUP = 4, 32
+_PATCH, _UNROLLED, _SUBGROUP = 4, 8, 32
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _product(result: DType, schedule: Stacking, out: Sink, a: Source, b: Source)
     items = unit * max(
         1, schedule.bytes // (unit * (m + n) * depth * dtype.itemsize + unit * m * n * dtype.itemsize)
     )
-    threads = min(256, _SUBGROUP * math.ceil(items * down * across / _SUBGROUP))
+    threads = min(256, max(128, _SUBGROUP * math.ceil(items * down * across / _SUBGROUP)))
     block, thread = k.blocks(extents.ceil_div(batch, items)), k.threads(threads)
 
     def each(rows: int, columns: int, move: Callable[[k.Scalar, k.Scalar, k.Scalar, k.Scalar], None]) -> None:
@@ -115,7 +115,8 @@ def _product(result: DType, schedule: Stacking, out: Sink, a: Source, b: Source)
 
 @k.loop
 def _steps(depth: int) -> Iterator[k.Scalar]:
-    """A few at a time are written out, so that their loads can merge. All at once would spill registers."""
-    for run in k.serial(depth // _PATCH):
-        yield from (run * _PATCH + step for step in range(_PATCH))
-    yield from range(depth - depth % _PATCH, depth)
+    """Those written out together have their loads in flight together. Too many would spill registers."""
+    together = depth if depth <= _UNROLLED else _UNROLLED // 2
+    for run in k.serial(depth // together):
+        yield from (run * together + step for step in range(together))
+    yield from range(depth - depth % together, depth)

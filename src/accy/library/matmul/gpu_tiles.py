@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,8 +17,8 @@ from accy.kernel import matrix
 from accy.kernel.matrix import WARP
 from accy.library.family import Epilogue, Sink, Source
 
-# Blocks that run together cover about a square of this many rows, and so share operands in the L2 cache.
-_BAND_ROWS = 2048
+# Blocks that run together cover about a square with this side, and so share operands in the L2 cache.
+_BAND = 2048
 
 _LINE_BYTES, _LOADS_IN_FLIGHT = 128, 4
 
@@ -46,14 +46,18 @@ class Tiling:
         return batch, part * k.lift(self.steps(factor.depth)) * self.depth
 
     def corner(self, number: k.Scalar, a: Factor, b: Factor) -> Corner:
-        """Tiles are numbered down the columns of one band of rows after another."""
-        down = k.lift(extents.ceil_div(a.length, self.rows))
-        across = k.lift(extents.ceil_div(b.length, self.columns))
-        batch, within = divmod(number, down * across)
-        tallest = _BAND_ROWS // self.rows
-        band, place = divmod(within, tallest * across)
-        column, row = divmod(place, k.minimum(tallest, down - band * tallest))
-        row, column = k.assume(band * tallest + row, 0, down - 1), k.assume(column, 0, across - 1)
+        """Tiles are numbered across one band after another, so that neighbours share their longer side.
+
+        The L2 cache answers once for neighbouring blocks that ask for the same thing at about one time.
+        """
+        order = slice(None, None, 1 if self.rows <= self.columns else -1)
+        sides = [(a.length, self.rows), (b.length, self.columns)][order]
+        first, second = (k.lift(extents.ceil_div(*side)) for side in sides)
+        batch, within = divmod(number, first * second)
+        widest = _BAND // min(self.rows, self.columns)
+        band, place = divmod(within, widest * second)
+        j, i = divmod(place, k.minimum(widest, first - band * widest))
+        row, column = [k.assume(band * widest + i, 0, first - 1), k.assume(j, 0, second - 1)][order]
         return Corner(k.assume(batch, 0, a.batch * self.parts - 1), row * self.rows, column * self.columns)
 
 
@@ -194,29 +198,63 @@ class Panel:
         """What a thread must do once its copies have arrived, besides meeting the others at a barrier."""
 
     def fill(self, step: k.Scalar, stage: k.Scalar, thread: k.Scalar, threads: int) -> None:
-        """Copies one step's elements, and zeros for those beyond the edges."""
-        factor, source, itemsize = self.factor, self.factor.source, self.dtype.itemsize
-        run, widest = factor.run(factor.inner_axis), k.target().lanes(itemsize)
-        width = min(run or math.gcd(extents.multiple(source.extents[factor.inner_axis]), widest), widest)
-        width = width if self.k_major == factor.k_major else 1
-        asynchronous = "copy_async" in k.target().features and run and source.dtype == self.dtype
-        for place in shared_out(thread, threads, *factor.stored(self.length, self.depth), width):
-            i, j = factor.stored(*place)
-            free, along_k = self.first + i, self.start + step * self.depth + j
-            present = (free < k.lift(factor.length)) & (along_k < k.lift(factor.depth))
-            if asynchronous and width * itemsize >= 4:
+        """Starts to copy one step's elements, and zeros for those beyond the edges."""
+        factor, source = self.factor, self.factor.source
+        width = self._width() if self.k_major == factor.k_major else 1
+        as_it_is = factor.run(factor.inner_axis) and source.dtype == self.dtype
+        for i, j in self._runs(thread, threads, width):
+            if as_it_is and width * self.dtype.itemsize >= 4:
+                free, along_k, present = self._origin(step, i, j)
                 address = source.address(factor.at(self.batch, free, along_k))
                 assert address is not None
                 matrix.copy_async(self.stages.address(self.at(stage, i, j)), address, width, present)
-                continue
-            # Reading at the edge instead of branching lets all the loads be in flight together.
-            free_width, k_width = factor.stored(1, width)
-            free = _clamped(free, factor.length, free_width)
-            along_k = _clamped(along_k, factor.depth, k_width)
-            for lane in k.lanes(width):
-                di, dj = factor.stored(0, lane)
-                element = source[factor.at(self.batch, free + di, along_k + dj)]
-                self.stages[self.at(stage, i + di, j + dj)] = k.where(present, element, 0)
+            else:
+                for lane, element in self._read(step, i, j, width):
+                    self._put(stage, i, j, lane, element)
+
+    def carry(self, step: k.Scalar, thread: k.Scalar, threads: int) -> Callable[[], None]:
+        """Loads one step's elements into registers. What it gives puts them in one of two stages."""
+        width = self._width()
+        held = k.local((math.ceil(self.length * self.depth / (width * threads)), width), self.dtype)
+        for turn, (i, j) in enumerate(self._runs(thread, threads, width)):
+            for lane, element in self._read(step, i, j, width):
+                held[turn, lane] = element
+
+        def put() -> None:
+            for turn, (i, j) in enumerate(self._runs(thread, threads, width)):
+                for lane in k.lanes(width):
+                    self._put(step % 2, i, j, lane, held[turn, lane])
+
+        return put
+
+    def _width(self) -> int:
+        factor, widest = self.factor, k.target().lanes(self.dtype.itemsize)
+        length = factor.source.extents[factor.inner_axis]
+        return min(factor.run(factor.inner_axis) or math.gcd(extents.multiple(length), widest), widest)
+
+    def _runs(self, thread: k.Scalar, threads: int, width: int) -> Iterator[tuple[k.Scalar, k.Scalar]]:
+        stored = self.factor.stored
+        return (stored(*at) for at in shared_out(thread, threads, *stored(self.length, self.depth), width))
+
+    def _origin(self, step: k.Scalar, i: k.Scalar, j: k.Scalar) -> tuple[k.Scalar, k.Scalar, k.Scalar]:
+        """Where a run is in the factor, and whether that is inside it."""
+        free, along_k = self.first + i, self.start + step * self.depth + j
+        return free, along_k, (free < k.lift(self.factor.length)) & (along_k < k.lift(self.factor.depth))
+
+    def _read(
+        self, step: k.Scalar, i: k.Scalar, j: k.Scalar, width: int
+    ) -> Iterator[tuple[k.Scalar, k.Scalar]]:
+        """Reading at the edge instead of branching lets all the loads be in flight together."""
+        factor, (free, along_k, present) = self.factor, self._origin(step, i, j)
+        free_width, k_width = factor.stored(1, width)
+        free, along_k = _clamped(free, factor.length, free_width), _clamped(along_k, factor.depth, k_width)
+        for lane in k.lanes(width):
+            di, dj = factor.stored(0, lane)
+            yield lane, k.where(present, factor.source[factor.at(self.batch, free + di, along_k + dj)], 0)
+
+    def _put(self, stage: k.Scalar, i: k.Scalar, j: k.Scalar, lane: k.Scalar, element: k.Scalar) -> None:
+        di, dj = self.factor.stored(0, lane)
+        self.stages[self.at(stage, i + di, j + dj)] = element
 
 
 def _clamped(start: k.Scalar, length: Extent, width: int) -> k.Scalar:
@@ -247,24 +285,38 @@ def panels(
 def pipeline(tiling: Tiling, left: Panel, right: Panel, thread: k.Scalar, threads: int) -> Iterator[k.Scalar]:
     """The steps along k. Gives the stage that holds each, while the later stages are on their way."""
     steps, ahead = k.lift(tiling.steps(left.factor.depth)), tiling.stages - 1
-    asynchronous = "copy_async" in k.target().features
+    if "copy_async" not in k.target().features:
+        yield from _through_registers(steps, (left, right), thread, threads)
+        return
 
     def fetch(wanted: k.Scalar) -> None:
         for step in k.below(wanted, steps):
             for panel in (left, right):
                 panel.fill(step, step % tiling.stages, thread, threads)
-        if asynchronous:
-            matrix.commit_copies()
+        matrix.commit_copies()
 
     for step in k.serial(ahead):
         fetch(step)
     for step in k.serial(steps):
-        if asynchronous:
-            matrix.await_copies(pending=ahead - 1)
+        matrix.await_copies(pending=ahead - 1)
         left.publish()
         k.barrier()  # This step's stage is full, and everyone has finished with the one before.
         fetch(step + ahead)
         yield step % tiling.stages
+
+
+def _through_registers(
+    steps: k.Scalar, both: Sequence[Panel], thread: k.Scalar, threads: int
+) -> Iterator[k.Scalar]:
+    """The last step loads for nothing: behind a test, a compiler would put off the loads until the stores."""
+    for panel in both:
+        panel.carry(0, thread, threads)()
+    for step in k.serial(steps):
+        k.barrier()
+        puts = [panel.carry(step + 1, thread, threads) for panel in both if panel.shape[0] > 1]
+        yield step % 2
+        for put in puts:
+            put()
 
 
 def write_out(

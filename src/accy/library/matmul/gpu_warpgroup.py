@@ -1,10 +1,13 @@
-"""The product of half types and TF32 on Hopper, whose tensor cores read shared memory themselves.
+"""The product on Hopper, whose copy engine fetches whole tiles and whose tensor cores read them in place.
 
 One block stays on each multiprocessor and takes tile after tile. Its warpgroups have roles. In the
 *producer*, a thread for each factor has the copy engine fill a ring of stages; each *consumer* multiplies 64
 rows of every stage. Two gates a stage tell each side when it is the other's no longer, and nobody waits at a
-barrier. Finished sums are parked in shared memory. Their epilogue is done a portion at a time, while the
-tensor cores work on the next tile.
+barrier. Finished sums are parked, and their epilogue is done a portion at a time while the tensor cores work
+on the next tile.
+
+That is for half types and TF32. For float64 the consumers' warps load fragments instead. So they do for
+float32, widened on the way: the tensor cores keep nearer to their peak than ordinary multiply-adds can.
 """
 
 import math
@@ -24,10 +27,11 @@ from accy.library.matmul.gpu_swizzled import SwizzledPanel
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, Portion, Tiling
 from accy.library.matmul.gpu_warp import Patch
 
-CONSUMER_ROWS = 64
+_CONSUMER_ROWS = 64
 _GATE_AND_MAP_BYTES = 512
 # The producer keeps only this many of the block's registers, and leaves the rest for sums and epilogues.
-_PRODUCER_REGISTERS, _BLOCK_REGISTERS = 40, 2**16
+_PRODUCER_REGISTERS, _BLOCK_REGISTERS = 24, 2**16
+# So many of those may hold the sums of the tile before.
 _PARKED_REGISTERS = 32
 
 
@@ -49,9 +53,8 @@ class WarpgroupTiling(Tiling):
 
     def staging(self, result: DType, target: Target) -> tuple[int, int, int] | None:
         """The largest strips of sums that have room beside the stages."""
-        rings = (
-            self.stages * (self.rows + CONSUMER_ROWS * math.ceil(self.columns / CONSUMER_ROWS)) * TILE_BYTES
-        )
+        whole_squares = self.columns + -self.columns % self.depth
+        rings = self.stages * (self.rows + whole_squares) * TILE_BYTES
         tall, wide = self.rows // self.warps[0], self.columns // self.warps[1]
         for rows, columns in ((tall, wide), (tall // 2, wide), (8, wide), (8, wide // 2)):
             shape = math.prod(self.warps), rows, columns + FRAGMENT_COLUMNS
@@ -67,10 +70,8 @@ class WarpgroupTiling(Tiling):
         return bool(self.doubles) or dtype in dtypes.HALVES
 
     def can_read(self, factor: Factor) -> bool:
-        readable = extents.at_most(1, factor.depth) and (
-            factor.k_major or self.transposes(factor.source.dtype)
-        )
-        return readable and is_mappable(factor.source, 3 - factor.inner_axis, factor.inner_axis)
+        in_order = factor.k_major or self.transposes(factor.source.dtype)
+        return in_order and is_mappable(factor.source, 3 - factor.inner_axis, factor.inner_axis)
 
 
 class _Ring(SwizzledPanel):
@@ -79,10 +80,8 @@ class _Ring(SwizzledPanel):
     def __init__(self, factor: Factor, length: int, tiling: WarpgroupTiling, sharers: range) -> None:
         super().__init__(factor, length, tiling, factor.source.dtype)
         self.sharers, self.rows = sharers, length if factor.k_major else tiling.depth
-        self.tiles, self.tf32 = (
-            self.shape[1] // self.rows,
-            self.dtype == dtypes.float32 and not tiling.doubles,
-        )
+        self.tiles, self.share = self.shape[1] // self.rows, self.rows // len(sharers)
+        self.tf32 = self.dtype == dtypes.float32 and not tiling.doubles
         self.stages = k.shared(self.shape, self.dtype)
 
     def address(self, stage: k.Scalar, free: k.Scalar = 0) -> Address:
@@ -90,19 +89,16 @@ class _Ring(SwizzledPanel):
 
     def map(self, warp: int) -> Mapped:
         source, inner = self.factor.source, self.factor.inner_axis
-        return Mapped(source, 3 - inner, inner, self.rows // len(self.sharers), tf32=self.tf32, warp=warp)
+        return Mapped(source, 3 - inner, inner, self.share, tf32=self.tf32, warp=warp)
 
-    def fetch(
-        self, tiles: Mapped, stage: k.Scalar, gate: Address, block: k.Scalar, *corner: k.Scalar
-    ) -> None:
-        (batch, first, along_k), top = (
-            corner,
-            block // self.sharers.step % len(self.sharers) * (self.rows // len(self.sharers)),
-        )
+    def fetch(self, tiles: Mapped, stage: k.Scalar, gate: Address, block: k.Scalar, *at: k.Scalar) -> None:
+        """Starts to copy one block's share of the rows of each tile."""
+        batch, first, along_k = at
+        top = block // self.sharers.step % len(self.sharers) * self.share
         down, onward = self.factor.stored(top, 0)
         for free in range(0, self.tiles * self.rows, self.rows):
-            at = self.factor.at(batch, first + free + down, along_k + onward)
-            tiles.copy(self.address(stage, free + top), gate, at, self.sharers)
+            corner = self.factor.at(batch, first + free + down, along_k + onward)
+            tiles.copy(self.address(stage, free + top), gate, corner, self.sharers)
 
 
 def _rings(tiling: WarpgroupTiling, a: Factor, b: Factor) -> tuple[_Ring, _Ring]:
@@ -135,13 +131,9 @@ class _Parking:
 
     def __init__(self, strips: gpu_tiles.Strips, sums: k.Buffer, steps: k.Scalar, threads: int) -> None:
         registers = strips.rows * strips.columns * strips.own.dtype.itemsize // (4 * WARP)
-        room = (
-            sums.dtype == dtypes.float32
-            and threads <= 2 * WARPGROUP
-            and registers <= _PARKED_REGISTERS
-            and extents.at_most(2, k.index(steps))
-        )
-        self.strips, self.sums, self.held = strips, sums, min(strips.count, 1 + room)
+        spare = sums.dtype == dtypes.float32 and threads <= 2 * WARPGROUP and registers <= _PARKED_REGISTERS
+        self.strips, self.sums = strips, sums
+        self.held = min(strips.count, 2) if spare and extents.at_most(2, k.index(steps)) else 1
         self.steps, self.copy = steps // self.held, k.local(sums.shape, strips.own.dtype)
 
     def take(self, corner: Corner, last: k.Scalar) -> None:
@@ -156,6 +148,7 @@ class _Parking:
             self.copy[at] = self.sums.vector(at, 2)
 
     def write_some(self, step: k.Scalar, corner: Corner) -> None:
+        """Each strip has an equal share of the steps."""
         strips, first = self.strips, self.strips.count - self.held
         second = self.held > 1 and step >= self.steps
         for _ in k.when(self.held > 1 and step == self.steps):
@@ -172,10 +165,13 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
     team, member = k.blocks(k.minimum(count, teams), together)
     turns = (count - team + teams - 1) // teams
     consumers = math.prod(tiling.warps) * WARP
+    groups = consumers // WARPGROUP
     thread = k.threads(consumers + WARPGROUP)
     left, right = _rings(tiling, a, b)
     full, empty = k.shared(stages, dtypes.uint64), k.shared(stages, dtypes.uint64)
-    staging = k.shared(tiling.staging(result, k.target()), result)
+    shape = tiling.staging(result, k.target())
+    assert shape is not None
+    staging = k.shared(shape, result)
 
     def corner_of(turn: k.Scalar) -> Corner:
         down, across = divmod(member, tiling.blocks[1])
@@ -192,9 +188,8 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
                 for step in range(steps):
                     lap, stage = cursor.advance()
                     matrix.await_phase(empty.address(stage), lap - 1)
-                    ring.fetch(
-                        tiles, stage, full.address(stage), member, batch, first, start + step * tiling.depth
-                    )
+                    along_k = start + step * tiling.depth
+                    ring.fetch(tiles, stage, full.address(stage), member, batch, first, along_k)
 
     def release(stage: k.Scalar) -> None:
         if thread % WARP < together:
@@ -209,7 +204,7 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
             matrix.subgroup_barrier()
             release(stage)
         else:
-            tiles = left.address(stage, group * CONSUMER_ROWS), right.address(stage)
+            tiles = left.address(stage, group * _CONSUMER_ROWS), right.address(stage)
             matrix.warpgroup_product(patch.sums, *tiles, step > 0, (a.k_major, b.k_major))
             matrix.await_products(patch.sums, pending=1)
             if step > 0:
@@ -217,9 +212,7 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
 
     def consume(thread: k.Scalar) -> None:
         # After a shuffle the assembler knows that a warp agrees on this, and keeps addresses in one copy.
-        group = k.assume(
-            k.shuffle(k.convert(thread // WARPGROUP, dtypes.int32), 0), 0, consumers // WARPGROUP - 1
-        )
+        group = k.assume(k.shuffle(k.convert(thread // WARPGROUP, dtypes.int32), 0), 0, groups - 1)
         patch = Patch(tiling, tiling.warps, dtypes.float64 if tiling.doubles else left.dtype, thread)
         strips = gpu_tiles.Strips(out, a.length, b.length, patch.sums.shape, staging, thread)
         cursor, parking = _Cursor(stages), _Parking(strips, patch.sums, steps, consumers)
