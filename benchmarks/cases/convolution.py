@@ -1,5 +1,7 @@
 """Convolutions, pooling and ResNet-50. In the whole network the peers keep their channels last."""
 
+import functools
+
 import numpy as np
 
 from benchmarks.case import case
@@ -62,23 +64,38 @@ def conv(lib, batch, channels, side):
     return layers.work(lambda *arrays: layers.relu(layers.conv(*arrays)), *arrays, flops=flops)
 
 
-@case(**IMAGES)
-def conv_gradient(lib, batch, channels, side):
-    layers, shape = Layers(lib), (batch, channels, side, side)
+def gradients(lib, batch, channels, side, stride=1, groups=1):
+    layers, places = Layers(lib), -(-side // stride)
+    forward = functools.partial(layers.conv, stride=stride, groups=groups)
 
     def torch(change, x, w, bias):
-        settings = bias.shape, (1, 1), (1, 1), (1, 1), False, (0, 0), 1, (True, True, True)
+        settings = bias.shape, (stride, stride), (1, 1), (1, 1), False, (0, 0), groups, (True, True, True)
         return lib.xp.ops.aten.convolution_backward(change, x, w, *settings)
 
     return lib.work(
-        layers.normal(*shape),
-        layers.normal(*shape),
-        *layers.weights(channels, channels, 3),
-        accy=lambda change, *arrays: lib.xp.vjp(layers.conv, *arrays)[1](change),
-        jax=lambda change, *arrays: lib.jax.vjp(layers.conv, *arrays)[1](change),
+        layers.normal(batch, channels, places, places),
+        layers.normal(batch, channels, side, side),
+        *layers.weights(channels, channels // groups, 3),
+        accy=lambda change, *arrays: lib.xp.vjp(forward, *arrays)[1](change),
+        jax=lambda change, *arrays: lib.jax.vjp(forward, *arrays)[1](change),
         torch=torch,
-        flops=4 * batch * (3 * channels * side) ** 2,
+        flops=4 * batch * (3 * channels * places) ** 2 // groups,
     )
+
+
+@case(**IMAGES)
+def conv_gradient(lib, batch, channels, side):
+    return gradients(lib, batch, channels, side)
+
+
+@case(**IMAGES)
+def strided_conv_gradient(lib, batch, channels, side):
+    return gradients(lib, batch, channels, side, stride=2)
+
+
+@case(**IMAGES)
+def depthwise_conv_gradient(lib, batch, channels, side):
+    return gradients(lib, batch, channels, side, groups=channels)
 
 
 @case(**IMAGES)
@@ -92,6 +109,23 @@ def depthwise_conv(lib, batch, channels, side):
 def max_pool(lib, batch, channels, side):
     layers = Layers(lib)
     return layers.work(layers.max_pool, layers.normal(batch, channels, side, side))
+
+
+@case(**IMAGES)
+def batch_norm(lib, batch, channels, side):
+    """With the batch's own statistics, as in training."""
+
+    def jax(x, weight, bias):
+        return lib.nn.standardize(x, (0, 2, 3)) * weight[:, None, None] + bias[:, None, None]
+
+    return lib.work(
+        lib.normal(batch, channels, side, side),
+        lib.normal(channels),
+        lib.normal(channels),
+        accy=lambda *arrays: lib.nn.batch_norm(*arrays)[0],
+        torch=lambda x, weight, bias: lib.functional.batch_norm(x, None, None, weight, bias, training=True),
+        jax=jax,
+    )
 
 
 @case("resnet50_bfloat16", dtype="bfloat16", **NETWORK)
