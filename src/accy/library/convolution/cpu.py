@@ -57,17 +57,14 @@ class Blocks:
     """The register tile."""
     filters: Extent
     channels: Extent
-    """A block makes a box of results for so many filters, from so many channels at a time."""
-    paired: bool
-    """Whether two channels count as one, in words of bfloat16."""
+    """A block takes so many filters, and so many channels at a time."""
+    paired: bool = False
+    """Whether two steps of the sums count as one, in words of bfloat16."""
 
     def __str__(self) -> str:
-        return describe(self)
-
-
-def describe(blocks: Any) -> str:
-    tile = f"{blocks.rows}x{blocks.vectors}"
-    return f"({blocks.box}, tile={tile}, filters={blocks.filters}, channels={blocks.channels})"
+        return (
+            f"({self.box}, tile={self.rows}x{self.vectors}, filters={self.filters}, channels={self.channels})"
+        )
 
 
 def schedules(query: Convolution | Pool, target: Target) -> Iterator[Slabs]:

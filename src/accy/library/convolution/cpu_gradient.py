@@ -14,7 +14,7 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
-from accy.base.extents import Extent, ceil_div, estimate
+from accy.base.extents import ceil_div, estimate
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.library.convolution import cpu
@@ -43,6 +43,9 @@ _LANE_SUM, _UNALIGNED = 5, 2
 # Each row of a register tile takes a pointer, and there are registers for no more.
 _POINTERS = 8
 
+# The most that a block may take, of which the cost model picks.
+_FILTERS, _CHANNELS = (32, 64, 128, 256), (1, 4, 8, 16, 32, 64, 128, 256)
+
 
 @dataclass(frozen=True)
 class Planes:
@@ -51,22 +54,12 @@ class Planes:
 
 
 @dataclass(frozen=True)
-class Blocks:
-    query: Convolution
-    box: Box
-    turned: bool
-    rows: int
-    vectors: int
-    """The register tile, in weights of a filter and in filters, or vectors of them if turned."""
-    filters: Extent
-    channels: Extent
-    parts: int
-    """A block sums one of so many parts of the boxes, for so many filters and channels."""
-    paired: bool
-    """Whether two images count as one, in words of bfloat16."""
+class Blocks(cpu.Blocks):
+    """The register tile is in weights of a filter and in filters, or vectors of them if `turned`."""
 
-    def __str__(self) -> str:
-        return f"{cpu.describe(self)}{' turned' * self.turned} in {self.parts} parts"
+    turned: bool = False
+    parts: int = 1
+    """A block sums one of so many parts of the boxes."""
 
 
 def schedules(query: FilterGradient, target: Target) -> Iterator[Planes]:
@@ -91,6 +84,16 @@ def expand(query: FilterGradient, schedule: Planes, target: Target, x: Node, cha
     return [build.convert(build.reduce(parts, "add", [0]), flat.dtype)]
 
 
+def _shapes(target: Target, turned: bool, lanes: int) -> list[tuple[int, int]]:
+    many = target.vector_registers > 16
+    if turned:
+        return [(min(rows, _POINTERS), n) for rows, n in tile_shapes(target.vector_registers)] + [
+            (5, 5)
+        ] * many
+    shapes = [(3, 8), (6, 4), (9, 2), (9, 1)] if many else [(2, 4), (4, 2), (5, 1)]
+    return [(min(rows, lanes), n) for rows, n in shapes]
+
+
 @functools.lru_cache(maxsize=256)
 def _best(query: Convolution, target: Target, schedule: Planes) -> Blocks | None:
     """Those with which the slowest core is done soonest. None if one channel's window overflows the slab."""
@@ -100,60 +103,39 @@ def _best(query: Convolution, target: Target, schedule: Planes) -> Blocks | None
     turned = 4 * filters >= 3 * lanes
     matrices = turned and cpu_pairs.has_matrices(query.dtype, target)
     paired = matrices or (turned and cpu_pairs.applies(query.dtype, target) and estimate(query.batch) > 1)
-    few = [(3, 8), (6, 4), (9, 2), (9, 1)] if target.vector_registers > 16 else [(2, 4), (4, 2), (5, 1)]
-
-    shapes = (
-        tile_shapes(target.vector_registers) + [(5, 5)] * (target.vector_registers > 16) if turned else few
-    )
+    speed, unit = cpu_pairs.MATRIX_SPEED if matrices else 1, lanes if turned else 1
 
     def tiles_time(shape: tuple[int, int], weights: int, filters: int) -> float:
         """For one place if turned, and otherwise for a vector of them."""
         if turned:
-            return tile_time(shape, weights, -(-filters // lanes)) / (
-                cpu_pairs.MATRIX_SPEED if matrices else 1
-            )
+            return tile_time(shape, weights, -(-filters // lanes)) / speed
         rows, across = shape
-        return (
-            -(-weights // rows) * -(-filters // across) * max(rows * across + 2, _UNALIGNED * rows + across)
-        )
+        each = max(rows * across + 2, _UNALIGNED * rows + across)
+        return -(-weights // rows) * -(-filters // across) * each
 
-    shapes = [(min(a, _POINTERS if turned else lanes), b) for a, b in shapes]
-    shape = (
-        cpu_pairs.MATRIX_SHAPE
-        if matrices
-        else min(shapes, key=lambda shape: tiles_time(shape, channels * taps, filters))
-    )
-    wide = shape[1] * (lanes if turned else 1)
+    shapes = [cpu_pairs.MATRIX_SHAPE] if matrices else _shapes(target, turned, lanes)
+    shape = min(shapes, key=lambda shape: tiles_time(shape, channels * taps, filters))
+    wide, adding = shape[1] * unit, cpu.FETCH * groups * filters * channels * taps / lanes / target.cores
 
     def candidates(box: Box) -> Iterator[tuple[float, Blocks]]:
         vectors, boxes = estimate(box.vectors()), max(1, estimate(extents.size(box.counts)))
         filling, copying = (time + cpu.FETCH * vectors for time in box.times)
         places = math.prod(estimate(side.size) for side in box.sides)
         steps, copying = (places + _LANE_SUM, 2 * copying) if turned else (vectors + _LANE_SUM, copying)
-        for most_filters, most_channels in itertools.product(
-            (32, 64, 128, 256), (1, 4, 8, 16, 32, 64, 128, 256)
-        ):
+        for most_filters, most_channels in itertools.product(_FILTERS, _CHANNELS):
             down, along = -(-filters // most_filters), -(-channels // most_channels)
             tall, deep = -(-filters // (down * wide)) * wide, -(-channels // along)
             if (wide + deep * box.planes) * box.plane + tall * deep * taps > room:
                 continue
             count, own = groups * -(-filters // tall) * along, min(tall, filters)
             each = steps * tiles_time(shape, deep * taps, own) + deep * filling + own * copying + cpu.BLOCK
-            for parts in (
-                1,
-                -(-target.cores // count),
-                *(n * target.cores // math.gcd(count, target.cores) for n in (1, 2)),
-            ):
-                parts = min(parts, boxes)
-                writing = (cpu.TURN + 3 * cpu.FETCH) * own * deep * taps / lanes
+            writing = (cpu.TURN + 3 * cpu.FETCH) * own * deep * taps / lanes
+            sizes = even(query.filters, down, wide, tall), even(query.channels, along, 1, deep)
+            evenly = target.cores // math.gcd(count, target.cores)
+            for parts in (min(n, boxes) for n in (1, -(-target.cores // count), evenly, 2 * evenly)):
                 time = in_parallel(count * parts, -(-boxes // parts) * each + writing, target)
-                sizes = even(query.filters, down, wide, tall), even(query.channels, along, 1, deep)
-                yield (
-                    time
-                    + (LAUNCH + cpu.FETCH * parts * groups * filters * channels * taps / lanes / target.cores)
-                    * (parts > 1),
-                    Blocks(query, box, turned, *shape, *sizes, parts, paired),
-                )
+                time += LAUNCH + parts * adding if parts > 1 else 0
+                yield time, Blocks(query, box, *shape, *sizes, paired, turned, parts)
 
     boxes = slabs.boxes(ceil_div(query.batch, 1 + paired), query.lengths, query.windows, lanes)
     if matrices:  # Their rows are evenly spaced, and are one run each.

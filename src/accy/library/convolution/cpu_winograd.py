@@ -45,18 +45,11 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Blocks:
-    query: Convolution
-    box: Box
-    rows: int
-    vectors: int
-    """The register tile, in squares and in vectors of filters."""
+class Blocks(cpu.Blocks):
+    """The register tile is in squares and in vectors of filters."""
+
     filters: int
     channels: int
-    """A block makes a box of results for so many filters, from so many channels at a time."""
-
-    def __str__(self) -> str:
-        return cpu.describe(self)
 
 
 def schedules(query: Convolution, target: Target) -> Iterator[Terms]:

@@ -151,7 +151,7 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
     band = min(height, _BAND_ROWS // tiles.rows * tiles.rows)
     rows_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.width)))
     next_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.height)))
-    lines_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
+    lines_ahead = min(tiles.rows * tiles.vectors, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
 
     # Rows are padded so that they do not fall into the same cache sets.
     panels = k.shared((width // tiles.columns, deepest, tiles.columns), packed)
