@@ -7,6 +7,7 @@ import accy
 from accy.backends import simulator
 from accy.backends.cpu import emitter
 from accy.compiler.mappings import cpu
+from accy.library import indexing
 
 # Lengths on either side of a vector, a tile, a segment and a split, with each pattern of reduced axes.
 REDUCTIONS = [
@@ -161,3 +162,28 @@ def test_a_sum_of_one_chosen_term(compiled, shape, axis):
 def test_channels_are_interleaved(compiled, channels):
     x = np.random.default_rng(0).integers(99, size=(2, channels, 101), dtype="i4")
     np.testing.assert_array_equal(compiled(lambda x: x.transpose(0, 2, 1), x), x.transpose(0, 2, 1))
+
+
+@pytest.mark.parametrize("places", [(0, 9000), (9000, 2**20), (2**20 - 1, 2**20 + 4), (2**20 + 4,)], ids=str)
+def test_first_extremes_of_a_long_row(device, places):
+    x = np.zeros((2, 2**20 + 5), "f2")
+    x[0, places], x[1, places], x[1, 1] = 1, np.nan, np.inf
+    np.testing.assert_array_equal(accy.argmax(accy.asarray(x, device=device), axis=1), [places[0]] * 2)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "f2"])
+@pytest.mark.parametrize("start", [1, 2, 3])
+def test_narrow_elements_at_any_offset(compiled, dtype, start):
+    x = np.random.default_rng(0).integers(99, size=start + 80_000).astype(dtype)
+    np.testing.assert_array_equal(compiled(lambda x: -x[start:], x), -x[start:])
+
+
+@pytest.mark.parametrize("width", [6, 64])
+def test_rows_that_collide_are_added(compiled, monkeypatch, width):
+    monkeypatch.setattr(indexing, "_MANY_UPDATES", 2**62)  # Leaves the scatter to the fuser.
+    rng = np.random.default_rng(0)
+    ids, rows = rng.integers(500, size=1201), rng.integers(9, size=(1201, width)).astype("f")
+    np.add.at(expected := np.zeros((500, width)), ids, rows)
+    np.testing.assert_array_equal(
+        compiled(lambda i, x: accy.zeros((500, width)).at[i].add(x), ids, rows), expected
+    )

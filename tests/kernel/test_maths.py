@@ -37,6 +37,7 @@ def digamma(x):
 REFERENCES = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))),
+    "softplus": lambda x: np.logaddexp(x, 0),
     "erf": in_double(np.vectorize(math.erf)),
     "erfc": in_double(np.vectorize(math.erfc)),
     "erfinv": lambda x: np.copysign(in_double(scipy.special.erfinv)(x), x),
@@ -110,7 +111,7 @@ def test_within_four_ulp(compiled, device, thorough, name, dtype):
     operands = samples(name, dtype, 200_000 if thorough else 2000)
     if name == "floor_divide":  # At infinities accy.floor_divide follows the array API, and not NumPy.
         operands = [x[np.isfinite(operands).all(0)] for x in operands]
-    function = accy.nn.sigmoid if name == "sigmoid" else getattr(accy, name)
+    function = getattr(accy.nn if name == "softplus" else accy, name)
     assert_accurate(name, operands, compiled(function, *operands), device)
 
 

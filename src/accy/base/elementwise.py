@@ -81,6 +81,7 @@ ELEMENTWISE = {
     "log2": _maths(np.log2, 22),
     "log10": _maths(np.log10, 22),
     "sigmoid": _maths(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))), 22),
+    "softplus": _maths(lambda x: np.logaddexp(x, 0), 32),
     "sin": _maths(np.sin, 25),
     "cos": _maths(np.cos, 25),
     "tan": _maths(np.tan, 32),

@@ -127,7 +127,15 @@ def _lower_scatter(stage: Stage, elements: Elements, out: k.Buffer, target: Targ
     space = Space.of(stage.domain, range(rank) if collides and not target.gpu else ())
     domain = dataclasses.replace(analyse(space, [stage], []), along=False, transposed=False)
     if collides and target.gpu:
-        domain = dataclasses.replace(domain, itemsize=target.vector_bytes)
+        row, lanes = extents.size(stage.domain[rank:]), target.lanes(node.dtype.itemsize)
+        has_instruction = "add_vectors" in target.features and (combine, node.dtype) == (
+            "add",
+            dtypes.float32,
+        )
+        in_vectors = (
+            has_instruction and axes == tuple(range(len(axes))) and extents.multiple(row) % lanes == 0
+        )
+        domain = dataclasses.replace(domain, itemsize=target.vector_bytes // (lanes if in_vectors else 1))
     mapping = mappings.choose(domain, target)
 
     def update(point: Point) -> None:

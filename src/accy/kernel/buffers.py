@@ -114,6 +114,8 @@ class Buffer:
         if combine not in REDUCTIONS or self.memory.space == "private":
             raise error(f"an atomic applies one of {REDUCTIONS} to global or shared memory")
         (address, attributes), x = self._access(at, 1, writes=True), operand(value, self.dtype)
+        if "add_vectors" in current().target.features and self.memory.space == "global":
+            attributes["whole"] = (combine, self.dtype) == ("add", dtypes.float32)
         return Value(current().value("atomic", self.dtype, 1, address, x, combine=combine, **attributes))
 
     def peek(self, at: Any) -> Value:

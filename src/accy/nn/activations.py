@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import accy
 from accy import Array, random, sigmoid
+from accy.array.core import wrap
 from accy.array.defining import checked, float_op
+from accy.array.functions.elementwise import compute
 from accy.array.operation import operation
 from accy.array.promotion import converted, inexact, widened
 from accy.array.tracing import composite
@@ -34,7 +36,7 @@ def elu(x: Array, alpha: Array | float = 1.0) -> Array:
 @operation(names="aligned")
 def softplus(x: Array) -> Array:
     """log(1 + exp(x)), without overflow."""
-    return float_op("softplus", lambda x: accy.logaddexp(x, 0), x)
+    return float_op("softplus", lambda x: wrap(compute("softplus", x)), x)
 
 
 @operation(names="aligned")

@@ -105,6 +105,7 @@ DERIVATIVES: dict[str, tuple[Callable[..., Node | None], ...]] = {
     "log1p": (lambda t, y, x: t / (x + 1),),
     "log2": (lambda t, y, x: t / (x * math.log(2)),),
     "log10": (lambda t, y, x: t / (x * math.log(10)),),
+    "softplus": (lambda t, y, x: t * elementwise("sigmoid", x),),
     "sigmoid": (lambda t, y, x: t * (y * (1 - y)),),
     "sin": (lambda t, y, x: t * cos(x),),
     "cos": (lambda t, y, x: t * -sin(x),),

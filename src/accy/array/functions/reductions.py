@@ -25,6 +25,9 @@ from accy.tensor import primitives as p
 # A row up to this long is still in cache, or in registers, for a second sweep.
 _CACHED_ROW = 2**15
 
+# From this length on, the speed of a plain maximum makes up for the further kernels that search by pieces.
+_SEARCHED_BY_PIECES, _PIECE = 2**20, 2**13
+
 
 def _reduce(x: Array, combine: str, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Array:
     axes, node = many_axes(x, axis), node_of(x, dtype)
@@ -187,12 +190,31 @@ def _first_extreme_in_one_pass(x: Array, combine: str, axis: int, keepdims: bool
     return _reduce(keys, "minimum", axis, keepdims) & (2**32 - 1)
 
 
+def _first_extreme_by_pieces(x: Array, combine: str, keepdims: bool) -> Array:
+    """Finds the extreme of each piece of the last axis, and searches only the first piece that is best."""
+    *outer, length = x.shape
+    last, count = length - _PIECE, length // _PIECE
+    pieces = manipulation.reshape(x[..., : count * _PIECE], (*outer, count, _PIECE))
+    extremes = [_reduce(pieces, combine, -1, False), _reduce(x[..., last:], combine, -1, True)]
+    start = elementwise.minimum(
+        _first_extreme(manipulation.concat(extremes, -1), combine, -1, True) * _PIECE, last
+    )
+    places = start + positions((*outer, _PIECE), x.ndim - 1)
+    rows = [node_of(positions(places.shape, axis)) for axis in range(x.ndim - 1)]
+    piece = wrap(p.gather(node_of(x), *rows, node_of(places), axes=tuple(range(x.ndim))))
+    found = start + _first_extreme(piece, combine, -1, True)
+    return found if keepdims else manipulation.reshape(found, outer)
+
+
 def _first_extreme(x: Array, combine: str, axis: Axis | None, keepdims: bool) -> Array:
     if axis is None:
         first = _first_extreme(manipulation.ravel(x), combine, 0, False)
         return manipulation.reshape(first, (1,) * x.ndim * keepdims)
     at = one_axis(x, axis)
     length = lengths.extent_of(x.shape[at])
+    looks_long = extents.estimate(length) >= _SEARCHED_BY_PIECES and lengths.is_known(x.shape[at])
+    if at == x.ndim - 1 and looks_long and x.shape[at] >= _SEARCHED_BY_PIECES:
+        return _first_extreme_by_pieces(x, combine, keepdims)
     leaves_cache = at < x.ndim - 1 or extents.estimate(length) > _CACHED_ROW
     if leaves_cache and x.itemsize <= 4 and extents.at_most(1, length) and extents.at_most(length, 2**32):
         return _first_extreme_in_one_pass(x, combine, at, keepdims)

@@ -11,7 +11,7 @@ _PTX_OF_DRIVER = {12080: 87, 12090: 88, 13000: 90}
 _AMPERE = frozenset(
     {"fma", "exp2", "reciprocal", "ballot", "peers", "peek", "team_barrier", "copy_async", "warp_product"}
 )
-_LATER = _AMPERE | {"await_kernels"}
+_LATER = _AMPERE | {"await_kernels", "add_vectors"}
 _HOPPER = _LATER | {"cluster_share", "copy_tile", "warpgroup_product", "fast_float64"}
 
 

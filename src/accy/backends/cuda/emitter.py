@@ -10,6 +10,7 @@ from accy.backends.cuda.architecture import Architecture
 from accy.backends.cuda.assembly import GLOBAL, SHARED, assembly, lanes
 from accy.backends.cuda.clusters import ClusterOps
 from accy.backends.cuda.matrix import MatrixOps
+from accy.backends.cuda.vectors import VectorAccesses
 from accy.backends.llvm.arithmetic import Arithmetic, stored_type
 from accy.backends.llvm.code import I32, I64, VOID, Type, Value, constant
 from accy.backends.llvm.machine import Machine
@@ -114,7 +115,7 @@ class _PtxArithmetic(Arithmetic):
         return super().narrow_to_half(x, dtype)
 
 
-class _PtxEmitter(MatrixOps, ClusterOps):
+class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
     arithmetic_class = _PtxArithmetic
     buffer_alignment = 16
     atomic_ordering = 'syncscope("device") monotonic'

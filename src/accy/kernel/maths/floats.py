@@ -64,7 +64,8 @@ def fused() -> bool:
 
 
 def has_instruction(name: str, x: Value) -> bool:
-    return name in k.target().features and x.dtype == dtypes.float32
+    """An approximation is only accurate enough beside a fused multiply-add."""
+    return name in k.target().features and x.dtype == dtypes.float32 and fused()
 
 
 def divided(a: Value, b: Value, refined: bool = False) -> Value:

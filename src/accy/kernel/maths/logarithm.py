@@ -8,8 +8,8 @@ import numpy as np
 from accy import kernel as k
 from accy.kernel import Value
 from accy.kernel.maths import pairs, tables
-from accy.kernel.maths.exponential import LN2
-from accy.kernel.maths.floats import bits, divided, format_of, like, pieces, polynomial, rarely
+from accy.kernel.maths.exponential import LN2, exp
+from accy.kernel.maths.floats import at_least, bits, divided, format_of, like, pieces, polynomial, rarely
 from accy.kernel.maths.pairs import Pair, exact_sum
 
 _LOG10_2 = Fraction("0.3010299956639811952137388947244930267682")
@@ -38,17 +38,16 @@ def _split(x: Value) -> tuple[Value, Value]:
     return n, m
 
 
-def _log_near_one(m: Value) -> Value:
+def _log1p_near_zero(f: Value) -> Value:
     """As 2s = f - s f, the exact f leads the sum, and the rounding of s hardly shows."""
-    f = m - 1
-    s = divided(f, m + 1)
+    s = divided(f, f + 2)
     square = s * s
     return k.fma(s, k.fma(square, polynomial(square, tables.LOG), -f), f)
 
 
 def log(x: Value) -> Value:
     n, m = _split(x)
-    return k.fma(n, math.log(2), _log_near_one(m))
+    return k.fma(n, math.log(2), _log1p_near_zero(m - 1))
 
 
 def rough_log(x: Value, offset: float) -> Value:
@@ -59,14 +58,14 @@ def rough_log(x: Value, offset: float) -> Value:
 
 def log2(x: Value) -> Value:
     n, m = _split(x)
-    return k.fma(_log_near_one(m), 1 / math.log(2), n)
+    return k.fma(_log1p_near_zero(m - 1), 1 / math.log(2), n)
 
 
 def log10(x: Value) -> Value:
     """The leading product is exact, so that powers of ten give whole numbers."""
     n, m = _split(x)
     high, low = pieces(_LOG10_2, 11, 53)  # With 11 bits both parts are positive, as an infinite n needs.
-    return k.fma(n, high, k.fma(_log_near_one(m), math.log10(math.e), n * low))
+    return k.fma(n, high, k.fma(_log1p_near_zero(m - 1), math.log10(math.e), n * low))
 
 
 def log_as_pair(x: Value) -> Pair:
@@ -85,6 +84,14 @@ def log1p(x: Value) -> Value:
     u = 1 + x
     lost = divided(x - (u - 1), u)
     return k.copysign(log(u) + k.where(lost == lost, lost, 0), x)
+
+
+def softplus(x: Value) -> Value:
+    """max(x, 0) + log(1 + e), with e = exp(-|x|). The logarithm's operand is in [1, 2], so needs no split."""
+    e = exp(-abs(x))
+    halved = e > math.sqrt(2) - 1
+    rest = _log1p_near_zero(k.where(halved, k.fma(e, 0.5, -0.5), e))
+    return at_least(x, 0) + k.where(halved, rest + math.log(2), rest)
 
 
 def _inverse_hyperbolic(a: Value, excess: Value) -> Value:

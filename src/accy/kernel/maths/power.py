@@ -6,7 +6,7 @@ from accy import kernel as k
 from accy.base import dtypes
 from accy.kernel import Value
 from accy.kernel.maths.exponential import exp2, exp_of_pair, reach
-from accy.kernel.maths.floats import any_lane, known, like
+from accy.kernel.maths.floats import any_lane, known, like, rarely
 from accy.kernel.maths.logarithm import log_as_pair
 
 # The powers that repeated multiplication gives to within 4 ulp.
@@ -46,11 +46,15 @@ def _float_pow(x: Value, y: Value) -> Value:
     a = abs(x)
     exponent = log_as_pair(a) * y
     power, mantissa = exp_of_pair(exponent)
-    extreme = k.where((a > 1) == (y > 0), like(x, math.inf), 0)
-    result = k.where(abs(exponent.high) < reach(x.dtype), power.times(mantissa.rounded()), extreme)
-    result = k.where(a == 1, 1, result)
+    usual = power.times(mantissa.rounded())
 
-    whole = k.trunc(y) == y
-    result = k.where(whole & (k.trunc(0.5 * y) != 0.5 * y), k.copysign(result, x), result)
-    undefined = (x != x) | (y != y) | (x < 0) & (a < math.inf) & ~whole
-    return k.where((x == 1) | (y == 0), 1, k.where(undefined, math.nan, result))
+    def unusual() -> tuple[Value]:
+        extreme = k.where((a > 1) == (y > 0), like(x, math.inf), 0)
+        result = k.where(a == 1, 1, k.where(in_reach, usual, extreme))
+        whole = k.trunc(y) == y
+        result = k.where(whole & (k.trunc(0.5 * y) != 0.5 * y), k.copysign(result, x), result)
+        undefined = (x != x) | (y != y) | (x < 0) & (a < math.inf) & ~whole
+        return (k.where((x == 1) | (y == 0), 1, k.where(undefined, math.nan, result)),)
+
+    in_reach = abs(exponent.high) < reach(x.dtype)
+    return rarely(~(in_reach & (x > 0) & (x != 1)), unusual, usual)[0]

@@ -17,7 +17,7 @@ from accy.base.errors import KernelError
 from accy.base.extents import Expr, Extent
 from accy.kernel import ir
 from accy.kernel.ir import Address, Block, Constant, For, If, Kernel, Memory, Op, Operand, Statement, While
-from accy.kernel.vectorize.accesses import access, prefetch
+from accy.kernel.vectorize.accesses import access, atomic, prefetch
 from accy.kernel.vectorize.code import VectorCode
 
 
@@ -161,6 +161,8 @@ class _Lanes(VectorCode):
             self.statements.append(self.widen(op))
         elif op.name in ("load", "store"):
             access(self, op)
+        elif op.name == "atomic" and op.attributes.get("whole"):
+            atomic(self, op)
         elif op.name == "prefetch":
             prefetch(self, op)
         else:

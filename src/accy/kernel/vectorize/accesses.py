@@ -70,6 +70,18 @@ def access(code: VectorCode, op: Op) -> None:
         code.statements.append(code.widen(op, name=name, operands=operands, attributes=attributes))
 
 
+def atomic(code: VectorCode, op: Op) -> None:
+    """Adds an atomic that the target can do on a whole vector, if that is aligned."""
+    address, value = op.operands
+    assert isinstance(address, Address)
+    first = extents.substitute(address.offset, {code.lane: 0})
+    in_a_row = not code.varies(first) and extents.stride(address.offset, code.lane) == 1
+    if code.mask is None and in_a_row and code.width in (2, 4) and extents.multiple(first) % code.width == 0:
+        code.statements.append(code.widen(op, operands=(Address(address.memory, first), value)))
+    else:
+        code.lane_by_lane(op)
+
+
 def prefetch(code: VectorCode, op: Op) -> None:
     """One hint for each cache line if the lanes are neighbours, and otherwise none."""
     (address,) = op.operands

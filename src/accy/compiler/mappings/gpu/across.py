@@ -39,6 +39,10 @@ _STRIP = 32
 # A block with a square tile takes so many elements of each run, at most `_SQUARE_THREADS` threads at a time.
 _SQUARE, _SQUARE_THREADS = 32, 8
 
+# A thread that draws random numbers spreads the schedule of its key over so many vectors, if that still
+# leaves so many waves of blocks.
+_TURNS, _WAVES = 8, 4
+
 
 class Across(Team):
     """A thread has a vector of rows, and shares their terms with the threads below it in a 2-D block."""
@@ -62,6 +66,10 @@ class Across(Team):
         members, self.columns, blocks = holding or self._streaming(*shape)
         super().__init__(domain, members * self.columns, blocks, members, self.columns, terms, width)
         self.own_rows = self.slots = width
+        many_draws = (
+            terms == 1 and domain.period > 1 and vectors >= _TURNS * _WAVES * target.cores * MOST_THREADS
+        )
+        self.turns = _TURNS if many_draws else 1
 
     @staticmethod
     def _holding(
@@ -105,9 +113,10 @@ class Across(Team):
             )
             yield down * (THREADS // columns) + row, across * columns + high * _SQUARE_THREADS + column
         else:
-            first = self.grid(ceil_div(outer * self.vectors, self.columns)) * self.columns
-            number = first + k.threads(self.threads) % self.columns
-            yield (0, number) if outer == 1 else divmod(number, k.lift(self.vectors))
+            first = self.grid(ceil_div(outer * self.vectors, self.turns * self.columns)) * self.turns
+            for turn in k.serial(self.turns):
+                number = (first + turn) * self.columns + k.threads(self.threads) % self.columns
+                yield (0, number) if outer == 1 else divmod(number, k.lift(self.vectors))
 
     def _lanes(self, tile: Any) -> Iterator[tuple[Scalar, Scalar]]:
         for run in k.below(tile[0], self.axis.outer):
