@@ -4,7 +4,7 @@ import scipy.linalg
 
 import accy
 from accy import linalg
-from accy.library.factor import gpu, panels
+from accy.library.factor import gpu, panels, small
 from accy.linalg import blocked
 
 rng = np.random.default_rng(0)
@@ -63,6 +63,12 @@ FUNCTIONS = ["cholesky", "cho_solve", "upper", "unit", "solve", "inv", "det", "s
 def test_small_matrices(function, kernels):
     check(function, (131,), 3, 2, kernels)
     check(function, (2, 19), 11, 1, kernels)
+
+
+@pytest.mark.parametrize("function", ["cholesky", "inv"])
+def test_padded_rows_in_lanes(function, monkeypatch):
+    monkeypatch.setattr(small, "_FEW_ELEMENTS", 10**4)
+    check(function, (19,), 32, 1, "cpu")
 
 
 @pytest.mark.parametrize("function", ["cholesky", "upper", "unit", "solve", "det"])

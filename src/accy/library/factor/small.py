@@ -25,9 +25,9 @@ from accy.tensor.node import Node, Type
 LARGEST_REPEATED = 8
 """Up to this order, factorising a matrix again for each right-hand side costs less than sharing the work."""
 
-# The most elements of a matrix and its right-hand sides, so that a tile stays in the second cache. With too
-# few matrices to fill the lanes, a core for each wins much sooner.
-_ELEMENTS, _FEW_ELEMENTS = 56**2, 12**2
+# The most elements of a matrix and its right-hand sides, so that a tile stays in the second cache. A core for
+# each matrix wins sooner if they are too few to fill the lanes of all the cores, or even of one.
+_ELEMENTS, _FEW_ELEMENTS, _FEWEST_ELEMENTS = 88**2, 32**2, 12**2
 # The most multiply-adds that are written out.
 _UNROLLED = 130
 _RUN = 4
@@ -48,8 +48,9 @@ def schedules(query: Factor, target: Target) -> Iterator[Group]:
     if isinstance(query, Whitening) or not isinstance(n, int) or not isinstance(columns, int):
         return
     size, lanes = n * (n + columns) * itemsize // 4, target.lanes(itemsize)
-    few = 3 * extents.estimate(query.batch) < lanes
-    if size > (_FEW_ELEMENTS if few else _ELEMENTS):
+    filled = 3 * extents.estimate(query.batch) / lanes
+    most = _FEWEST_ELEMENTS if filled < 1 else _FEW_ELEMENTS if filled < target.cores else _ELEMENTS
+    if size > most or (columns > 2 * lanes and query.function == "solve_triangular"):
         return
     work = (
         n * n * (columns + n / {"cholesky": 5, "cho_solve": n, "solve_triangular": n}.get(query.function, 2))
@@ -68,6 +69,21 @@ def expand(query: Factor, group: Group, target: Target, *operands: Node) -> list
     return pieces.call(_small_matrices, (query, group), [*map(flat, query.results)], *rows)
 
 
+def _pitch(columns: int) -> int:
+    """Rows that lay a multiple of 4 KiB apart would collide in the cache."""
+    return columns + (columns % 32 == 0)
+
+
+@k.loop
+def _stretches(tile: k.Buffer, rows: int, columns: int) -> Iterator[tuple[k.Buffer, Scalar, int]]:
+    """The parts of a tile with no padding, each with the number of its first element, and its length."""
+    if _pitch(columns) == columns:
+        yield tile, 0, rows * columns
+        return
+    for i in k.serial(rows):
+        yield pieces.part(tile.reshape(rows, _pitch(columns), tile.extents[1]), i), i * columns, columns
+
+
 @dataclass(frozen=True)
 class _Matrix:
     """One lane's matrix in a tile."""
@@ -78,18 +94,20 @@ class _Matrix:
     columns: int
 
     def __getitem__(self, at: tuple[Scalar, Scalar]) -> Value:
-        return self.tile[at[0] * self.columns + at[1], self.lane]
+        return self.tile[at[0] * _pitch(self.columns) + at[1], self.lane]
 
     def __setitem__(self, at: tuple[Scalar, Scalar], x: Scalar) -> None:
-        self.tile[at[0] * self.columns + at[1], self.lane] = x
+        self.tile[at[0] * _pitch(self.columns) + at[1], self.lane] = x
 
     def copy_to(self, other: "_Matrix") -> "_Matrix":
-        for element in range(self.rows * self.columns):
+        for element in range(self.rows * _pitch(self.columns)):
             other[0, element] = self[0, element]
         return other
 
     def in_registers(self, filled: bool) -> "_Matrix":
-        copy = _Matrix(k.local((self.rows * self.columns, 1), self.tile.dtype), 0, self.rows, self.columns)
+        copy = _Matrix(
+            k.local((self.rows * _pitch(self.columns), 1), self.tile.dtype), 0, self.rows, self.columns
+        )
         return self.copy_to(copy) if filled else copy
 
 
@@ -99,12 +117,15 @@ def _small_matrices(schedule: tuple[Factor, Group], *arrays: Any) -> None:
     sinks, sources = arrays[: len(query.results)], arrays[len(query.results) :]
     n, columns, dtype = query.order, _columns(query), dtypes.widened(query.dtype)
     shapes: list[Any] = [(n, n), (n, columns)] if columns else [(n, n)]
-    tiles = [k.shared(staging.tile_shape(group.matrices, math.prod(x), dtype, target), dtype) for x in shapes]
+    tiles = [
+        k.shared(staging.tile_shape(group.matrices, n * _pitch(m), dtype, target), dtype) for _, m in shapes
+    ]
     groups = extents.ceil_div(query.batch, group.matrices)
     for (number,) in pieces.cpu_rows(groups, group.matrices * n * (n + columns)):
         first, count = k.piece(number, group.matrices, query.batch)
-        for tile, source in zip(tiles, sources, strict=False):
-            staging.load(tile, functools.partial(_element, source, first), count, source.extents[1])
+        for tile, shape, source in zip(tiles, shapes, sources, strict=False):
+            for part, start, length in _stretches(tile, *shape):
+                staging.load(part, lambda i, j: source[first + i, start + j], count, length)
         for lane in k.lanes(group.matrices):
             stored = [_Matrix(tile, lane, *shape) for tile, shape in zip(tiles, shapes, strict=True)]
             matrices = stored
@@ -116,16 +137,12 @@ def _small_matrices(schedule: tuple[Factor, Group], *arrays: Any) -> None:
                     sink[first + lane, 0] = x
             if group.unrolled and not numbers:
                 matrices[-1].copy_to(stored[-1])
-        if query.results[0].shape[1:]:
-            staging.store(tiles[-1], functools.partial(_give, sinks[0], first), count, math.prod(shapes[-1]))
+        for part, start, length in _stretches(tiles[-1], *shapes[-1]) if query.results[0].shape[1:] else ():
+            staging.store(part, functools.partial(_give, sinks[0], first, start), count, length)
 
 
-def _element(source: Source, first: Scalar, i: Scalar, j: Scalar) -> Value:
-    return source[first + i, j]
-
-
-def _give(sink: Sink, first: Scalar, i: Scalar, j: Scalar, x: Value) -> None:
-    sink[first + i, j] = x
+def _give(sink: Sink, first: Scalar, start: Scalar, i: Scalar, j: Scalar, x: Value) -> None:
+    sink[first + i, start + j] = x
 
 
 # The algorithms, for one matrix. `steps` is the `range` of all their loops.
@@ -188,7 +205,7 @@ def _cholesky(steps: Steps, a: _Matrix) -> None:
             for i, total in zip(rows, reduced(rows, j), strict=True):
                 a[i, j], a[j, i] = total / root, 0
     if not definite:
-        for element in steps(n * n):
+        for element in steps(n * _pitch(n)):
             a[0, element] = math.nan
 
 
