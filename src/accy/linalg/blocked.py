@@ -22,7 +22,7 @@ from accy.array.lengths import Size, extent_of
 from accy.array.tracing import composite
 from accy.array.transforms.control import scan
 from accy.base import extents
-from accy.library.factor.query import LARGEST_WHOLE, LONGEST_COLUMN
+from accy.library.factor.query import LONGEST_COLUMN, largest_in_registers
 from accy.tensor import primitives as p
 
 _BLOCK = 64
@@ -43,14 +43,15 @@ class LU(NamedTuple):
     """The determinant of that permutation."""
 
 
-def _is_whole(n: Size) -> bool:
-    return not isinstance(n, int) or n <= LARGEST_WHOLE
+def _is_whole(a: Array) -> bool:
+    return not isinstance(rows := a.shape[-2], int) or rows <= largest_in_registers(a.dtype)
 
 
-def _stage(n: int, block: int) -> int:
+def _stage(a: Array, block: int) -> int:
     """How many blocks the first stage takes. The last block is left whole, whatever its size."""
+    n = a.shape[-1]
     columns = max(n // 3, _SHORTEST_STAGE) if n > 2 * _SHORTEST_STAGE else n
-    return min(columns // block, -(-(n - LARGEST_WHOLE) // block))
+    return min(columns // block, -(-(n - largest_in_registers(a.dtype)) // block))
 
 
 def _pick(x: Array, k: Array, axis: int) -> Array:
@@ -90,7 +91,7 @@ def diagonals(a: Array) -> Array:
 
 
 def cholesky(a: Array) -> Array:
-    if _is_whole(a.shape[-1]):
+    if _is_whole(a):
         return composite("cholesky", _cholesky_by_columns, a)
     lower = _cholesky_by_blocks(a)
     return _unless(~(diagonals(lower) > 0), tril(lower))
@@ -115,7 +116,8 @@ def _cholesky_by_blocks(a: Array, *above: Array) -> Array:
 
     Only then does it subtract the products of the rows `above`, so the other triangle costs next to nothing.
     """
-    done = n if _is_whole(n := a.shape[-1]) else _stage(n, _BLOCK) * _BLOCK
+    n = a.shape[-1]
+    done = n if _is_whole(a) else _stage(a, _BLOCK) * _BLOCK
     rows = a[..., :done].mT
     for earlier in above:
         rows = rows - earlier[..., :done].mT @ earlier
@@ -140,7 +142,7 @@ def substitute(a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> 
     options = {"lower": lower, "unit_diagonal": unit_diagonal}
 
     def definition(a: Array, b: Array) -> Array:
-        x = (_substitute_by_columns if _is_whole(a.shape[-1]) else _substitute_by_blocks)(a, b, **options)
+        x = (_substitute_by_columns if _is_whole(a) else _substitute_by_blocks)(a, b, **options)
         return x if unit_diagonal else _unless(diagonals(a) == 0, x)
 
     return composite("solve_triangular", definition, a, b, **options)
@@ -167,9 +169,10 @@ def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool) 
     if halves or n % _BLOCK:
         middle = -(-n // (2 * _BLOCK)) * _BLOCK if halves else n // _BLOCK * _BLOCK
         first, second = [slice(middle), slice(middle, n)][:: 1 if lower else -1]
-        x = substitute(a[..., first, first], b[..., first, :], lower, unit_diagonal)
+        part = _substitute_by_blocks if n - middle > LONGEST_COLUMN else substitute
+        x = part(a[..., first, first], b[..., first, :], lower, unit_diagonal)
         rest = b[..., second, :] - a[..., second, first] @ x
-        y = substitute(a[..., second, second], rest, lower, unit_diagonal)
+        y = part(a[..., second, second], rest, lower, unit_diagonal)
         return concat([x, y] if lower else [y, x], -2)
 
     def step(rest: Array, k: Array) -> tuple[Array, Array]:
@@ -189,10 +192,10 @@ def lu(a: Array) -> LU:
     order, sign = broadcast_to(count_to(n), (*batch, n)), full(batch, 1, a.dtype)
     if isinstance(n, int) and n == 0:
         return LU(a, order, sign)
-    if _is_whole(n):
+    if _is_whole(a):
         order, sign, packed = _eliminate(a, order, full(batch, 0))
         return LU(_rows(packed, order), order, sign)
-    done = _stage(n, _PANEL) * _PANEL
+    done = _stage(a, _PANEL) * _PANEL
 
     def step(state: tuple[Array, Array], k: Array) -> tuple[Any, Any]:
         rest, order = state
@@ -217,7 +220,7 @@ def lu(a: Array) -> LU:
 def _eliminate(panel: Array, order: Array, start: Array) -> tuple[Array, Array, Array]:
     """The op that `accy.library.factor.Elimination` describes."""
     rows, columns = panel.shape[-2:]
-    tall = not _is_whole(rows) and columns > 1 and rows * columns * panel.itemsize > _PANEL_BYTES
+    tall = not _is_whole(panel) and columns > 1 and rows * columns * panel.itemsize > _PANEL_BYTES
     return composite(
         "eliminate", _eliminate_by_halves if tall else _eliminate_by_columns, panel, order, start
     )

@@ -12,7 +12,13 @@ SOLVERS = ("cho_solve", "solve", "solve_triangular")
 FUNCTIONS = (*SOLVERS, "cholesky", "inv", "det", "slogdet")
 
 LARGEST_WHOLE = 128
-"""The order of the largest matrix that one block works on alone. It fits a GPU's shared memory."""
+"""The order of the largest matrix that one block works on alone."""
+
+
+def largest_in_registers(dtype: DType) -> int:
+    """The same, if a row must fit the registers of a GPU thread."""
+    return LARGEST_WHOLE if dtype.itemsize < 8 else 96
+
 
 LONGEST_COLUMN = 1024
 """A larger triangle is cut in halves, so that the product between them has every core."""

@@ -18,7 +18,7 @@ from accy.kernel.hardware import Target
 from accy.library import pieces
 from accy.library.factor import staging
 from accy.library.factor.query import SOLVERS, Factor, Whitening
-from accy.library.family import Sink, Source
+from accy.library.family import Sink
 from accy.tensor import build
 from accy.tensor.node import Node, Type
 

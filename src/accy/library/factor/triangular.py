@@ -1,4 +1,4 @@
-"""Triangular solves of middling order on a CPU, with any number of right-hand sides.
+"""Triangular solves on a CPU. A core takes a strip of the right-hand sides from start to finish.
 
 An upper triangle is a lower one whose rows and columns are counted from the end.
 """
@@ -13,7 +13,7 @@ from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library import pieces
-from accy.library.factor.query import LARGEST_WHOLE, LONGEST_COLUMN, Factor
+from accy.library.factor.query import LONGEST_COLUMN, Factor
 from accy.library.family import Sink, Source
 from accy.library.matmul.cpu_tiles import is_row_major, lane_sums
 from accy.tensor.node import Node
@@ -24,15 +24,11 @@ _ROWS = 4
 
 def schedules(query: Factor, target: Target) -> Iterator[int]:
     """The right-hand sides that a block takes."""
-    largest = LONGEST_COLUMN if query.columns == 1 else LARGEST_WHOLE
-    if (
-        type(query) is Factor
-        and query.function == "solve_triangular"
-        and isinstance(query.order, int)
-        and query.order <= largest
-    ):
+    n, solves = query.order, type(query) is Factor and query.function == "solve_triangular"
+    if solves and isinstance(n, int) and n <= LONGEST_COLUMN:
         lanes = target.lanes(dtypes.widened(query.dtype).itemsize)
-        most = lanes * target.vector_registers // (2 * _ROWS)
+        share = power_of_two(extents.estimate(query.batch * query.columns) // target.cores)
+        most = min(lanes * target.vector_registers // (2 * _ROWS), max(share, lanes))
         yield min(most, power_of_two(extents.bounds(query.columns)[1]))
 
 

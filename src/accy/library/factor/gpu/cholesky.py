@@ -1,12 +1,13 @@
 """Cholesky's factorisation by a team: an elimination with no pivoting, whose roots are taken at the end."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from accy import kernel as k
 from accy.base import extents
 from accy.kernel import Scalar, Value
-from accy.library.factor.gpu.team import Row, Team, Tile, enter, int32, less, padded, steps
+from accy.library.factor.gpu.team import Row, Team, Tile, division, enter, int32, padded, steps, subtract
 from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
 
@@ -28,11 +29,9 @@ def _eliminate(upper: Tile, rows: Sequence[Row]) -> None:
             if step <= i < team.n:
                 upper[step, k.where(i < n, i - step, i) if team.n > n else i - step] = row.held[0]
         k.barrier()
-        scale = 1 / upper[step, 0]
-        pivots = upper.read(step, n - done)[1:]
-        for _, row in live:
-            first, *rest = row.get(row.length - done)
-            row.set(less(rest, first * scale, pivots))
+        divided = division(upper[step, 0])
+        own, pivots = [row for _, row in live], itertools.islice(upper.read(step, n - done), 1, None)
+        subtract(own, [divided(row.held[0]) for row in own], pivots, done)
 
 
 @k.inline

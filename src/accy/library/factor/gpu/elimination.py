@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,26 +11,9 @@ from accy.base import dtypes, extents
 from accy.kernel import Scalar, Value, collectives
 from accy.kernel.schedules import power_of_two
 from accy.library.factor.gpu.substitution import Unknowns, reciprocals
-from accy.library.factor.gpu.team import Row, Team, Tile, enter, int32, less, padded, steps
+from accy.library.factor.gpu.team import Row, Team, Tile, division, enter, int32, padded, steps, subtract
 from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
-
-# A smaller pivot is scaled up, or its reciprocal might overflow.
-_TINY = 2.0**-60
-
-
-def _division(pivot: Value) -> Callable[[Value], Value]:
-    """By one reciprocal, with a correction that keeps exact quotients exact. Zero divides as 1 does."""
-    scale = k.where(abs(pivot) < _TINY, k.convert(1 / _TINY, pivot.dtype), 1)
-    pivot = k.where(pivot == 0, 1, pivot * scale)
-    reciprocal = 1 / pivot
-    finite = k.where(reciprocal == 0, 0, pivot)
-
-    def divided(x: Value) -> Value:
-        x = x * scale
-        return k.fma(k.fma(-(quotient := x * reciprocal), finite, x), reciprocal, quotient)
-
-    return divided
 
 
 def _high_word(x: Value) -> Value:
@@ -54,14 +38,14 @@ class _Pivots:
                 self.keys[step, 0] = -1
         k.barrier()
 
-    def choose(self, step: Scalar, rows: Sequence[Sequence[Value]]) -> tuple[Any, list[Value]]:
-        """Gives a division by the pivot, and the pivot's row. That swaps places with the row at the top."""
+    def choose(self, step: Scalar, rows: Sequence[Sequence[Value]]) -> tuple[Value, Iterator[Value]]:
+        """Gives the pivot, and the rest of its row, which swaps places with the row at the top."""
         top, places = int32(self.first + step), self.places.get()
         broadcast = self._by_shuffles if self.shuffling == self.team.members else self._through_memory
         chosen, pivot = next(found := broadcast(step, rows)), next(found)
         self.places.set([k.where(i == chosen, top, k.where(i == top, chosen, i)) for i in places])
         self.sign[0] = k.where(chosen == top, self.sign[0], -self.sign[0])
-        return _division(pivot), [pivot, *found]  # A division branches, so the row is only fetched after it.
+        return pivot, found
 
     def _best(self, step: Scalar, rows: Sequence[Sequence[Value]], names: Sequence[Scalar]) -> Value:
         """A row's name stands in for the lowest bits of its size, so one maximum finds both."""
@@ -91,18 +75,20 @@ class _Pivots:
                 self.board.write(0, row)
         k.barrier()
         yield self.board[0, 0]
-        yield from self.board.read(0, len(rows[0]))[1:]
+        yield from itertools.islice(self.board.read(0, len(rows[0])), 1, None)
 
     @k.inline
     def eliminate(self, note: Callable[[Scalar, int, Value], None]) -> None:
         """Calls `note(column, slot, element)` with the finished elements of L and U."""
         for step, done in steps(self.count):
             old = [row.get(row.length - done) for row in self.rows]
-            divided, (_, *pivots) = self.choose(step, old)
-            for slot, (first, *rest) in enumerate(old):
+            pivot, others = self.choose(step, old)
+            divided, factors = division(pivot), []
+            for slot, (first, *_) in enumerate(old):
                 below = self.places.held[slot] > int32(self.first + step)
-                self.rows[slot].set(less(rest, factor := k.where(below, divided(first), 0), pivots))
-                note(step, slot, k.where(below, factor, first))
+                factors.append(k.where(below, divided(first), 0))
+                note(step, slot, k.where(below, factors[slot], first))
+            subtract(self.rows, factors, others, done)
 
     def packed(self, room: Tile) -> Tile:
         """Eliminates, and gives L and U by columns."""
@@ -152,11 +138,12 @@ def inverse(schedule: tuple[Factor, int], out: Sink, a: Source) -> None:
     pivots, diagonal = _Pivots(team, rows, team.n), Row([row.held[0] for row in rows])
     for step in range(team.n):
         old = [row.get() for row in rows]
-        divided, (pivot, *others) = pivots.choose(step, old)
-        for slot, (first, *rest) in enumerate(old):
-            own = pivots.places.held[slot] == int32(step)
-            factor = k.where(own, 0, divided(first))
-            rows[slot].set([*less(rest, factor, others), k.where(own, 1, -factor)])
+        pivot, others = pivots.choose(step, old)
+        divided, chosen = division(pivot), [place == int32(step) for place in pivots.places.get()]
+        factors = [k.where(own, 0, divided(row[0])) for own, row in zip(chosen, old, strict=True)]
+        subtract(rows, factors, others)
+        for slot, (own, factor) in enumerate(zip(chosen, factors, strict=True)):
+            rows[slot].held[team.n - 1] = k.where(own, 1, -factor)
             diagonal.held[slot] = k.where(own, pivot, diagonal.held[slot])
     order, scales = team.tile(team.n, 1, dtypes.int32), reciprocals(team, diagonal.get())
     for i, place, row, scale in zip(team.rows, pivots.places.get(), rows, scales, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from accy import kernel as k
 from accy.base import dtypes
 from accy.kernel import Scalar, Value
-from accy.library.factor.gpu.team import SIDES, Row, Team, enter, int32, less, padded, sides
+from accy.library.factor.gpu.team import SIDES, Row, Team, enter, int32, padded, sides, subtract
 from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
 
@@ -46,9 +46,7 @@ class Unknowns:
                 if int32(i) == int32(step):
                     self.tile.write(step, [x * scale for x in total.get(self.count)])
             k.barrier()
-            known = self.tile.read(step, self.count)
-            for total, factor in zip(totals, factors, strict=True):
-                total.set(less(total.get(self.count), factor, known))
+            subtract(totals, factors, self.tile.read(step, self.count), shift=0)
 
     @k.inline
     def give(self, out: Sink) -> None:

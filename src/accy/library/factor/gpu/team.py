@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from accy import kernel as k
@@ -12,6 +12,7 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value, collectives, schedules
 from accy.kernel.buffers import SUBGROUP
+from accy.kernel.maths import floats
 from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
 from accy.library.windows import clamped
@@ -21,6 +22,8 @@ SIDES = 16
 """The most right-hand sides that a team takes."""
 # An elimination is so many loops, each without the columns that those before it have finished.
 _LOOPS = 4
+# A pivot beyond this, or below its reciprocal, is scaled back, so that its own reciprocal is a normal number.
+_HUGE = 2.0**60
 
 
 def sides(query: Factor) -> int:
@@ -119,10 +122,11 @@ class Tile:
     def __setitem__(self, at: tuple[Scalar, Scalar], x: Scalar) -> None:
         self.memory[self.place(*at)] = x
 
-    def read(self, i: Scalar, count: int) -> list[Value]:
+    def read(self, i: Scalar, count: int) -> Iterator[Value]:
         lanes = math.gcd(VECTOR, self.pitch)
-        vectors = [self.memory.vector(self.place(i, j), lanes) for j in range(0, count, lanes)]
-        return [vectors[j // lanes][j % lanes] for j in range(count)]
+        for j in range(0, count, lanes):
+            vector = self.memory.vector(self.place(i, j), lanes)
+            yield from (vector[lane] for lane in range(min(lanes, count - j)))
 
     def write(self, i: Scalar, values: Sequence[Value]) -> None:
         lanes = math.gcd(VECTOR, self.pitch)
@@ -133,7 +137,8 @@ class Tile:
 class Row:
     """Numbers in registers."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
+    def __init__(self, values: Iterable[Value]) -> None:
+        values = list(values)
         self.held, self.length = k.local(len(values), values[0].dtype), len(values)
         self.set(values)
 
@@ -161,8 +166,27 @@ def steps(count: int) -> Iterator[tuple[Scalar, int]]:
         yield from ((step, done) for step in k.serial(done, min(done + length, count)))
 
 
-def less(values: Sequence[Value], factor: Value, pivots: Sequence[Value]) -> list[Value]:
-    return [k.fma(-factor, y, x) for x, y in zip(values, pivots, strict=False)]
+def division(pivot: Value) -> Callable[[Value], Value]:
+    """With no branch, where one reciprocal can serve all. Zero divides as 1 does."""
+    pivot, size = k.where(pivot == 0, 1, pivot), abs(pivot)
+    if not floats.has_instruction("reciprocal", pivot):
+        return lambda x: x / pivot
+    scale = k.where(size > _HUGE, 1 / _HUGE, k.where(size < 1 / _HUGE, _HUGE, k.convert(1, pivot.dtype)))
+    pivot = k.where(size == math.inf, _HUGE**2, pivot * scale)
+    return lambda x: floats.divided(x * scale, pivot, refined=True)
+
+
+def subtract(
+    rows: Sequence[Row], factors: Sequence[Value], pivots: Iterable[Value], done: int = 0, shift: int = 1
+) -> None:
+    """Takes from each row its multiple of the pivot's, and shifts it left. Rows have lost `done` columns.
+
+    Each of `pivots` is used up before the next is fetched, or they would take as many registers as a row.
+    """
+    for j, pivot in enumerate(pivots):
+        for row, factor in zip(rows, factors, strict=True):
+            if j + shift < row.length - done:
+                row.held[j] = k.fma(-factor, pivot, row.held[j + shift])
 
 
 def int32(x: Scalar) -> Value:
