@@ -36,19 +36,20 @@ class Band:
     threads: int
 
 
-_SHAPES = [Band(16, 256, 8, 128), Band(16, 512, 8, 256), Band(8, 1024, 8, 256), Band(4, 2048, 4, 256)]
+_NARROW = Band(32, 64, 8, 64), Band(16, 128, 8, 64)
+_WIDE = Band(16, 256, 8, 128), Band(16, 512, 8, 256), Band(8, 1024, 8, 256), Band(4, 2048, 4, 256)
 
 
 def bands(task: Task, target: Target) -> Iterator[Band]:
-    """Those that fit shared memory, and are not mostly the margin that they share with others."""
-    for band in _SHAPES:
-        made, whole = _made(task, band), task.across.new * task.channels
-        margin = task.across.taps * task.channels
-        nbytes = band.rows * (band.span + _VECTOR) * (task.working.itemsize + task.dtype.itemsize)
-        if (
-            made > 0
-            and (extents.at_most(whole, made) or 4 * margin <= band.span)
-            and nbytes <= target.shared_bytes
+    """Those that take whole rows, or else are wide, and not mostly the margin that they share with others."""
+    for band in _NARROW + _WIDE:
+        made, margin = _made(task, band), task.across.taps * task.channels
+        nbytes = (
+            band.rows * (band.span + 16) * (task.working.itemsize + task.dtype.itemsize * task.across.slides)
+        )
+        whole = extents.at_most(task.across.new * task.channels, made)
+        if nbytes <= target.shared_bytes and (
+            whole or (made > 0 and band in _WIDE and 4 * margin <= band.span)
         ):
             yield band
 
