@@ -123,9 +123,11 @@ def register(name, fields, make, **settings):
 
 
 register("blur", IMAGES, blur, sigma=2, colour=False)
+register("wide_blur", IMAGES, blur, sigma=5, colour=False)
 register("blur_bytes", BYTES, blur, sigma=1, colour=True)
 register("enlarge", RESIZED, resize, scale=1.5, colour=False)
 register("shrink", RESIZED, resize, scale=0.3, colour=False)
+register("halve", RESIZED, resize, scale=0.5, colour=False)
 register("enlarge_bytes", RESIZED | BYTES, resize, scale=1.5, colour=True)
 register("shrink_bytes_antialiased", RESIZED | BYTES, resize, scale=0.3, colour=True, antialias=True)
 register("stencil_3x3", IMAGES, stencil, taps=3)

@@ -106,9 +106,38 @@ def csr_times_matrix(lib, rows, per_row, width):
     return sparse_product(lib, sparse_matrix(lib, rows, per_row, "power_law"), "csr", width)
 
 
+@case(small=(2000, 8), large=(500_000, 16), large_on_gpu=(4_000_000, 16), **PEERS)
+def segment_sum_by_offsets(lib, segments, each):
+    lengths, prange, xp = lib.rng.poisson(each - 1, segments) + 1, lib.prange, lib.xp
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    x, at = lib.normal(int(offsets[-1])), lib.array(offsets)
+
+    def loop(x, offsets):
+        out = np.empty(segments, x.dtype)
+        for i in prange(segments):
+            total = np.float32(0)
+            for j in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
+                total += x[j]
+            out[i] = total
+        return out
+
+    if lib.family == "jax":
+        ids = lib.array(np.repeat(np.arange(segments, dtype=np.int32), lengths))
+        return lib.work(x, ids, jax=lambda x, ids: lib.jax.ops.segment_sum(x, ids, segments, True))
+    return lib.work(
+        x,
+        at,
+        accy=lambda x, at: xp.segment_sum(x, offsets=at),
+        torch=lambda x, at: xp.segment_reduce(x, "sum", offsets=at, unsafe=True),
+        numba=loop,
+        numpy=lambda x, at: xp.add.reduceat(x, at[:-1]),
+    )
+
+
 # Factorisations
 
 BATCH = {"small": (1000, 3), "large": (100_000, 8), "large_on_gpu": (1_000_000, 8), **PEERS}
+MIDDLING = {"small": (100, 12), "large": (5000, 32), "large_on_gpu": (30_000, 32), **PEERS}
 ONE = {"small": (1, 100), "large": (1, 1024), "large_on_gpu": (1, 2048), **PEERS}
 
 
@@ -119,6 +148,7 @@ def general(lib, batch, n):
 
 
 @case("large_cholesky", **ONE)
+@case("middling_cholesky", **MIDDLING)
 @case(**BATCH)
 def cholesky(lib, batch, n):
     a, prange, xp = general(lib, batch, n), lib.prange, lib.xp
@@ -144,6 +174,7 @@ def cholesky(lib, batch, n):
 
 
 @case("large_solve", **ONE)
+@case("middling_solve", **MIDDLING)
 @case(**BATCH)
 def solve(lib, batch, n):
     prange, xp = lib.prange, lib.xp
@@ -196,6 +227,7 @@ def determinant(lib, batch, n):
     return lib.work(lib.array(general(lib, batch, n)), generic=lib.xp.linalg.det)
 
 
+@case("large_triangular_solve", **ONE)
 @case(**BATCH)
 def triangular_solve(lib, batch, n):
     a = general(lib, batch, n)
