@@ -238,6 +238,8 @@ class _Finder:
         if max(demand.depth for demand in demands.values()) > _DEEPEST:
             return True
         times = sum(demand.times for demand in demands.values())
+        if node.op == "transpose" and math.isinf(times) and cone.cost > 1:
+            return any(_straightens(node, index) for _, index in demands)
         if own_cost(node) == 0:  # A repeated scalar, as the gradient of a sum is, has no rows to copy.
             return math.isinf(times) and node.op == "broadcast" and node.operands[0].ndim == 0
         if len(demands) > _MOST_DEMANDS * (1 if cone.inputs else 4) or math.isinf(times):
@@ -329,6 +331,17 @@ def _stays_in_a_row(node: Node, demands: Iterable[tuple[Stage, Index]]) -> bool:
     reads = [(stage, Read(node, indexing.flatten(index, node.shape))) for stage, index in demands]
     sweeps_rows = (stage.reduces and len(stage.domain) - 1 in stage.node.params["axes"] for stage, _ in reads)
     return any(sweeps_rows) and all(stage.is_aligned(read) for stage, read in reads)
+
+
+def _straightens(transpose: Node, index: Index) -> bool:
+    """Whether a reader finds it at steady strides, and not its operand: as when heads are put side by side."""
+    (x,) = transpose.operands
+
+    def is_steady(position: Extent) -> bool:
+        return all(atom.kind == "symbol" for atom in extents.atoms(position))
+
+    inner = indexing.flatten(indexing.through_view(transpose, index), x.shape)
+    return is_steady(indexing.flatten(index, transpose.shape)) and not is_steady(inner)
 
 
 def _is_rotation(node: Node) -> bool:
