@@ -50,7 +50,7 @@ _PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 # A thread computes so many rows at once, which share their loads. It takes fewer, and on a CPU one vector in
 # place of two, where they would pass so many operations.
 _CPU_ROWS, _GPU_ROWS = (4,), (1, 4, 8, 16)
-_PATCH_COST = 250
+_PATCH_COST = 300
 
 # The estimates are rough and tiles take a second copy of the grid, so they must promise this much.
 _LEAST_GAIN = 1.25
@@ -113,6 +113,7 @@ def _time(tiling: Tiling, target: Target) -> float:
     step, (launch, work, byte) = tiling.step, _rates(tiling.step, target)
     length, rounds = estimate(step.length), -(-math.prod(tiling.count) // target.cores)
     moved = (math.prod(tiling.stored) + math.prod(tiling.core)) * step.point_bytes(step.grids)
+    moved *= max(1, 4 // step.itemsize) if target.gpu else 1  # Its threads copy one element at a time.
     launches = -(-length // tiling.steps)
     sides = zip(tiling.shape, tiling.core, tiling.patch, strict=True)
     computed = math.prod(n if target.gpu else min(n, (n + core) / 2 + patch) for n, core, patch in sides)
