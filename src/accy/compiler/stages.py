@@ -334,7 +334,7 @@ def _stays_in_a_row(node: Node, demands: Iterable[tuple[Stage, Index]]) -> bool:
 
 
 def _straightens(transpose: Node, index: Index) -> bool:
-    """Whether a reader finds it at steady strides, and not its operand: as when heads are put side by side."""
+    """Whether a reader finds it at steady strides, and not its operand, as with heads put side by side."""
     (x,) = transpose.operands
 
     def is_steady(position: Extent) -> bool:
