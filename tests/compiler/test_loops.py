@@ -225,6 +225,13 @@ def test_a_stack_is_stored_once(planned):
     assert planned(function, (100, 1000))[0].arena_bytes < 1.1 * 4 * 100 * 1000
 
 
+def test_a_gradient_does_not_stack_the_exponentials_of_its_inputs(planned):
+    def final(rate, noise):
+        return accy.scan(lambda x, z: (x * accy.exp(rate + z), None), noise[0], noise)[0].sum()
+
+    assert planned(accy.grad(final), (), (50, 1000))[0].arena_bytes < 1.2 * 4 * 50 * 1000
+
+
 def test_a_resident_loop_writes_its_results_where_they_belong(planned):
     def path(s):
         return accy.scan(lambda s, _: (s[:, ::-1] / 2, s), s, length=9)[1]

@@ -23,6 +23,9 @@ from accy.transforms.flags import Flags, drop, merge, pick
 _CHEAP = 8
 """Elementwise ops up to this cost (a square root) are quicker to repeat than to store and load."""
 
+_CHEAPER_THAN_A_STACK = 14
+"""And so is an exponential of what is at hand anyway, if it would be stacked for every step of a loop."""
+
 
 class Value(NamedTuple):
     node: Node
@@ -37,9 +40,9 @@ def _unzip(values: Sequence[Value]) -> tuple[list[Node], list[bool]]:
     return [value.node for value in values], [value.late for value in values]
 
 
-def _is_cheap(node: Node) -> bool:
+def _is_cheap(node: Node, most: int) -> bool:
     if node.op in ELEMENTWISE:
-        return ELEMENTWISE[node.op].cost <= _CHEAP
+        return ELEMENTWISE[node.op].cost <= most
     return node.op in p.VIEWS or node.op in ("select", "convert", "bitcast", "pad") or not node.operands
 
 
@@ -61,7 +64,7 @@ class Halves:
     def run_late(self, given: dict[Node, Node]) -> list[Node]:
         return replay(self.late_results, given, [node for node in self.effects if node in self.late])
 
-    def residuals(self, free: Container[Node]) -> list[Node]:
+    def residuals(self, free: Container[Node], most_from_free: int = _CHEAP) -> list[Node]:
         """Chooses what to keep. A cheap op is repeated instead if keeping its operands takes no more room.
 
         The `free` values take none.
@@ -73,13 +76,17 @@ class Halves:
         early = [
             node for node in self.program.nodes if node not in self.late and not isinstance(node.types, tuple)
         ]
+
+        def is_cheap(node: Node) -> bool:
+            return _is_cheap(node, _CHEAP if any(room.get(x, 1) for x in node.operands) else most_from_free)
+
         for node in [*self.program.parameters, *early]:
             room[node] = 0 if node in free else extents.estimate(node.type.nbytes)
-            if node.op != "parameter" and _is_cheap(node):
+            if node.op != "parameter" and is_cheap(node):
                 room[node] = min(room[node], sum(room[x] for x in set(node.operands)))
         for node in reversed(early):
             stays = node in free and node.operands and node.op not in p.VIEWS
-            if node in kept and _is_cheap(node) and not stays:
+            if node in kept and is_cheap(node) and not stays:
                 extra = set(node.operands) - kept
                 if sum(room[x] for x in extra) <= extents.estimate(node.type.nbytes):
                     kept.remove(node)
@@ -113,7 +120,7 @@ class _Separator(Interpreter):
         carry_in, x_in, whole_in = control.scan_groups(node, halves.program.parameters)
         varying = downstream(halves.program, [*carry_in, *x_in, *halves.effects])
         steady = {*halves.program.nodes, *whole_in} - varying
-        residuals = halves.residuals(free=steady | set(x_in))
+        residuals = halves.residuals(steady | set(x_in), _CHEAPER_THAN_A_STACK)
         hoisted = [x for x in residuals if x in steady]
         outside = _bind(whole_in, whole)
         outside |= _bind(hoisted, replay(hoisted, outside))

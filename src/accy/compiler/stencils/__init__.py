@@ -52,6 +52,9 @@ _PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _CPU_ROWS, _GPU_ROWS = (4,), (1, 4, 8, 16)
 _PATCH_COST = 300
 
+# What is left of the time when a multiprocessor copies one tile while it computes another.
+_OVERLAPPED = 0.7
+
 # The estimates are rough and tiles take a second copy of the grid, so they must promise this much.
 _LEAST_GAIN = 1.25
 
@@ -117,7 +120,8 @@ def _time(tiling: Tiling, target: Target) -> float:
     launches = -(-length // tiling.steps)
     sides = zip(tiling.shape, tiling.core, tiling.patch, strict=True)
     computed = math.prod(n if target.gpu else min(n, (n + core) / 2 + patch) for n, core, patch in sides)
-    return launches * (launch + rounds * moved * byte) + length * rounds * computed * work
+    busy = rounds * (launches * moved * byte + length * computed * work)
+    return launches * launch + busy * (_OVERLAPPED if target.gpu and rounds > 1 else 1)
 
 
 def _stepwise_time(step: Step, target: Target) -> float:
