@@ -6,7 +6,7 @@ result is a uint64 that holds two words, with the first in its low half.
 
 from typing import Any
 
-from accy.base.dtypes import uint32, uint64
+from accy.base.dtypes import DType, uint32, uint64
 
 PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -29,17 +29,20 @@ def rotated(x: Any, by: int) -> Any:
     return x << by | x >> (8 * x.dtype.itemsize - by)
 
 
-def philox(low: Any, high: Any, key: Any, rounds: int = 10) -> tuple[Any, Any]:
-    """Four words from a counter of four.
+def philox(low: Any, high: Any, key: Any, rounds: int = 10, word: DType = uint64) -> tuple[Any, Any]:
+    """Four words from a counter of four. Meanwhile each is held in a `word`.
 
-    Each word stays in the low half of a uint64, below whatever is left there: that is where a vector unit's
-    widening multiplication reads it, so a round needs no shuffle.
+    In a uint64 it lies below whatever is left there: that is where a vector unit's widening multiplication
+    reads it, so a round needs no shuffle.
     """
-    a, b, c, d, keys = low, low >> 32, high, high >> 32, [key, key >> 32]
+    a, b, c, d, *keys = (x.astype(word) for pair in (low, high, key) for x in (pair, pair >> 32))
     for _ in range(rounds):
-        first, second = (a & _LOW) * PHILOX_MULTIPLIERS[0], (c & _LOW) * PHILOX_MULTIPLIERS[1]
-        a, b, c, d = second >> 32 ^ b ^ keys[0], second, first >> 32 ^ d ^ keys[1], first
-        keys = [word + step for word, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
+        first, second = (
+            (x.astype(uint64) & _LOW) * m for x, m in zip((a, c), PHILOX_MULTIPLIERS, strict=True)
+        )
+        a, c = (second >> 32).astype(word) ^ b ^ keys[0], (first >> 32).astype(word) ^ d ^ keys[1]
+        b, d = second.astype(word), first.astype(word)
+        keys = [x + step for x, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
     return joined(a, b), joined(c, d)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from accy.base.elementwise import ELEMENTWISE
-from accy.kernel.buffers import Buffer, barrier, local, parameter, prefetch, shared, shuffle
+from accy.kernel.buffers import Buffer, barrier, keep_resident, local, parameter, prefetch, shared, shuffle
 from accy.kernel.builder import Builder, target
 from accy.kernel.collectives import (
     ballot,

@@ -165,6 +165,12 @@ def prefetch(address: Address) -> None:
     current().effect("prefetch", address)
 
 
+def keep_resident(blocks: int) -> None:
+    """A hint to use so few registers that this many blocks fit one multiprocessor of a GPU."""
+    if "keep_resident" in current().target.features:
+        current().effect("keep_resident", blocks=blocks)
+
+
 def barrier() -> None:
     """Waits until every thread of the block is here; each then sees what the others wrote."""
     current().effect("barrier")

@@ -123,6 +123,7 @@ OPS: dict[str, Signature] = {
     "fma": Signature("VVV", "a*b + c; rounded once if the target has the feature", lanewise=True),
     "exp2": Signature("V", "optional: 2**x in float32, within 2 ulp, or 0 if subnormal", lanewise=True),
     "reciprocal": Signature("V", "optional: 1/x in float32, within 1 ulp, if both are normal", lanewise=True),
+    "rough_log2": Signature("V", "optional: log2 of a normal float32, to 2**-22 or 2 ulp", lanewise=True),
     "scale": Signature("VV", "optional: a * 2**floor(b), rounded once", lanewise=True),
     "dot_pairs": Signature(
         "VVV", "optional: c + the dot product of two words of bfloat16, with subnormals as 0", lanewise=True
@@ -164,6 +165,7 @@ OPS: dict[str, Signature] = {
     ),
     "peers": Signature("V", "optional: the ballot of the threads with the same low `bits` bits", pure=False),
     "prefetch": Signature("A", "a hint, which may lie outside its memory", pure=False),
+    "keep_resident": Signature("", "optional: a hint to leave registers for `blocks` blocks", pure=False),
     "barrier": Signature("", "waits for the block's threads, and orders their accesses", pure=False),
     "team_barrier": Signature("", "optional: a barrier among each `threads` neighbours", pure=False),
     "shuffle": Signature("VV", "the value in the subgroup's thread of the given number", pure=False),

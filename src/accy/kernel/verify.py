@@ -21,7 +21,7 @@ _ARITHMETIC = dtypes.ALL - dtypes.HALVES
 # The lanewise ops whose operands share one dtype, and which dtypes those may be.
 _UNIFORM = {
     **{name: row.dtypes & _ARITHMETIC for name, row in ELEMENTWISE.items() if row.native},
-    **dict.fromkeys(("exp2", "reciprocal"), frozenset({dtypes.float32})),
+    **dict.fromkeys(("exp2", "rough_log2", "reciprocal"), frozenset({dtypes.float32})),
     **dict.fromkeys(("fma", "scale"), dtypes.FLOATS & _ARITHMETIC),
     **dict.fromkeys(("quotient", "multiply_high", "leading_zeros", "count_ones"), dtypes.INTEGERS),
 }

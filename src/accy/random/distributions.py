@@ -45,17 +45,17 @@ def _shape_for(shape: Sizes, *parameters: Array) -> Sizes:
     return shape
 
 
-def _fraction(key: Array, shape: Sizes, dtype: DType, digits: int) -> Array:
-    """Multiples of 2 ** -digits in [0, 1), exactly."""
+def _digits(key: Array, shape: Sizes, dtype: DType, count: int) -> Array:
+    """Whole numbers of `count` bits, as floats that hold them exactly."""
     unsigned, signed = (uint64, int64) if dtype == float64 else (uint32, int32)
-    top = bits(key, shape, unsigned) >> (8 * unsigned.itemsize - digits)
-    return top.astype(signed).astype(dtype) * 2.0**-digits
+    return (bits(key, shape, unsigned) >> (8 * unsigned.itemsize - count)).astype(signed).astype(dtype)
 
 
-def _open_fraction(key: Array, shape: Sizes, dtype: DType) -> Array:
-    """Uniform on (0, 1) and symmetric about a half, so that logarithms and quantiles are finite."""
+def _open_fraction(key: Array, shape: Sizes, dtype: DType, low: int = 0) -> Array:
+    """Uniform on (low, 1) and symmetric about its middle, so that logarithms and quantiles are finite."""
     digits = ml_dtypes.finfo(dtype).nmant
-    return _fraction(key, shape, dtype, digits) + 2.0 ** -(digits + 1)
+    step = (1 - low) * 2.0**-digits
+    return _digits(key, shape, dtype, digits) * step + (low + step / 2)
 
 
 @operation(names="own")
@@ -64,7 +64,8 @@ def uniform(
 ) -> Array:
     """Uniform on [minval, maxval), by default [0, 1)."""
     dtype, wide = _floats("uniform", dtype)
-    fraction = _fraction(key, shape, wide, ml_dtypes.finfo(dtype).nmant + 1)
+    digits = ml_dtypes.finfo(dtype).nmant + 1
+    fraction = _digits(key, shape, wide, digits) * 2.0**-digits
     if minval is None and maxval is None:
         return fraction.astype(dtype)
     low, high = (
@@ -80,7 +81,7 @@ def uniform(
 def normal(key: Array, shape: Sizes = (), dtype: Any = None) -> Array:
     """Normal, with mean 0 and variance 1."""
     dtype, wide = _floats("normal", dtype)
-    return (math.sqrt(2) * accy.erfinv(2 * _open_fraction(key, shape, wide) - 1)).astype(dtype)
+    return (math.sqrt(2) * accy.erfinv(_open_fraction(key, shape, wide, low=-1))).astype(dtype)
 
 
 @operation(names="own")

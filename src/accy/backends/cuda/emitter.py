@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from accy.backends.cuda.architecture import Architecture
-from accy.backends.cuda.assembly import GLOBAL, SHARED, assembly, lanes
+from accy.backends.cuda.assembly import GLOBAL, SHARED, assembly, lanes, registers
 from accy.backends.cuda.clusters import ClusterOps
 from accy.backends.cuda.matrix import MatrixOps
 from accy.backends.cuda.vectors import VectorAccesses
@@ -41,6 +41,12 @@ _HANDS_OVER = Value(I64, "%hands_over")
 # A block with so few operations, counted for each warp, costs less to double up than a launch takes.
 # Tiled ones wait for an idle multiprocessor and then fill it, which only a few of them can afford.
 _BRIEF, _FEW_BLOCKS = 5000, 16
+
+# The votes of the threads that agree with this one on the bit `mask`.
+_ALIKE = """{{ .reg .pred set; .reg .b32 bit; and.b32 bit, $1, {mask}; setp.ne.b32 set, bit, 0;
+    vote.sync.ballot.b32 $0, set, -1; @!set not.b32 $0, $0; }}"""
+
+_REDUCE = {"add": "add", "maximum": "max", "minimum": "min"}
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,9 @@ class _PtxArithmetic(Arithmetic):
     def exp2(self, dtype: DType, x: Value) -> Value:
         return self.approximate("ex2", x)
 
+    def rough_log2(self, dtype: DType, x: Value) -> Value:
+        return self.approximate("lg2", x)
+
     def reciprocal(self, dtype: DType, x: Value) -> Value:
         return self.approximate("rcp", x)
 
@@ -122,10 +131,11 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture.target)
-        self.architecture = architecture
+        self.architecture, self.resident = architecture, 0
 
     def module(self, kernel: Kernel) -> Module:
         code = self.code
+        self.read = {x for op in ir.ops(kernel.body) for x in op.operands if isinstance(x, ir.Register)}
         words = [Value(I64, f"%word{i}") for i in range(len(kernel.buffers) + len(kernel.symbols))]
         self.block_number, self.thread_number = self.special("ctaid.x"), self.special("tid.x")
         self.indices.bind(kernel.block, self.block_number)
@@ -144,7 +154,9 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
         name = "accy_" + "".join(c if c.isascii() and c.isalnum() else "_" for c in kernel.name)
         parameters = ", ".join(map(str, [*words, _HANDS_OVER] + [self.scratch] * bool(self.scratch_bytes)))
         header = f'define ptx_kernel void @{name}({parameters}) convergent "nvvm.reqntid"="{kernel.threads}"'
-        if shared_bytes >= _TILED_BYTES:
+        if self.resident:
+            header += f' "nvvm.minctasm"="{self.resident}"'
+        elif shared_bytes >= _TILED_BYTES:
             private = (m for m in self.memories if m.space == "private")
             largest = sorted(extents.estimate(m.size) * m.dtype.itemsize for m in private)[-2:]
             registers = min(max(_TILED_REGISTERS, sum(largest) // 2), 256)  # Twice what those arrays take.
@@ -202,6 +214,9 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
             raise KernelError(f"{kernel.name} needs {total} bytes of shared memory, but the card has {limit}")
         return total
 
+    def op_keep_resident(self, op: Op) -> None:
+        self.resident = op.attributes["blocks"]
+
     def op_barrier(self, op: Op) -> None:
         self.code.call("llvm.nvvm.barrier.cta.sync.aligned.all", VOID, constant(I32, 0), pure=False)
 
@@ -230,20 +245,42 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
             result = code.binary("or", result, code.binary("shl", high, 32))
         return code.cast("bitcast", result, x.type.element)
 
+    def op_reduce_lanes(self, op: Op) -> Value:
+        """LLVM would pack bools into a word to test them. A chain of ors stays in the predicates."""
+        if ir.dtype_of(op.results[0]) != dtypes.bool_:
+            return super().op_reduce_lanes(op)
+        each = lanes(self.code, self.value(op.operands[0]))
+        return functools.reduce(functools.partial(self.code.binary, "or"), each)
+
     def op_ballot(self, op: Op) -> Value:
         holds = self.value(op.operands[0])
         return self.code.call("llvm.nvvm.vote.ballot.sync", I32, constant(I32, -1), holds, pure=False)
 
     def op_peers(self, op: Op) -> Value:
-        """A vote on each bit is quicker than the card's own `match`. LLVM would not predicate the `not`."""
-        steps = (
-            f"and.b32 votes, $1, {1 << bit}; setp.ne.b32 set, votes, 0; vote.sync.ballot.b32 votes, set, -1;"
-            " @!set not.b32 votes, votes; and.b32 found, found, votes;"
-            for bit in range(op.attributes["bits"])
-        )
-        start = ".reg .pred set; .reg .b32 votes, found; mov.b32 found, -1;"
-        text = f"{{ {start} {' '.join(steps)} mov.b32 $0, found; }}"
-        return assembly(self.code, I32, text, self.value(op.operands[0]))
+        """A vote on each bit is quicker than the card's own `match`.
+
+        LLVM would neither predicate the negation nor join three votes in one instruction.
+        """
+        x, found, bits = self.value(op.operands[0]), constant(I32, -1), op.attributes["bits"]
+        alike = [assembly(self.code, I32, _ALIKE.format(mask=1 << bit), x) for bit in range(bits)]
+        for bit in range(0, bits, 2):
+            pair = alike[bit], alike[min(bit + 1, bits - 1)]
+            found = assembly(self.code, I32, "lop3.b32 $0, $1, $2, $3, 0x80;", found, *pair)
+        return found
+
+    def op_atomic(self, op: Op) -> Value:
+        """One whose result nothing reads need not send it back, which the driver's linker does not see."""
+        (address, x), combine = op.operands, op.attributes["combine"]
+        assert isinstance(address, Address)
+        dtype, width = ir.dtype_of(x), ir.lanes_of(op.results[0])
+        native = combine == "add" or (combine in _REDUCE and dtype in dtypes.INTEGERS)
+        if not native or dtype.itemsize < 4 or address.memory.space != "global" or op.results[0] in self.read:
+            return super().op_atomic(op)
+        kind = "f" if dtype in dtypes.FLOATS else "s" if dtype in dtypes.SIGNED and combine != "add" else "u"
+        vector, operand = (f".v{width}", registers(1, width)) if width > 1 else ("", "$1")
+        text = f"red.global.{_REDUCE[combine]}{vector}.{kind}{8 * dtype.itemsize} [$0], {operand};"
+        assembly(self.code, VOID, text, self.pointer(address), value := self.value(x, width))
+        return value
 
     def op_gather(self, op: Op) -> Value:
         """As ordinary loads, which can use the read-only cache and be moved ahead of stores."""

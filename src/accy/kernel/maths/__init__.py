@@ -5,10 +5,10 @@ half types first. They keep C's special cases and subnormals, and are within 4 u
 multiply-add. Both sides of a choice are computed and one is selected, unless one side is rare and long.
 """
 
-from accy.base.scramblers import philox_high, philox_low, threefry
 from accy.kernel.maths.arithmetic import floor_divide, hypot, nextafter, remainder, rsqrt
 from accy.kernel.maths.exponential import cosh, exp, expm1, sigmoid, sinh, tanh
 from accy.kernel.maths.logarithm import acosh, asinh, atanh, log, log1p, log2, log10, softplus
 from accy.kernel.maths.power import pow
+from accy.kernel.maths.random import philox_high, philox_low, threefry
 from accy.kernel.maths.special import digamma, erf, erfc, erfinv, lgamma
 from accy.kernel.maths.trigonometry import acos, asin, atan, atan2, cos, sin, tan

@@ -9,8 +9,19 @@ from accy import kernel as k
 from accy.kernel import Value
 from accy.kernel.maths import pairs, tables
 from accy.kernel.maths.exponential import LN2, exp
-from accy.kernel.maths.floats import at_least, bits, divided, format_of, like, pieces, polynomial, rarely
+from accy.kernel.maths.floats import (
+    at_least,
+    bits,
+    divided,
+    format_of,
+    has_instruction,
+    like,
+    pieces,
+    polynomial,
+    rarely,
+)
 from accy.kernel.maths.pairs import Pair, exact_sum
+from accy.kernel.values import emit
 
 _LOG10_2 = Fraction("0.3010299956639811952137388947244930267682")
 
@@ -52,6 +63,8 @@ def log(x: Value) -> Value:
 
 def rough_log(x: Value, offset: float) -> Value:
     """log(x) + offset for a positive, normal x. It has no division, but its error is only small beside 1."""
+    if has_instruction("rough_log2", x):
+        return k.fma(emit("rough_log2", x.dtype, x), math.log(2), offset)
     n, m = _split_normal(x)
     return k.fma(m - 1, polynomial(m - 1, tables.LOG1P), k.fma(n, math.log(2), offset))
 

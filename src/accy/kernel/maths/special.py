@@ -8,12 +8,14 @@ from accy.base.dtypes import float32, float64
 from accy.kernel import Value
 from accy.kernel.maths import pairs, tables
 from accy.kernel.maths.exponential import exp_of_pair, reach
-from accy.kernel.maths.floats import at_most, like, polynomial, rarely
+from accy.kernel.maths.floats import at_most, fused, like, polynomial, rarely
 from accy.kernel.maths.logarithm import log, rough_log
 from accy.kernel.maths.pairs import exact_product, exact_sum
 from accy.kernel.maths.trigonometry import abs_sin_pi, cot_pi
 
 _ERF_IS_ONE = {float32: 4.0, float64: 6.0}
+# In float32, few of a GPU's subgroups have a uniform value so far out.
+_ERFINV_TAIL = {float32: 8, float64: 5}
 _DIGAMMA_ROOT = Fraction("1.461632144968362341262659542325721328468")
 _ASYMPTOTIC = 8
 """From here on the gamma functions use their expansions at infinity, and below it their recurrences."""
@@ -39,14 +41,14 @@ def erfc(x: Value) -> Value:
 
 
 def erfinv(x: Value) -> Value:
-    gap = (1 - x) * (1 + x)
-    centred = -rough_log(gap, 2.5)
+    gap = k.fma(-x, x, 1) if fused() else (1 - x) * (1 + x)
+    centred = -rough_log(gap, 3)
 
     def tail() -> tuple[Value]:
         beyond = k.where(gap == 0, like(x, math.inf), math.nan)
-        return (k.where(gap > 0, polynomial(k.sqrt(centred + 2.5) - 3.5, tables.ERFINV_TAIL), beyond),)
+        return (k.where(gap > 0, polynomial(k.sqrt(centred + 3) - 3.5, tables.ERFINV_TAIL), beyond),)
 
-    (ratio,) = rarely(gap < math.exp(-5), tail, polynomial(centred, tables.ERFINV))
+    (ratio,) = rarely(gap < math.exp(-_ERFINV_TAIL[x.dtype]), tail, polynomial(centred, tables.ERFINV))
     return x * ratio
 
 

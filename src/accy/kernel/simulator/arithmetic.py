@@ -58,6 +58,7 @@ MEANINGS: dict[str, Callable[..., np.ndarray]] = {
     "dot_pairs": _dot_pairs,
     "exp2": lambda x: np.where(x < -126, 0, np.exp2(x)),
     "reciprocal": np.reciprocal,
+    "rough_log2": np.log2,
     "select": np.where,
     "quotient": _quotient,
     "multiply_high": _multiply_high,
