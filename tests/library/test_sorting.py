@@ -41,10 +41,20 @@ def test_descending_is_stable_in_every_dtype(agrees, dtype):
     agrees(sorts(descending=True), [x], *ordered(x, descending=True))
 
 
-@pytest.mark.parametrize(("dtype", "length"), [("int64", 5000), ("float16", 2**15), ("uint8", 2**15)])
+@pytest.mark.parametrize(
+    ("dtype", "length"), [("int64", 5200), ("float64", 900), ("float16", 2**15), ("uint8", (2, 5000))]
+)
 def test_long_rows_of_other_widths(agrees, dtype, length):
     x = keys(length, dtype)
     agrees(sorts(descending=True), [x], *ordered(x, descending=True))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "bfloat16"])
+def test_more_elements_than_values(dtype):
+    x = keys((2, 140_000), dtype)
+    for descending in (False, True):
+        found = np.asarray(accy.sort(x, descending=descending))
+        assert found.tobytes() == ordered(x, descending=descending)[0].tobytes()
 
 
 def test_every_dtype_at_every_length(agrees, thorough):

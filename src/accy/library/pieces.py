@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
-from accy.kernel.schedules import BLOCK_WORK
+from accy.kernel.schedules import BLOCK_WORK, team
 from accy.library.family import Instance, Source
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -16,6 +18,9 @@ from accy.tensor.node import Node, Type
 
 CPU_BLOCK = BLOCK_WORK // 8
 """Elements enough to outweigh handing a block to a core."""
+
+# The bytes in a line of a GPU's cache.
+_GPU_LINE = 128
 
 
 def call(
@@ -30,6 +35,10 @@ def call(
 def position_dtype(length: Extent) -> DType:
     """An integer type for positions up to `length`, with room for the sum of two."""
     return dtypes.int32 if extents.at_most(length, 2**30) else dtypes.int64
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def part(buffer: k.Buffer, *at: Scalar) -> k.Buffer:
@@ -82,6 +91,14 @@ def vectors(count: Scalar, lanes: int) -> Iterator[tuple[Scalar, Scalar]]:
 def how_many(mask: Value) -> Value:
     """The lanes of a vector of bools that hold."""
     return k.count_ones(k.lane_bits(mask)).astype(dtypes.int64)
+
+
+def fetch_ahead(prefetch: Callable[[Scalar], None], block: Scalar, size: int, dtype: DType) -> None:
+    """On a GPU, asks for the `size` elements of a block that will soon start, so that it waits less."""
+    (thread, threads), line = team(), _GPU_LINE // dtype.itemsize
+    for start in range(0, size, threads * line):
+        for i in k.below(start + thread * line, size):
+            prefetch((block + k.target().cores) * size + i)
 
 
 def votes_before(ballot: Value) -> Value:

@@ -1,18 +1,21 @@
 """Stable sorts along any axis, and the first few elements of one."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
+from accy.base.elementwise import identity
 from accy.base.extents import Extent
-from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Family, Problem, Query, result_types
 from accy.library.pieces import position_dtype
-from accy.library.sorting import keys, merging
+from accy.library.sorting import keys, merging, radix
 from accy.library.sorting.merging import Merging, merge_sort
 from accy.library.sorting.radix import Radix, radix_sort
 from accy.library.sorting.ties import with_ties_restored
@@ -20,8 +23,14 @@ from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
 
-# Below this length, a GPU's few merges take less time than the many launches of a radix sort.
-_RADIX_LENGTH = 1 << 15
+# Up to this length, a GPU's network takes less time than a radix sort, if its entries are no wider than keys.
+_RADIX_LENGTH = 1536
+# By the words that move, the most elements for a thread and the blocks whose registers then fit together.
+_RADIX_ITEMS = {1: (24, 3), 2: (28, 2), 3: (20, 2)}
+# With fewer elements than this for each multiprocessor, tiles are small so that there are enough.
+_RADIX_LARGE, _RADIX_FEW_ITEMS = 1 << 14, 8
+# By their width, from how many elements on counting them beats merging them.
+_COUNTED_LENGTH = {1: 1 << 12, 2: 1 << 17}
 
 
 @dataclass(frozen=True)
@@ -99,41 +108,92 @@ def _taken(x: Node, positions: Node) -> Node:
 # Merging
 
 
+def _entry(query: Sort, target: Target) -> tuple[int, int]:
+    """The bytes in a word of what is merged, and how many words that has."""
+    if query.values and not (target.gpu and query.dtype in dtypes.FLOATS):
+        return max(2 if "compress" in target.features else 4, query.dtype.itemsize), 1
+    return 8, 1 if _is_packed(query) else 2
+
+
 def _is_packed(query: Sort) -> bool:
     """Whether a key and its position fit one word."""
     return query.dtype.itemsize <= 4 and extents.at_most(query.length, 2**32)
 
 
 def _merge_schedules(query: Sort, target: Target) -> Iterator[Merging]:
-    if not query.values:
-        yield from merging.schedules(query.rows, query.length, 8, 1 if _is_packed(query) else 2, target)
-    elif not (target.gpu and query.dtype in dtypes.FLOATS):  # There, positions keep the zeros in order.
-        yield from merging.schedules(query.rows, query.length, max(4, query.dtype.itemsize), 1, target)
+    if not (
+        query.values and target.gpu and query.dtype in dtypes.FLOATS
+    ):  # There, positions order the zeros.
+        yield from merging.schedules(query.rows, query.length, *_entry(query, target), target)
 
 
 def _by_merging(query: Sort, schedule: Merging, target: Target, x: Node) -> list[Node]:
     found = keys.encoded(x, query.descending, exact=query.values)
     if query.values:
-        ordered = keys.decoded(merge_sort([found], schedule, target), x.dtype, query.descending)
-        return [with_ties_restored(ordered, x, query.descending) if x.dtype in dtypes.FLOATS else ordered]
+        found = build.convert(found, np.dtype(f"i{_entry(query, target)[0]}"))
+        return [_restored(merge_sort([found], schedule, target), x, query.descending)]
     found, positions = build.convert(found, dtypes.int64), p.iota(shape=x.shape, axis=1)
     if _is_packed(query):
         return [merge_sort([found << 32 | positions], schedule, target) & 2**32 - 1]
     return [merge_sort([found, positions], schedule, target)]
 
 
+def _restored(ordered: Node, x: Node, descending: bool) -> Node:
+    """The sorted elements of `x`, from their exact keys in order."""
+    ordered = keys.decoded(ordered, x.dtype, descending)
+    return with_ties_restored(ordered, x, descending) if x.dtype in dtypes.FLOATS else ordered
+
+
 # Radix
 
 
 def _radix_schedules(query: Sort, target: Target) -> Iterator[Radix]:
-    if target.subgroup == SUBGROUP and extents.estimate(query.length) >= _RADIX_LENGTH:
-        if extents.estimate(query.rows * query.length) >= 2**15 * target.cores:
-            yield Radix(256, 20 if query.dtype.itemsize <= 4 else 12)
-        yield from (Radix(256, 8), Radix(256, 16))
+    length, longest = extents.estimate(query.length), extents.bounds(query.length)[1]
+    if "peek" not in target.features or length <= _RADIX_LENGTH * query.dtype.itemsize // math.prod(
+        _entry(query, target)
+    ):
+        return
+    words = max(1, query.dtype.itemsize // 4) + (not query.values)
+    most, resident = _RADIX_ITEMS[words]
+    large = extents.estimate(query.rows) * length >= _RADIX_LARGE * target.cores
+    if longest <= radix.THREADS * most:
+        yield Radix(-(-longest // radix.THREADS), resident)
+    for items in (most, _RADIX_FEW_ITEMS) if large else (_RADIX_FEW_ITEMS, most):
+        tiles = -(-length // (radix.THREADS * items))
+        yield Radix(-(-length // (radix.THREADS * tiles)), resident)
 
 
 def _by_radix(query: Sort, schedule: Radix, target: Target, x: Node) -> list[Node]:
     return [radix_sort(x, query.descending, schedule, query.values)]
+
+
+# Counting
+
+
+@dataclass(frozen=True)
+class Counting:
+    """There is nothing to choose."""
+
+
+def _counting_schedules(query: Sort, target: Target) -> Iterator[Counting]:
+    if query.values and extents.estimate(query.length) >= _COUNTED_LENGTH[query.dtype.itemsize]:
+        yield Counting()
+
+
+def _by_counting(query: Sort, schedule: Counting, target: Target, x: Node) -> list[Node]:
+    """The key at a place is the least key, and one more for each whose run has ended by there."""
+    rows, dtype, kinds = query.rows, position_dtype(query.length), 256**x.dtype.itemsize
+    least = dtypes.limits(keys.signed(x.dtype))[0]
+
+    def tally(index: Node, length: Extent, dtype: DType) -> Node:
+        ones, row = build.full(index.shape, 1, dtype), p.iota(shape=index.shape, axis=0)
+        return p.scatter(
+            build.full((rows, length), 0, dtype), ones, row, index, axes=(0, 1), combine="add", unique=False
+        )
+
+    counts = tally(keys.encoded(x, query.descending, exact=True) - least, kinds, dtype)
+    steps = tally(p.cumulative(counts, combine="add", axis=1), query.length, keys.signed(x.dtype))
+    return [_restored(p.cumulative(steps, combine="add", axis=1) + least, x, query.descending)]
 
 
 # The first few
@@ -176,26 +236,37 @@ def _first(x: Node, count: Extent, largest: bool, sizes: Sequence[int], target: 
     if not sizes:
         return build.slice_axis(p.argsort(x, axis=1, descending=largest), 1, 0, count)
     (rows, length), (size, *finer) = x.shape, sizes
-    groups, found = extents.ceil_div(length, size), keys.encoded(x, largest)
-    worst, kept = dtypes.limits(found.dtype)[1], extents.minimum(count, groups)
-    grouped = build.reshape(build.pad_axis(found, 1, 0, groups * size, worst), (rows, groups, size))
-    best = _first(build.reduce(grouped, "minimum", [2]), kept, False, (), target)
+    kept = extents.minimum(count, extents.ceil_div(length, size))
+    best = _first(_best_of_groups(x, size, largest), kept, largest, (), target)
     best = build.convert(best, position_dtype(length))
     best = merge_sort([best], next(merging.schedules(rows, kept, best.dtype.itemsize, 1, target)), target)
     starts, shape = build.convert(best, dtypes.int64) * size, (rows, kept, size)
     places = build.broadcast(starts, shape, (0, 1)) + p.iota(shape=shape, axis=2)
-    candidates = build.where(places < length, keys.encoded(_taken(x, places), largest), worst)
+    found = keys.encoded(_taken(x, places), largest)
+    candidates = build.where(places < length, found, dtypes.limits(found.dtype)[1])
     within = _first(build.reshape(candidates, (rows, kept * size)), count, False, finer, target)
     return _taken(starts, within // size) + within % size
 
 
+def _best_of_groups(x: Node, size: int, largest: bool) -> Node:
+    """A float's minimum would be any NaN, so there it is the least key."""
+    x = x if largest else keys.encoded(x, descending=False)
+    (rows, length), combine = x.shape, "maximum" if largest else "minimum"
+    groups = extents.ceil_div(length, size)
+    padded = build.pad_axis(x, 1, 0, groups * size, identity(combine, x.dtype))
+    return build.reduce(build.reshape(padded, (rows, groups, size)), combine, [2])
+
+
 _LONG_ROW = Sort(dtypes.float32, 1, 2**22)
+_MANY_BYTES = Sort(dtypes.uint8, 1, 2**22, values=True)
+_NARROW = frozenset(dtype for dtype in dtypes.ALL if dtype.itemsize <= 2)
 SORT = Family(
     "sort",
     Sort,
     {"argsort": _pose_sort, "sort": _pose_sort},
     [
         Descriptor("radix_sort", 1, dtypes.ALL, _radix_schedules, _by_radix, ["gpu"], _LONG_ROW),
+        Descriptor("counting_sort", 1, _NARROW, _counting_schedules, _by_counting, ["cpu"], _MANY_BYTES),
         Descriptor("merge_sort", 2, dtypes.ALL, _merge_schedules, _by_merging, example=_LONG_ROW),
     ],
 )

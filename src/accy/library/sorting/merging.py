@@ -48,7 +48,8 @@ def schedules(rows: Extent, length: Extent, word: int, words: int, target: Targe
     """For entries of `words` words, each of `word` bytes."""
     usual, longest = power_of_two(extents.estimate(length)), power_of_two(extents.bounds(length)[1])
     if target.gpu:
-        tile = max(2, min(usual, _GPU_TILE_BYTES // max(8, word * words)))
+        room = min(_GPU_TILE_BYTES, power_of_two(target.shared_bytes * 3 // 4) // 2)
+        tile = max(2, min(usual, room // max(8, word * words)))
         yield from (Merging(size, min(step, size)) for size in (tile, max(2, tile // 2)) for step in (8, 4))
         return
     tile = min(longest, _CPU_TILE_BYTES // (word * words))

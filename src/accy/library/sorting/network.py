@@ -26,7 +26,9 @@ def chosen(condition: Value, a: Entry, b: Entry) -> Entry:
 
 def in_order(a: Entry, b: Entry) -> tuple[Entry, Entry]:
     if len(a) == 1:
-        return [k.minimum(a[0], b[0])], [k.maximum(a[0], b[0])]
+        least = k.minimum(a[0], b[0])
+        halved = k.target().gpu and least.dtype.itemsize == 8  # There a second comparison takes four ops.
+        return [least], [a[0] ^ b[0] ^ least if halved else k.maximum(a[0], b[0])]
     swapped = precedes(b, a)
     return chosen(swapped, b, a), chosen(swapped, a, b)
 

@@ -1,12 +1,14 @@
 """A GPU's sort of long rows: a stable pass for each byte of the keys, from the lowest up.
 
-A pass counts the digits of each tile, and a scan of those counts says where each tile's digits go. A block
-then puts its tile in order in shared memory, so that neighbouring threads write neighbouring places. Elements
-keep their own bits throughout, and so zeros and NaNs stay as they were.
+In a pass, a block puts its tile in order in shared memory. A row of one tile stays there for all the passes.
+For a longer one, a first kernel counts the digits for them all. Each block then learns where its digits go
+from the blocks before it, and neighbouring threads write neighbouring places: "Onesweep" (arXiv 2206.01784).
+Elements keep their own bits throughout, and so zeros and NaNs stay as they were.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,143 +16,247 @@ import numpy as np
 from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
+from accy.base.extents import ceil_div
 from accy.kernel import Scalar, Value
 from accy.kernel.buffers import SUBGROUP
 from accy.library.family import Sink, Source
-from accy.library.pieces import call, position_dtype, votes_before
+from accy.library.pieces import call, part, position_dtype, votes_before
 from accy.library.sorting import keys
 from accy.tensor import build
 from accy.tensor import primitives as p
-from accy.tensor.node import Node, Type
+from accy.tensor.node import Node
 
 _DIGIT_BITS = 8
-_DIGITS = 1 << _DIGIT_BITS
+THREADS = _DIGITS = 1 << _DIGIT_BITS
+"""A block has a thread for each digit."""
+_GROUPS = THREADS // SUBGROUP
+# The elements that a counting thread has in flight, and the counting blocks that fill a multiprocessor.
+_COUNTED, _COUNTERS = 8, 8
+# The earlier tiles that a thread looks at together: many start in the time of one look.
+_WINDOW = 8
+# A tile posts its own count of a digit at once, and later the place in the row where its share ends.
+_OWN, _RUNNING = 1, 2
 
 
 @dataclass(frozen=True)
 class Radix:
-    threads: int
-    """At least one for each digit."""
     items: int
     """The elements that a thread holds."""
+    resident: int
+    """The blocks that share a multiprocessor's registers."""
 
     @property
     def tile(self) -> int:
-        return self.threads * self.items
+        return THREADS * self.items
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Passes:
     schedule: Radix
     dtype: DType
     """What the elements' bits stand for."""
     descending: bool
 
-    def digit(self, bits: Value, shift: Value) -> Value:
+    @property
+    def count(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def stamp_bits(self) -> int:
+        """Enough to number the kinds of post in all the passes, from 1 up."""
+        return (_RUNNING * self.count).bit_length()
+
+    def digit(self, bits: Value, turn: Scalar) -> Value:
         """The sign's bit is flipped, so that negative keys come first."""
-        width, key = 8 * bits.dtype.itemsize, keys.rank(bits, self.dtype, self.descending, k.where)
-        flip = k.where(shift == width - _DIGIT_BITS, k.convert(_DIGITS // 2, dtypes.int32), 0)
-        return ((key >> (shift & width - 1)).astype(dtypes.int32) ^ flip) & _DIGITS - 1
+        key = keys.rank(bits, self.dtype, self.descending, k.where)
+        flip = k.where(turn == self.count - 1, k.convert(_DIGITS // 2, dtypes.int32), 0)
+        shift = k.convert(turn & self.count - 1, key.dtype) * _DIGIT_BITS
+        return ((key >> shift).astype(dtypes.int32) ^ flip) & _DIGITS - 1
 
 
 def radix_sort(x: Node, descending: bool, schedule: Radix, values: bool) -> Node:
     """The sorted values of each row, or their positions."""
-    (rows, length), plan = x.shape, _Pass(schedule, x.dtype, descending)
-    table = Type(position_dtype(length), (rows, extents.ceil_div(length, schedule.tile), _DIGITS))
-    arrays, width = [keys.recast(x, keys.signed(x.dtype))], 8 * x.dtype.itemsize
+    length, plan = x.shape[1], _Passes(schedule, x.dtype, descending)
+    arrays = [keys.recast(x, keys.signed(x.dtype))]
     if not values:
-        arrays.append(build.convert(p.iota(shape=x.shape, axis=1), table.dtype))
-    for bit in range(0, width, _DIGIT_BITS):
-        # As data, the digit's place leaves the passes one kernel.
-        shift = p.constant(value=np.arange(bit, bit + _DIGIT_BITS, dtype=arrays[0].dtype))
-        ends = p.cumulative(call(_count_digits, plan, [table], shift, arrays[0])[0], combine="add", axis=1)
-        moved = [array.type for array in (arrays[-1:] if bit + _DIGIT_BITS == width else arrays)]
-        arrays = call(_move_by_digit, (plan, len(moved)), moved, shift, ends, *arrays)
-    return keys.recast(arrays[0], x.dtype) if values else build.convert(arrays[0], dtypes.int64)
+        arrays.append(build.convert(p.iota(shape=x.shape, axis=1), position_dtype(length)))
+    if extents.at_most(length, schedule.tile):
+        (last,) = call(_sort_rows, plan, [arrays[-1].type], *arrays)
+    else:
+        last = _swept(plan, arrays)
+    return keys.recast(last, x.dtype) if values else build.convert(last, dtypes.int64)
+
+
+def _swept(plan: _Passes, arrays: list[Node]) -> Node:
+    (rows, length), tile = arrays[0].shape, plan.schedule.tile
+    word = dtypes.uint32 if extents.at_most(length + tile, 2 ** (32 - plan.stamp_bits) - 1) else dtypes.uint64
+    boards = build.full((rows, plan.count + ceil_div(length, tile), _DIGITS), 0, word)
+    (boards,) = call(_count_digits, plan, [boards.type], boards, arrays[0], buffers=1, updated=1)
+    for turn in range(plan.count):
+        number = p.constant(value=np.arange(turn, turn + 2))  # As data, it leaves the passes one kernel.
+        moved = [array.type for array in (arrays[-1:] if turn == plan.count - 1 else arrays)]
+        schedule, results = (plan, len(moved)), [*moved, boards.type]
+        *arrays, boards = call(_sweep, schedule, results, boards, number, *arrays, buffers=1, updated=1)
+    return arrays[0]
+
+
+class _Tile:
+    """`count` elements of the keys, and of any array that moves with them, in shared memory."""
+
+    def __init__(self, plan: _Passes, count: Scalar, sources: Sequence[Source]) -> None:
+        self.plan, self.count, items, t = plan, count, plan.schedule.items, k.threads(THREADS)
+        k.keep_resident(plan.schedule.resident)
+        self.arrays = [k.shared(plan.schedule.tile, x.dtype) for x in sources]
+        self.starts, self.group = k.shared((_GROUPS, _DIGITS), dtypes.int32), t // SUBGROUP
+        self.own = [(self.group * items + item) * SUBGROUP + k.lane() for item in range(items)]
+        self.spread = [start + t for start in range(0, plan.schedule.tile, THREADS)]
+
+    @k.inline
+    def loaded(self, x: Source, row: Scalar, first: Scalar) -> list[Value]:
+        if self.count == self.plan.schedule.tile:
+            return [x[row, first + i] for i in self.own]
+        return [x[row, first + min(i, self.count - 1)] for i in self.own]
+
+    @k.inline
+    def counted(self, held: list[Value], turn: Scalar) -> tuple[list[Value], Value, Value]:
+        """The digits of a thread's keys; where its own digit starts in the tile, and how often it occurs."""
+        t = k.threads(THREADS)
+        for group in k.unrolled(_GROUPS):
+            self.starts[group, t] = 0
+        k.barrier()
+        digits = [self.plan.digit(x, turn) for x in held]
+        if self.count < self.plan.schedule.tile:  # What lies past the end stays there.
+            digits = [k.where(i < self.count, d, _DIGITS - 1) for i, d in zip(self.own, digits, strict=True)]
+        for digit in digits:
+            self.starts.atomic("add", (self.group, digit), 1)
+        k.barrier()
+        zero = k.convert(0, dtypes.int32)
+        *earlier, total = accumulate([self.starts[group, t] for group in k.unrolled(_GROUPS)], initial=zero)
+        start, _ = k.block_scan(total)
+        for group, before in enumerate(earlier):
+            self.starts[group, t] = start + before
+        k.barrier()
+        return digits, start, total
+
+    @k.inline
+    def place(self, digits: list[Value], held: Sequence[list[Value]]) -> None:
+        """Of a subgroup's threads with one digit, the last claims places for them all."""
+        for digit, *values in zip(digits, *held, strict=True):
+            peers, first = k.peers(digit, _DIGIT_BITS), k.convert(0, dtypes.int32)
+            last, earlier = (SUBGROUP - 1 - k.leading_zeros(peers)).astype(dtypes.int32), votes_before(peers)
+            if last == k.convert(k.lane(), dtypes.int32):
+                first = self.starts.atomic("add", (self.group, digit), earlier + 1)
+            place = k.lift(k.index(k.shuffle(first, last) + earlier))
+            for array, value in zip(self.arrays, values, strict=True):
+                array[place] = value
 
 
 @k.inline
-def _count_digits(plan: _Pass, table: Sink, shift: Source, bits: Source) -> None:
-    (rows, length), tile = bits.extents, plan.schedule.tile
-    (row, number), t = k.blocks(rows, extents.ceil_div(length, tile)), k.threads(_DIGITS)
-    counts, (first, count) = k.shared(_DIGITS, dtypes.int32), k.piece(number, tile, length)
-    counts[t] = 0
-    places = [start + t for start in k.unrolled(0, tile, _DIGITS)]
-    held = _loaded(bits, row, first, places, count)
+def _sort_rows(plan: _Passes, out: Sink, *sources: Source) -> None:
+    rows, length = sources[0].extents
+    row, tile = k.blocks(rows * extents.minimum(length, 1)), _Tile(plan, k.lift(length), sources)
+    for array, x in zip(tile.arrays, sources, strict=True):
+        for i, value in zip(tile.own, tile.loaded(x, row, 0), strict=True):
+            array[i] = value
+    for turn in range(plan.count):
+        held = [[array[i] for i in tile.own] for array in tile.arrays]
+        tile.place(tile.counted(held[0], turn)[0], held)
+        k.barrier()
+    for i in tile.spread:
+        if i < tile.count:
+            out[row, i] = tile.arrays[-1][i]
+
+
+@k.inline
+def _count_digits(plan: _Passes, boards: k.Buffer, bits: Source) -> None:
+    (rows, length), tile = bits.extents, THREADS * _COUNTED
+    wanted = ceil_div(_COUNTERS * k.target().cores, extents.estimate(rows))
+    blocks = extents.minimum(ceil_div(length, tile), wanted + length // 2**31)
+    (row, block), t = k.blocks(rows, blocks), k.threads(THREADS)
+    counts = k.shared((plan.count, _DIGITS), dtypes.uint32)
+    for turn in k.unrolled(plan.count):
+        counts[turn, t] = 0
     k.barrier()
-    for i, x in zip(places, held, strict=True):
-        if i < count:
-            counts.atomic("add", plan.digit(x, shift[0]), 1)
+
+    def count(x: Value) -> None:
+        for turn in k.unrolled(plan.count):
+            counts.atomic("add", (turn, plan.digit(x, turn)), 1)
+
+    for first in range(block * tile, k.lift(length), k.lift(blocks) * tile):
+        if first + tile <= k.lift(length):
+            for x in [bits[row, first + start + t] for start in k.unrolled(0, tile, THREADS)]:
+                count(x)
+        else:
+            for i in range(first + t, k.lift(length), THREADS):
+                count(bits[row, i])
     k.barrier()
-    table[row, number, t] = counts[t]
+    for turn in k.unrolled(plan.count):
+        boards.atomic("add", (row, turn, t), counts[turn, t])
 
 
-def _loaded(x: Source, row: Scalar, first: Scalar, places: list[Scalar], count: Scalar) -> list[Value]:
-    """Past the end, the last element is read again: with no branch, all the loads are in flight at once."""
-    return [x[row, first + k.minimum(i, count - 1)] for i in places]
-
-
-def _move_by_digit(schedule: tuple[_Pass, int], *hooks: Any) -> None:
-    """There is a Sink for each of the last so many arrays."""
+@k.inline
+def _sweep(schedule: tuple[_Passes, int], *hooks: Any) -> None:
+    """One pass. There is a Sink for each of the last so many arrays."""
     plan, results = schedule
-    shift, ends, *arrays = hooks[results:]
-    _move(plan, hooks[:results], shift[0], ends, arrays)
+    outs, (boards, turns, *sources) = hooks[:results], hooks[results:]
+    (rows, length), turn = sources[0].extents, k.assume(turns[0], 0, plan.count - 1)
+    (row, number), t = k.blocks(rows, ceil_div(length, plan.schedule.tile)), k.threads(THREADS)
+    first, count = k.piece(number, plan.schedule.tile, length)
+    tile, posts = _Tile(plan, count, sources), _Posts(plan, part(boards, row), turn, t)
+    offsets = k.shared(_DIGITS, position_dtype(length))
 
-
-@k.inline
-def _move(plan: _Pass, outs: Sequence[Sink], shift: Value, ends: Source, arrays: list[Source]) -> None:
-    rows, length = arrays[0].extents
-    threads = plan.schedule.threads
-    items = plan.schedule.items
-    tile = plan.schedule.tile
-    (row, number), t = k.blocks(rows, extents.ceil_div(length, tile)), k.threads(threads)
-    (first, count), group, groups = k.piece(number, tile, length), t // SUBGROUP, threads // SUBGROUP
-    counts, offsets = k.shared((groups, _DIGITS), dtypes.int32), k.shared(_DIGITS, ends.dtype)
-    for start in k.unrolled(0, _DIGITS, SUBGROUP):
-        counts[group, start + k.lane()] = 0
-    places = [(group * items + item) * SUBGROUP + k.lane() for item in k.unrolled(items)]
-    held = [_loaded(x, row, first, places, count) for x in arrays]
+    held = tile.loaded(sources[0], row, first)
+    digits, in_tile, total = tile.counted(held, turn)
+    in_row = k.convert(0, offsets.dtype)
+    if number == 0:
+        in_row, _ = k.block_scan(boards[row, turn, t].astype(offsets.dtype))
+    posts.post(number, in_row + total, k.where(number == 0, _RUNNING, _OWN))
+    tile.place(digits, [held, *(tile.loaded(x, row, first) for x in sources[1:])])
+    in_row += posts.total_before(number).astype(offsets.dtype)
+    posts.post(number, in_row + total, _RUNNING)
+    offsets[t] = in_row - in_tile
     k.barrier()
-
-    # Each subgroup ranks its own elements among those with their digit. Those past the end come last.
-    digits = [
-        k.where(i < count, plan.digit(x, shift), _DIGITS - 1) for i, x in zip(places, held[0], strict=True)
-    ]
-    ranks = [_rank(counts, group, digit) for digit in digits]
-    k.barrier()
-
-    # A thread for each digit finds where that starts: for each subgroup in the tile, and the tile in the row.
-    zero, last = k.convert(0, ends.dtype), ends.extents[1] - 1
-    own = [counts[g, t] if t < _DIGITS else k.convert(0, dtypes.int32) for g in k.unrolled(groups)]
-    in_row, _ = k.block_scan(ends[row, last, t] if t < _DIGITS else zero)
-    in_tile, _ = k.block_scan(k.convert(sum(own), dtypes.int32))
-    if t < _DIGITS:
-        offsets[t] = in_row + (ends[row, number - 1, t] if number > 0 else zero) - in_tile
-        for g, amount in enumerate(own):
-            counts[g, t] = in_tile
-            in_tile += amount
-    k.barrier()
-
-    tiles = [k.shared(tile, x.dtype) for x in arrays[-len(outs) :]]
-    sorted_digits = k.shared(tile, dtypes.uint8)
-    for item, (digit, rank) in enumerate(zip(digits, ranks, strict=True)):
-        place = k.lift(k.index(counts[group, digit] + rank))
-        sorted_digits[place] = digit
-        for staged, values in zip(tiles, held[-len(outs) :], strict=True):
-            staged[place] = values[item]
-    k.barrier()
-    for i in [start + t for start in k.unrolled(0, tile, threads)]:
+    for i in tile.spread:
+        values = [array[i] for array in tile.arrays]
+        place = offsets[plan.digit(values[0], turn)] + k.convert(i, offsets.dtype)
         if i < count:
-            place = offsets[sorted_digits[i]] + k.convert(i, ends.dtype)
-            for out, staged in zip(outs, tiles, strict=True):
-                out[row, place] = staged[i]
+            for out, value in zip(outs, values[-results:], strict=True):
+                out[row, place] = value
 
 
-@k.inline
-def _rank(counts: k.Buffer, group: Scalar, digit: Value) -> Value:
-    """How many of the subgroup's elements so far have had this digit. The last thread with it counts them."""
-    peers, before = k.peers(digit, _DIGIT_BITS), k.convert(0, dtypes.int32)
-    leader, earlier = (SUBGROUP - 1 - k.leading_zeros(peers)).astype(dtypes.int32), votes_before(peers)
-    if leader == k.convert(k.lane(), dtypes.int32):
-        before = counts.atomic("add", (group, digit), earlier + 1)
-    return k.shuffle(before, leader) + earlier
+@dataclass(frozen=True)
+class _Posts:
+    """One digit's column of a row's board: a line of counts for each pass, and then one for each tile.
+
+    A post has a stamp above its value, which grows with each pass and kind of post. So the greatest is the
+    latest, and the passes need no clean board.
+    """
+
+    plan: _Passes
+    board: k.Buffer
+    turn: Scalar
+    digit: Scalar
+
+    @property
+    def unit(self) -> int:
+        return 1 << 8 * self.board.dtype.itemsize - self.plan.stamp_bits
+
+    def stamp(self, kind: Scalar) -> Value:
+        return k.convert(_RUNNING * self.turn + kind, self.board.dtype) * self.unit
+
+    def post(self, tile: Scalar, value: Value, kind: Scalar) -> None:
+        entry = self.stamp(kind) + value.astype(self.board.dtype)
+        self.board.atomic("maximum", (self.plan.count + tile, self.digit), entry)
+
+    @k.inline
+    def total_before(self, tile: Scalar) -> Value:
+        """Adds up the posts of the tiles before this one, back to one that has its running total."""
+        total, left = k.convert(0, self.board.dtype), k.convert(tile, dtypes.int32)
+        while left > 0:
+            latest, going = k.lift(k.index(left)) - 1, True
+            lines = [self.plan.count + max(latest - n, 0) for n in k.unrolled(_WINDOW)]
+            for entry in [self.board.peek((line, self.digit)) for line in lines]:
+                going &= (entry >= self.stamp(_OWN)) & (left > 0)
+                total += k.where(going, entry & self.unit - 1, 0)
+                left = k.where(going, k.where(entry >= self.stamp(_RUNNING), 0, left - 1), left)
+        return total
