@@ -17,6 +17,7 @@ from accy.base.extents import Extent
 from accy.kernel import Scalar, Value, collectives
 from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
 from accy.library import lookback, pieces
 from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source, combines
 from accy.tensor import build
@@ -26,11 +27,13 @@ from accy.tensor.node import Node, Type
 # A shorter line gets one lane or thread, even if its own elements are the neighbours in memory.
 _CPU_LONG_LINE, _GPU_LONG_LINE = 8, 128
 # Lines that a core advances together: a page of each row, with totals that stay in its first cache.
-_CPU_COLUMNS = 1024
+_CPU_COLUMNS, _CPU_LEAST_COLUMNS = 1024, 128
 # A GPU thread scans an odd number of neighbours in shared memory, which keeps threads on different banks.
 _GPU_THREADS, _GPU_ITEMS = 256, 7
 # The loads that a thread with a line of its own has in flight.
 _GPU_IN_FLIGHT = 16
+# The bytes that a GPU moves at a time.
+_GPU_SECTOR = 32
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,18 @@ def _pose(node: Node, x: Node, *, combine: str, axis: int) -> Problem:
     return Problem(Scan(combine, x.dtype, outer, length, inner), [x])
 
 
+def _cpu_width(query: Scan, target: Target) -> int:
+    """The lines that a core advances together: fewer if that gives every core some."""
+    each = extents.estimate(query.inner) * extents.estimate(query.outer) // target.cores
+    width = min(max(power_of_two(each), _CPU_LEAST_COLUMNS), _CPU_COLUMNS)
+    return max(1, min(width, extents.bounds(query.inner)[1]))
+
+
 def _schedules(query: Scan, target: Target) -> Iterator[Lines]:
     outer, length, inner = map(extents.estimate, (query.outer, query.length, query.inner))
     along = query.inner == 1 and length >= (_GPU_LONG_LINE if target.gpu else _CPU_LONG_LINE)
     if not target.gpu:  # Reading everything twice pays only if most cores would otherwise be idle.
-        busy, wanted = outer * -(-inner // _CPU_COLUMNS), target.cores // 2
+        busy, wanted = outer * -(-inner // _cpu_width(query, target)), target.cores // 2
         chunk = max(64, 2 * pieces.CPU_BLOCK // max(1, inner))
     elif along:
         busy, wanted, chunk = outer, 2 * target.cores, 2 * _GPU_THREADS * _GPU_ITEMS
@@ -139,12 +149,29 @@ def _expand_single_pass(query: Scan, shape: Tiles, target: Target, x: Node) -> l
     return pieces.call(_gpu_single_pass, (query, shape), results, boards, x, buffers=1, updated=1)[:1]
 
 
+def _staged_schedules(query: Scan, target: Target) -> Iterator[Tiles]:
+    narrow = extents.at_most(query.inner * query.dtype.itemsize, _GPU_SECTOR - 1)
+    short = extents.at_most(query.length * query.inner, _GPU_LONG_LINE - 1)
+    if (
+        narrow
+        and short
+        and extents.estimate(query.length * query.inner) * query.dtype.itemsize > _GPU_SECTOR // 2
+    ):
+        yield from (Tiles(128, items) for items in (8, 16))
+
+
+def _expand_staged(query: Scan, shape: Tiles, target: Target, x: Node) -> list[Node]:
+    return pieces.call(_gpu_staged, (query, shape), query.results, x)
+
+
 _EXAMPLE = Scan("add", dtypes.float32, 1, 2**22, 1)
 _CHUNKED = Descriptor("chunked_scan", 1, dtypes.ALL, _schedules, _expand, example=_EXAMPLE)
 _SINGLE_PASS = Descriptor(
     "single_pass_scan", 1, dtypes.NUMBERS, _single_pass_schedules, _expand_single_pass, ["gpu"], _EXAMPLE
 )
-FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_SINGLE_PASS, _CHUNKED])
+_SHORT_ROWS = Scan("add", dtypes.float32, 2**18, 17, 1)
+_STAGED = Descriptor("staged_scan", 1, dtypes.ALL, _staged_schedules, _expand_staged, ["gpu"], _SHORT_ROWS)
+FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_SINGLE_PASS, _STAGED, _CHUNKED])
 
 
 def _span(query: Scan, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
@@ -169,6 +196,36 @@ def _gpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: S
 
 
 @k.inline
+def _gpu_staged(plan: tuple[Scan, Tiles], out: Sink, x: Source) -> None:
+    """Short lines pass through shared memory, where threads can both move neighbours and each scan a line."""
+    query, shape = plan
+    slab, inner = extents.maximum(query.length * query.inner, 1), k.lift(extents.maximum(query.inner, 1))
+    together, pitch = (
+        shape.size // slab,
+        k.lift(slab // 2 * 2 + 1),
+    )  # An odd pitch spreads slabs over the banks.
+    first, count = k.piece(k.blocks(extents.ceil_div(query.outer, together)), together, query.outer)
+    t, tile = k.threads(shape.threads), k.shared(2 * shape.size, query.working)
+    present = count * k.lift(query.length * query.inner)
+    if present > 0:
+        places = [
+            divmod(min(start + t, present - 1), k.lift(slab))
+            for start in k.unrolled(0, shape.size, shape.threads)
+        ]
+        for (row, i), value in [((row, i), x[first + row, *divmod(i, inner)]) for row, i in places]:
+            tile[row * pitch + i] = value
+        k.barrier()
+        for line in range(t, count * inner, shape.threads):
+            (row, column), total = divmod(line, inner), query.neutral()
+            for i in range(column, k.lift(slab), inner):
+                tile[row * pitch + i] = total = query.join(total, tile[row * pitch + i])
+        k.barrier()
+        for n, (row, i) in enumerate(places):
+            if n * shape.threads + t < present:
+                out[first + row, *divmod(i, inner)] = tile[row * pitch + i]
+
+
+@k.inline
 def _gpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     typical = extents.estimate(schedule.chunk)
     shape = Tiles(min(_GPU_THREADS, SUBGROUP * -(-typical // (SUBGROUP * _GPU_ITEMS))), _GPU_ITEMS)
@@ -187,6 +244,7 @@ def _gpu_single_pass(plan: tuple[Scan, Tiles], out: Sink, boards: k.Buffer, x: S
     tiles = extents.ceil_div(query.length, shape.size)
     (row, number), tile = k.blocks(query.outer, tiles), k.shared(shape.size, query.working)
     place, carry = (row, *k.piece(number, shape.size, query.length)), k.shared(1, query.working)
+    pieces.fetch_ahead(lambda i: x.prefetch((row, i, 0)), number, shape.size, x.dtype)
     whole = _scan_tile(query, shape, tile, x, *place)
     if k.threads(shape.threads) < SUBGROUP:
         carry[0] = lookback.total_before(pieces.part(boards, row), number, tiles, whole, query.combine)
@@ -240,7 +298,7 @@ def _cpu_rows(query: Scan, schedule: Chunking, width: Extent) -> Iterator[tuple[
 
 @k.inline
 def _cpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
-    width = max(1, min(_CPU_COLUMNS, extents.bounds(query.inner)[1]))
+    width = _cpu_width(query, k.target())
     lanes = min(k.target().lanes(4), 1 << (width - 1).bit_length())
     for row, chunk, left in _cpu_rows(query, schedule, width):
         running = k.local(-(-width // lanes) * lanes, query.working)
@@ -249,6 +307,9 @@ def _cpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: S
             running[j] = _start(query, totals, row, chunk, left + j)
         for i in range(first, first + count):
             for j in k.vectorized(columns, lanes):
+                if width < extents.estimate(query.inner):  # The processor would not foresee the next rows.
+                    for array in (x, out):
+                        array.prefetch((row, i + 1 + _CPU_COLUMNS // width, left + j))
                 out[row, i, left + j] = running[j] = query.join(running[j], x[row, i, left + j])
 
 

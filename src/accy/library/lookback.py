@@ -5,8 +5,6 @@ tree, so that a block needs at most 31 entries from each level: one for each thr
 waits is longer than the tree is high, and sums are always made in one order, so results repeat bit for bit.
 """
 
-import numpy as np
-
 from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
@@ -14,6 +12,7 @@ from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
 from accy.kernel.buffers import SUBGROUP
 from accy.kernel.collectives import neutral
+from accy.library.pieces import unsigned
 from accy.tensor import build
 from accy.tensor.node import Node
 
@@ -48,12 +47,8 @@ def total_before(board: k.Buffer, block: Scalar, blocks: Extent, own: Value, com
     return before
 
 
-def _unsigned(dtype: DType) -> DType:
-    return np.dtype(f"u{dtype.itemsize}")
-
-
 def _post(board: k.Buffer, entry: Scalar, total: Value) -> None:
-    bits = total.bitcast(_unsigned(total.dtype)).astype(dtypes.uint64)
+    bits = total.bitcast(unsigned(total.dtype)).astype(dtypes.uint64)
     for word in range(board.shape[1]):
         board.atomic("add", (entry, word), bits >> 32 * word & _POSTED - 1 | _POSTED)
 
@@ -66,4 +61,4 @@ def _awaited(board: k.Buffer, entry: Scalar, dtype: DType) -> Value:
         while found == 0:
             found = board.peek((entry, word))
         bits |= found - _POSTED << 32 * word
-    return bits.astype(_unsigned(dtype)).bitcast(dtype)
+    return bits.astype(unsigned(dtype)).bitcast(dtype)
