@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import accy
+from accy.library.accumulate import sliced
 
 UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -26,6 +27,7 @@ def skewed(rows, count):
         ("min", "int8", (10, 3), 11_001),
         ("add", "float32", (2000, 37), 1001),
         ("set", "int32", (100,), 40_000),
+        ("set", "float32", (5000, 2), 300),
     ],
 )
 def test_scatters(agrees, method, dtype, table, count):
@@ -41,6 +43,31 @@ def test_scatters(agrees, method, dtype, table, count):
         return getattr(x.at[ids], method)(updates, mode="drop"), x + 1
 
     agrees(scatter, [x, ids, updates], expected.astype(dtype), x + 1)
+
+
+@pytest.mark.parametrize(("method", "dtype"), [("add", "float32"), ("min", "int64"), ("max", "int8")])
+def test_a_table_of_several_slices(agrees, monkeypatch, method, dtype):
+    monkeypatch.setattr(sliced, "_LEAST_UPDATES", 0)
+    test_scatters(agrees, method, dtype, (49_152,), 100_003)
+
+
+def test_counts_in_several_slices(agrees, monkeypatch):
+    monkeypatch.setattr(sliced, "_LEAST_COUNTED", 0)
+    ids = skewed(50_000, 100_003)
+    agrees(lambda ids: accy.bincount(ids, length=50_001), [ids], np.bincount(ids, minlength=50_001))
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_each_row_has_updates_of_its_own(agrees, backwards):
+    rows, ids = np.arange(37)[:: -1 if backwards else 1, None], skewed(299, 37 * 500).reshape(37, -1)
+    expected = np.zeros((37, 300), "f")
+    np.add.at(expected, (rows, ids), ids % 5)
+
+    def scatter(ids):
+        rows = 36 - accy.arange(37) if backwards else accy.arange(37)
+        return accy.zeros((37, 300)).at[rows[:, None], ids].add((ids % 5).astype("f"))
+
+    agrees(scatter, [ids], expected)
 
 
 def test_a_table_that_feeds_its_own_updates_in_a_loop(agrees):
@@ -70,6 +97,7 @@ def test_a_bad_id_raises(compiled):
         ("float32", 300, (1000.1, 1000.7)),
         ("float64", 999, None),
         ("float32", 50_000, (-3, 7)),
+        ("float32", 9000, (1000.1, 1000.9)),
     ],
 )
 def test_histograms_match_exactly_at_the_edges(request, agrees, dtype, bins, span):
@@ -80,6 +108,17 @@ def test_histograms_match_exactly_at_the_edges(request, agrees, dtype, bins, spa
     x = x[(x == 0) | (abs(x) >= np.finfo(dtype).tiny)] if "webgpu" in request.node.name else x
     x = np.concat([x, np.array([np.nan, np.inf, -np.inf] if span else [], dtype)])
     agrees(lambda x: accy.histogram(x, bins, span)[0], [x], np.histogram(x, bins, span)[0])
+
+
+def test_histograms_of_millions_of_bins(device):
+    x, span = np.random.default_rng(0).uniform(-1.2, 1.2, 20_000).astype("f"), (-0.9, 1.1)
+    found = accy.histogram(accy.asarray(x, device=device), 9_000_001, span)[0]
+    np.testing.assert_array_equal(found, np.histogram(x, np.histogram_bin_edges(x, 9_000_001, span))[0])
+
+
+def test_edges_are_not_shared_between_calls():
+    first, second = (np.asarray(accy.histogram(accy.ones(3), 4, (0, 2))[1]) for _ in range(2))
+    assert not np.shares_memory(first, second)
 
 
 def test_histograms_of_symbolic_lengths(compiled):

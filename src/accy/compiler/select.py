@@ -10,6 +10,7 @@ from accy.compiler.stages import CONTROL
 from accy.kernel.hardware import Target
 from accy.library.claims import claim
 from accy.library.family import Descriptor
+from accy.library.pieces import position_dtype
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
@@ -68,10 +69,14 @@ class _Selector(Rewriter):
         if combine is not None or not self.target.gpu:
             return rebuild(node, x, updates, *indices)
         # GPU threads write in no order, so first find which update is the last for each element.
-        shape = indices[0].shape
-        order = build.reshape(p.iota(shape=(extents.size(shape),), axis=0), shape)
-        table, own = build.full(p.lengths(x, axes), -1, dtypes.int64), tuple(range(len(axes)))
+        shape, own = indices[0].shape, tuple(range(len(axes)))
+        count, lengths = extents.size(shape), p.lengths(x, axes)
+        order = build.convert(build.reshape(p.iota(shape=(count,), axis=0), shape), position_dtype(count))
+        table = build.full(lengths, -1, order.dtype)
         last = p.scatter(table, order, *indices, axes=own, combine="maximum", unique=False)
+        if axes == own and extents.estimate(extents.size(lengths)) <= 2 * extents.estimate(count):
+            rows = p.gather(build.reshape(updates, (count, *x.shape[len(axes) :])), last, axes=(0,))
+            return build.where(build.broadcast(last >= 0, x.shape, own), rows, x)
         wins = build.elementwise("equal", p.gather(last, *indices, axes=own), order)
         first = build.where(wins, build.convert(indices[0], dtypes.int64), -1)
         return rebuild(node, x, updates, first, *indices[1:], unique=True)

@@ -1,7 +1,7 @@
 """Histograms of even bins. Others are a search and a scatter, which their definition does as well."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,15 @@ from accy.base.extents import Extent
 from accy.kernel import Value
 from accy.kernel.hardware import Target
 from accy.library import accumulate
-from accy.library.accumulate import Tables, Updates
+from accy.library.accumulate import Schedule
+from accy.library.accumulate.updates import Updates, is_uniform
 from accy.library.family import Descriptor, Family, Problem, Query, Source
 from accy.library.pieces import position_dtype
 from accy.tensor import build
 from accy.tensor.node import Node, Type
+
+# The relative error of a place and an edge together, in units of the dtype's epsilon.
+_ROUNDINGS = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Histogram(Query):
     bins: Extent
     weight_dtype: DType = dtypes.int32
     even: bool = False
+    uniform: bool = field(default=False, kw_only=True, repr=False, compare=False)
+    """Whether the weights are known to be all the same."""
 
     @property
     def operands(self) -> tuple[Type, ...]:
@@ -47,7 +53,9 @@ class Histogram(Query):
 
 
 def _pose(node: Node, x: Node, edges: Node, weights: Node, *, even: bool, **_: Any) -> Problem:
-    query = Histogram(x.dtype, x.shape[0], edges.shape[0] - 1, weights.dtype, even)
+    query = Histogram(
+        x.dtype, x.shape[0], edges.shape[0] - 1, weights.dtype, even, uniform=is_uniform(weights)
+    )
     return Problem(query, [x, edges, weights])
 
 
@@ -58,34 +66,37 @@ def _bin(value: Value, edges: Source) -> Value:
     dtype = position_dtype(edges.extents[0])
     precision = np.finfo(value.dtype)
     low, high, count = edges[0], edges[bins], k.convert(bins, value.dtype)
-    scale, inside = count / (high - low), (value >= low) & (value <= high)
-    doubt = (5 * count + max(abs(low), abs(high)) * scale) * precision.eps
+    scale = count / (high - low)
 
     # Bins are centred on whole numbers here. A sum with `shifter` rounds to one, and has it in its low bits.
     place, shifter = k.fma(value - low, scale, -0.5), k.convert(1.5 * 2**precision.nmant, value.dtype)
     rounded, bits = place + shifter, np.dtype(f"i{value.dtype.itemsize}")
-    found = (rounded.bitcast(bits) - shifter.bitcast(bits)).astype(dtype)
-    if inside & ~(abs(place - (rounded - shifter)) < 0.5 - doubt):
-        last = k.convert(bins - 1, dtype)
-        found = min(k.convert(place + 0.5, dtype), last)
-        while value < edges[found]:
-            found -= 1
-        while (found < last) & (value >= edges[found + 1]):
-            found += 1
-    return k.where(inside, found, -1)
+    found = rounded.bitcast(bits) - shifter.bitcast(bits)
+    # Rounding moves a place and its edge apart by less than half a bin, less this margin.
+    at_low = 0.5 - (_ROUNDINGS + max(abs(low), abs(high)) * scale) * precision.eps
+    margin = k.fma(abs(place), -_ROUNDINGS * precision.eps, at_low)
+    if ~(abs(place - (rounded - shifter)) < margin):
+        last, inside = k.convert(bins - 1, dtype), (value >= low) & (value <= high)
+        edge = max(min(k.convert(place + 1, dtype), last), 0)
+        near = edge - (value < edges[edge]).astype(dtype)
+        if inside & ~(margin > 0):
+            while (value < edges[near]) | (near < last) & (value >= edges[near + 1]):
+                near += k.where(value < edges[near], k.convert(-1, dtype), 1)
+        found = k.where(inside, near, -1).astype(bits)
+    return found
 
 
 def _updates(query: Histogram) -> Updates:
-    return Updates("add", query.bins, 1, query.count, _bin)
+    return Updates("add", query.bins, 1, query.count, _bin, query.uniform)
 
 
-def _schedules(query: Histogram, target: Target) -> Iterator[Tables]:
+def _schedules(query: Histogram, target: Target) -> Iterator[Schedule]:
     if query.even and query.weight_dtype in dtypes.NUMBERS:
         yield from accumulate.schedules(_updates(query), query.weight_dtype, target)
 
 
 def _expand(
-    query: Histogram, schedule: Tables, target: Target, x: Node, edges: Node, weights: Node
+    query: Histogram, schedule: Schedule, target: Target, x: Node, edges: Node, weights: Node
 ) -> list[Node]:
     zeros, amounts = build.full((query.bins, 1), 0, weights.dtype), build.reshape(weights, (query.count, 1))
     return [accumulate.accumulated(zeros, amounts, [x, edges], _updates(query), schedule, target)]

@@ -12,7 +12,8 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, Shape
 from accy.kernel.hardware import Target
 from accy.library import accumulate
-from accy.library.accumulate import Tables, Updates
+from accy.library.accumulate import Schedule
+from accy.library.accumulate.updates import Updates, is_uniform
 from accy.library.family import Descriptor, Family, Problem, Query, combines
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -49,6 +50,10 @@ class _Update(Query):
     count: Extent
     contended: bool = field(default=True, kw_only=True, repr=False, compare=False)
     """Whether indices may repeat, in a table that is stored as it is posed."""
+    uniform: bool = field(default=False, kw_only=True, repr=False, compare=False)
+    """Whether the updates are known to be all the same."""
+    batches: Extent = field(default=1, kw_only=True, repr=False, compare=False)
+    """The updates fall into so many equal parts, each of which keeps to its own part of the table."""
 
     @property
     def operands(self) -> tuple[Type, ...]:
@@ -84,29 +89,55 @@ def _as_table(x: Node, indices: tuple[Node, ...], axes: Axes) -> tuple[Node, Nod
     """`x` with `axes` in front, the number of the row at each index, and the query's lengths."""
     others, row = p.other_axes(x.ndim, axes), build.full(indices[0].shape, 0, dtypes.int64)
     for index, axis in zip(indices, axes, strict=True):
-        row = row * x.shape[axis] + clamped(index, x.shape[axis])
+        row = row * x.shape[axis] + index
     lengths = extents.size(p.lengths(x, axes)), extents.size(p.lengths(x, others)), row.type.size
     return build.transpose(x, axes + others), row, lengths
 
 
 def _pose_gather(node: Node, x: Node, *indices: Node, axes: Axes) -> Problem:
-    table, row, lengths = _as_table(x, indices, axes)
+    within = tuple(clamped(index, x.shape[axis]) for index, axis in zip(indices, axes, strict=True))
+    table, row, lengths = _as_table(x, within, axes)
     return Problem(Gather(x.dtype, *lengths), [table, row])
+
+
+def _counts_rows(index: Node) -> bool:
+    """Whether each element is its own position on the first axis, as an index from `vmap` or `arange` is."""
+    match index.op, index.operands:
+        case "iota", _:
+            return bool(index.params["axis"] == 0)
+        case "broadcast", (x,):
+            return index.params["axes"][:1] == (0,) and x.shape[0] == index.shape[0] and _counts_rows(x)
+        case ("reshape", (x,)) | ("check", (x, _)):
+            return x.shape[:1] == index.shape[:1] and _counts_rows(x)
+        case "select", (negative, _, x) if negative.op == "less" and negative.operands[0] is x:
+            zero = negative.operands[1]
+            return _is_zero(zero) and _counts_rows(x)
+    return False
+
+
+def _is_zero(x: Node) -> bool:
+    return (
+        _is_zero(x.operands[0]) if x.op == "broadcast" else x.op == "constant" and not x.params["value"].any()
+    )
 
 
 def _pose_scatter(
     node: Node, x: Node, updates: Node, *indices: Node, axes: Axes, combine: str | None, unique: bool
 ) -> Problem:
+    indices = tuple(build.convert(index, dtypes.int64) for index in indices)
     table, row, (rows, width, count) = _as_table(x, indices, axes)
     for index, axis in zip(indices, axes, strict=True):
-        index = build.convert(index, dtypes.int64)
         row = build.where((index >= 0) & (index < x.shape[axis]), row, -1)
     order = axes + p.other_axes(x.ndim, axes)
-    contended = not unique and order == tuple(range(x.ndim))
+    known: dict[str, Any] = {
+        "contended": not unique and order == tuple(range(x.ndim)),
+        "uniform": is_uniform(updates),
+        "batches": indices[0].shape[0] if _counts_rows(indices[0]) else 1,
+    }
     return Problem(
-        ScatterAdd(x.dtype, rows, width, count, contended=contended)
+        ScatterAdd(x.dtype, rows, width, count, **known)
         if combine == "add"
-        else Scatter(x.dtype, rows, width, count, combine, contended=contended),
+        else Scatter(x.dtype, rows, width, count, combine, **known),
         [table, row, updates],
         lambda y: [build.transpose(build.reshape(y, table.shape), [order.index(a) for a in range(x.ndim)])],
     )
@@ -114,19 +145,21 @@ def _pose_scatter(
 
 def _updates(query: Scatter | ScatterAdd) -> Updates:
     combine = query.combine if isinstance(query, Scatter) else "add"
-    return Updates(combine, query.rows, query.width, query.count, lambda row: row)
+    return Updates(
+        combine, query.rows, query.width, query.count, lambda row: row, query.uniform, query.batches
+    )
 
 
-def _schedules(query: Scatter | ScatterAdd, target: Target) -> Iterator[Tables]:
+def _schedules(query: Scatter | ScatterAdd, target: Target) -> Iterator[Schedule]:
     updates = _updates(query)
     least = _MANY_UPDATES if target.gpu or query.width != 1 else _MANY_SCALARS
     many = extents.estimate(query.count * query.width) >= least
-    if query.contended and many and (updates.combine or not target.gpu):
+    if query.contended and many:
         yield from accumulate.schedules(updates, query.dtype, target)
 
 
 def _expand(
-    query: Scatter | ScatterAdd, schedule: Tables, target: Target, table: Node, rows: Node, amounts: Node
+    query: Scatter | ScatterAdd, schedule: Schedule, target: Target, table: Node, rows: Node, amounts: Node
 ) -> list[Node]:
     return [accumulate.accumulated(table, amounts, [rows], _updates(query), schedule, target)]
 
