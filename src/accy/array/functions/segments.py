@@ -118,11 +118,19 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: Size
             raise TracingError(
                 "the length of bincount depends on the data; in a traced function, pass `length=`"
             )
-        x = asarray(x)
-        if x.size and int(reductions.min(x)) < 0:
+        x = x if isinstance(x, Array) else asarray(x)
+        if (length := int(_bins_for(x))) < 0:
             raise ShapeError(f"bincount needs values of at least 0, but got {reductions.min(x)}")
-        length = max(int(reductions.max(x)) + 1 if x.size else 0, minlength)
+        length = max(length, minlength)
     return _bincount(x, weights, length)
+
+
+@operation(names="own")
+def _bins_for(x: Array) -> Array:
+    """One more than the greatest element, or -1 if any is negative."""
+    if not x.size:
+        return full((), 0)
+    return where(reductions.min(x) < 0, -1, converted(reductions.max(x), dtypes.int64) + 1)
 
 
 @operation(names="aligned")
@@ -142,26 +150,29 @@ def _ones_to_count(x: Array) -> Array:
 
 def histogram(x: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> tuple[Array, Array]:
     """NumPy's `(counts, edges)`. `bins` is a number of equal bins over `range`, or their ascending edges."""
-    if np.ndim(bins):
+    if type(bins) is not int and np.ndim(bins):
         return _histogram(x, bins if isinstance(bins, Array) else np.asarray(bins), weights, False)
     if isinstance(bins, str) or operator.index(bins) < 1:
         raise ShapeError(f"a histogram needs edges, or a number of bins above 0, but got {bins!r}")
     if range is None:
         return _histogram(x, _edges_of_data(x, bins), weights, True)
-    dtype = _edge_dtype(x.dtype if isinstance(x, Array) else form_of(x).dtype)
-    return _histogram(x, _even_edges(dtype, int(bins), *map(_number, range)), weights, True)
+    form = form_of(x)
+    device = None if is_tracing() or not isinstance(x, Array) else x.device
+    return _histogram(x, _even_edges(form.dtype, device, int(bins), *map(_number, range)), weights, True)
 
 
 @functools.lru_cache(maxsize=64, typed=True)
-def _even_edges(dtype: DType, bins: int, *span: Any) -> np.ndarray:
+def _even_edges(dtype: DType, device: str | None, bins: int, *span: Any) -> Array | np.ndarray:
+    """For data of `dtype`. They are kept on its `device`, if that is known, which saves a copy a call."""
     try:
-        return np.histogram_bin_edges(np.empty(0, dtype), bins, span)
+        edges = np.histogram_bin_edges(np.empty(0, _edge_dtype(dtype)), bins, span)
     except ValueError as error:
         raise ShapeError(f"a histogram cannot have {bins} bins over {span}: {error}") from None
+    return asarray(edges, device=device) if device else edges
 
 
 def _number(x: Any) -> Any:
-    return np.asarray(x)[()] if isinstance(x, Array | np.ndarray) else x
+    return np.asarray(x)[()] if isinstance(x, (Array, np.ndarray)) else x
 
 
 def _edge_dtype(dtype: DType) -> DType:
@@ -217,4 +228,5 @@ def _histogram(x: Array, edges: Array, weights: Array | None, even: bool) -> tup
     values = manipulation.ravel(converted(x, dtype))
     amounts = _ones_to_count(values) if weights is None else manipulation.ravel(wrap(node_of(weights)))
     counts = composite("histogram", definition, values, converted(edges, dtype), amounts, even=even)
+    edges = elementwise.copysign(edges, edges) if even else edges  # A copy, as later calls share them.
     return converted(counts, dtypes.int64) if weights is None else counts, edges

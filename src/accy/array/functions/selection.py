@@ -115,8 +115,13 @@ def compact(
 
 def true_count(x: Any, function: str) -> int:
     """How many elements of `x` are not zero, for a function whose result has that length."""
+    return length_from(reductions.count_nonzero(x), x, function)
+
+
+def length_from(count: Array, x: Any, function: str) -> int:
+    """A count among the elements of `x`, as the length of a function's result."""
     try:
-        return int(reductions.count_nonzero(x))
+        return int(count)
     except TracingError:
         raise TracingError(
             f"the shape of {function} depends on the elements of {form_of(x)}, which a traced function does "

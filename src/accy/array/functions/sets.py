@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from accy.array.context import is_tracing
 from accy.array.core import Array, form_of, node_of, wrap
 from accy.array.functions import elementwise, manipulation, reductions, segments
 from accy.array.functions.creation import positions
-from accy.array.functions.selection import argsort, compact, searchsorted, sort, true_count
+from accy.array.functions.selection import argsort, compact, length_from, searchsorted, sort
 from accy.array.lengths import Size
 from accy.array.operation import operation
 from accy.array.promotion import converted
-from accy.base import dtypes, extents
+from accy.base import dtypes
+from accy.base.extents import estimate
 from accy.tensor import primitives as p
 
 # Fewer integers are sorted in less time than it takes to ask for their range.
@@ -36,9 +38,10 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Array
 
 
-def _starts(ordered: Array) -> Array:
-    """Where a new value starts in a sorted vector. Call it while tracing."""
-    return (ordered != manipulation.roll(ordered, 1)) | (positions(ordered.shape, 0) == 0)
+def _runs(ordered: Array) -> tuple[Array, Array, Array]:
+    """A sorted vector, where a new value starts in it, and how often. Call it while tracing."""
+    starts = (ordered != manipulation.roll(ordered, 1)) | (positions(ordered.shape, 0) == 0)
+    return ordered, starts, reductions.count_nonzero(starts)
 
 
 def _firsts(starts: Array, count: Size) -> Array:
@@ -46,12 +49,12 @@ def _firsts(starts: Array, count: Size) -> Array:
 
 
 @operation
-def _ordered_runs(x: Array) -> tuple[Array, Array, Array]:
-    """The order of the elements, the elements in that order, and where a new value starts among them."""
+def _ordered_runs(x: Array) -> tuple[Array, ...]:
+    """The order of the elements, and the runs of the elements in that order."""
     flat = manipulation.ravel(x)
     order = argsort(flat)
     ordered = manipulation.along(flat, 0, order)
-    return order, ordered, _starts(ordered)
+    return order, *_runs(ordered)
 
 
 @operation
@@ -63,9 +66,13 @@ def _describe_runs(order: Array, ordered: Array, starts: Array, count: Size) -> 
 
 
 @operation
-def _sorted_runs(x: Array) -> tuple[Array, Array]:
-    ordered = sort(manipulation.ravel(x))
-    return ordered, _starts(ordered)
+def _sorted_runs(x: Array) -> tuple[Array, Array, Array]:
+    return _runs(sort(manipulation.ravel(x)))
+
+
+@operation
+def _first_of_runs(ordered: Array, starts: Array, count: Size) -> Array:
+    return compact(ordered, starts, size=count)[0]
 
 
 @operation
@@ -90,8 +97,11 @@ def _tally(x: Array, extremes: Array, length: Size) -> tuple[Array, Array]:
 def _tallied(x: Any) -> UniqueCounts | None:
     """Many integers from a narrow range are counted, which is quicker than sorting them."""
     form = form_of(x)
-    size = extents.estimate(extents.size(form.shape))
-    if is_tracing() or form.dtype not in dtypes.INTEGERS or size < _WORTH_TALLYING:
+    if (
+        form.dtype not in dtypes.INTEGERS
+        or is_tracing()
+        or (size := estimate(math.prod(form.shape))) < _WORTH_TALLYING
+    ):
         return None
     extremes = _extremes(x)
     least, greatest = extremes.tolist()
@@ -107,8 +117,8 @@ def unique_all(x: Any, /) -> UniqueAll:
 
     Every NaN is distinct.
     """
-    order, ordered, starts = _ordered_runs(x)
-    values, indices, inverse, counts = _describe_runs(order, ordered, starts, true_count(starts, "unique"))
+    *runs, count = _ordered_runs(x)
+    values, indices, inverse, counts = _describe_runs(*runs, length_from(count, x, "unique"))
     return UniqueAll(values, indices, manipulation.reshape(inverse, form_of(x).shape), counts)
 
 
@@ -116,8 +126,8 @@ def unique_counts(x: Any, /) -> UniqueCounts:
     """The distinct values in order, and how often each occurs."""
     if tallied := _tallied(x):
         return tallied
-    ordered, starts = _sorted_runs(x)
-    return UniqueCounts(*_count_runs(ordered, starts, true_count(starts, "unique")))
+    ordered, starts, count = _sorted_runs(x)
+    return UniqueCounts(*_count_runs(ordered, starts, length_from(count, x, "unique")))
 
 
 def unique_inverse(x: Any, /) -> UniqueInverse:
@@ -130,8 +140,8 @@ def unique_values(x: Any, /) -> Array:
     """The distinct values in order."""
     if tallied := _tallied(x):
         return tallied.values
-    ordered, starts = _sorted_runs(x)
-    return compact(ordered, starts, size=true_count(starts, "unique"))[0]
+    ordered, starts, count = _sorted_runs(x)
+    return _first_of_runs(ordered, starts, length_from(count, x, "unique"))
 
 
 def unique(
