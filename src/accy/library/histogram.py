@@ -62,28 +62,33 @@ def _pose(node: Node, x: Node, edges: Node, weights: Node, *, even: bool, **_: A
 @k.inline
 def _bin(value: Value, edges: Source) -> Value:
     """Arithmetic finds the bin. Only a value within rounding of an edge is compared with the edges too."""
-    bins = k.lift(edges.extents[0] - 1)
-    dtype = position_dtype(edges.extents[0])
-    precision = np.finfo(value.dtype)
-    low, high, count = edges[0], edges[bins], k.convert(bins, value.dtype)
-    scale = count / (high - low)
+    bins, precision = k.lift(edges.extents[0] - 1), np.finfo(value.dtype)
+    scale = k.convert(bins, value.dtype) / (edges[bins] - edges[0])
+    # In bins, what rounding may do to any edge, on top of an error that grows from the first.
+    slack = (_ROUNDINGS + max(abs(edges[0]), abs(edges[bins])) * scale) * precision.eps
 
     # Bins are centred on whole numbers here. A sum with `shifter` rounds to one, and has it in its low bits.
-    place, shifter = k.fma(value - low, scale, -0.5), k.convert(1.5 * 2**precision.nmant, value.dtype)
+    place, shifter = k.fma(value - edges[0], scale, -0.5), k.convert(1.5 * 2**precision.nmant, value.dtype)
     rounded, bits = place + shifter, np.dtype(f"i{value.dtype.itemsize}")
     found = rounded.bitcast(bits) - shifter.bitcast(bits)
-    # Rounding moves a place and its edge apart by less than half a bin, less this margin.
-    at_low = 0.5 - (_ROUNDINGS + max(abs(low), abs(high)) * scale) * precision.eps
-    margin = k.fma(abs(place), -_ROUNDINGS * precision.eps, at_low)
-    if ~(abs(place - (rounded - shifter)) < margin):
-        last, inside = k.convert(bins - 1, dtype), (value >= low) & (value <= high)
-        edge = max(min(k.convert(place + 1, dtype), last), 0)
-        near = edge - (value < edges[edge]).astype(dtype)
-        if inside & ~(margin > 0):
-            while (value < edges[near]) | (near < last) & (value >= edges[near + 1]):
-                near += k.where(value < edges[near], k.convert(-1, dtype), 1)
-        found = k.where(inside, near, -1).astype(bits)
+    if ~(abs(place - (rounded - shifter)) < k.fma(abs(place), -_ROUNDINGS * precision.eps, 0.5 - slack)):
+        narrowest = k.fma(abs(place) + _ROUNDINGS, -precision.eps, 1 - slack)
+        found = _compared(value, edges, place + 1, narrowest * ((edges[bins] - edges[0]) / bins)).astype(bits)
     return found
+
+
+@k.inline
+def _compared(value: Value, edges: Source, guess: Value, width: Value) -> Value:
+    """The bin, from a guess at the nearest edge. That settles it if the value is within a bin's `width`."""
+    bins, dtype = k.lift(edges.extents[0] - 1), position_dtype(edges.extents[0])
+    last, inside = k.convert(bins - 1, dtype), (value >= edges[0]) & (value <= edges[bins])
+    nearest = max(min(k.convert(guess, dtype), last), 0)
+    edge = edges[nearest]
+    found = nearest - (value < edge).astype(dtype)
+    if inside & ~(abs(value - edge) < width):
+        while (value < edges[found]) | (found < last) & (value >= edges[found + 1]):
+            found += k.where(value < edges[found], k.convert(-1, dtype), 1)
+    return k.where(inside, found, -1)
 
 
 def _updates(query: Histogram) -> Updates:

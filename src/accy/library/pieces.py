@@ -93,12 +93,16 @@ def how_many(mask: Value) -> Value:
     return k.count_ones(k.lane_bits(mask)).astype(dtypes.int64)
 
 
-def fetch_ahead(prefetch: Callable[[Scalar], None], block: Scalar, size: int, dtype: DType) -> None:
-    """On a GPU, asks for the `size` elements of a block that will soon start, so that it waits less."""
-    (thread, threads), line = team(), _GPU_LINE // dtype.itemsize
+def fetch_ahead(x: Source, at: Callable[[Scalar], Any], block: Scalar, size: int, length: Extent) -> None:
+    """On a GPU, asks for the `size` elements of a block that will soon start, so that it waits less.
+
+    None lies past `length`, since a request for an unmapped page holds up the others for a long time.
+    """
+    (thread, threads), line = team(), _GPU_LINE // x.dtype.itemsize
     for start in range(0, size, threads * line):
-        for i in k.below(start + thread * line, size):
-            prefetch((block + k.target().cores) * size + i)
+        for own in k.below(start + thread * line, size):
+            for i in k.below((block + k.target().cores) * size + own, length):
+                x.prefetch(at(i))
 
 
 def votes_before(ballot: Value) -> Value:

@@ -24,7 +24,7 @@ from accy.tensor import build
 from accy.tensor.node import Node, Type
 
 # With fewer updates, two more kernels take longer than they save. Counts are half the bytes to move.
-_LEAST_UPDATES, _LEAST_COUNTED = 1 << 23, 1 << 22
+_LEAST_UPDATES, _LEAST_COUNTED = 1 << 23, 1 << 21
 # A multiprocessor holds this many blocks that apply updates, each with a slice of these bytes.
 _APPLIERS, _SLICE_BYTES = 2, 1 << 16
 # A sorting thread loads so many strips of so many consecutive updates.
@@ -96,7 +96,7 @@ def _sort_by_slice(
         Strip(updates, _STRIP, (tile * _STRIPS + n) * threads + t, *sources) for n in k.unrolled(_STRIPS)
     ]
     if updates.uniform:  # Otherwise memory is busy enough.
-        fetch_ahead(sources[1].prefetch, tile, schedule.tile, sources[1].dtype)
+        fetch_ahead(sources[1], lambda i: i, tile, schedule.tile, updates.count)
     counters[t] = 0
     k.barrier()
 
@@ -179,7 +179,7 @@ def _task(block: Scalar, totals: Source, quota: Extent) -> k.Buffer:
     """A block's slice, which of that slice's blocks it is, and how many those are: 0 if it has no slice."""
     t, task = k.threads(MOST_THREADS), k.shared(3, dtypes.int32)
     total = totals[t] if t < k.lift(totals.extents[0]) else k.convert(0, dtypes.int32)
-    wanted = k.where(total > 0, k.quotient(total - 1, k.convert(quota, dtypes.int32)) + 1, 0)
+    wanted = k.where(total > 0, max(k.quotient(total, k.convert(quota, dtypes.int32)), 1), 0)
     before, needed = k.block_scan(wanted)
     if (before <= block) & (block < before + wanted) | (block >= needed) & (t == 0):
         task[0], task[1], task[2] = t, block - before, k.where(block < needed, wanted, 0)
