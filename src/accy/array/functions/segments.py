@@ -156,8 +156,8 @@ def histogram(x: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
         raise ShapeError(f"a histogram needs edges, or a number of bins above 0, but got {bins!r}")
     if range is None:
         return _histogram(x, _edges_of_data(x, bins), weights, True)
-    form = form_of(x)
-    device = None if is_tracing() or not isinstance(x, Array) else x.device
+    at_hand = isinstance(x, Array) and not is_tracing()
+    form, device = (x._form, x.device) if at_hand else (form_of(x), None)
     return _histogram(x, _even_edges(form.dtype, device, int(bins), *map(_number, range)), weights, True)
 
 

@@ -96,7 +96,7 @@ def _tally(x: Array, extremes: Array, length: Size) -> tuple[Array, Array]:
 
 def _tallied(x: Any) -> UniqueCounts | None:
     """Many integers from a narrow range are counted, which is quicker than sorting them."""
-    form = form_of(x)
+    form = x._form if isinstance(x, Array) else form_of(x)
     if (
         form.dtype not in dtypes.INTEGERS
         or is_tracing()
