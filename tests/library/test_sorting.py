@@ -78,13 +78,25 @@ def test_symbolic_lengths_and_neighbouring_work(compiled):
 
 @pytest.mark.parametrize(
     ("shape", "count", "dtype", "largest"),
-    [((5, 1000), 3, "float32", True), ((2, 1024), 1, "int64", False), ((1, 90_001), 50, "float16", False)],
+    [
+        ((5, 1000), 3, "float32", True),
+        ((2, 1024), 1, "int64", False),
+        ((1, 90_001), 50, "float16", False),
+        ((3, 701), 350, "float64", True),
+        ((2, 1003), 40, "uint32", False),
+    ],
 )
 def test_top_k(agrees, shape, count, dtype, largest):
     x = keys(shape, dtype)
     x[0, :-2] = dtypes.limits(x.dtype)[not largest]  # Nearly all of this row ties for the last place.
     expected = (found[:, :count] for found in ordered(x, descending=largest))
     agrees(lambda x: accy.top_k(x, count, largest=largest), [x], *expected)
+
+
+def test_a_large_part_of_long_rows():
+    x = keys((8, 140_001))
+    for ours, theirs in zip(accy.top_k(x, 9000), ordered(x, descending=True), strict=True):
+        np.testing.assert_array_equal(ours, theirs[:, :9000])
 
 
 def test_top_k_eagerly_at_many_lengths(device):

@@ -93,6 +93,12 @@ def how_many(mask: Value) -> Value:
     return k.count_ones(k.lane_bits(mask)).astype(dtypes.int64)
 
 
+def lanes_total(x: Value, combine: Any) -> Value:
+    while half := x.lanes // 2:
+        x = k.apply(combine, k.permute(x, x, range(half)), k.permute(x, x, range(half, 2 * half)))
+    return x
+
+
 def fetch_ahead(x: Source, at: Callable[[Scalar], Any], block: Scalar, size: int, length: Extent) -> None:
     """On a GPU, asks for the `size` elements of a block that will soon start, so that it waits less.
 

@@ -18,7 +18,17 @@ from accy.kernel.collectives import neutral
 from accy.kernel.hardware import CACHE_LINE, Target
 from accy.library.accumulate.updates import Updates
 from accy.library.family import Source
-from accy.library.pieces import CPU_BLOCK, append, call, how_many, part, position_dtype, share, vectors
+from accy.library.pieces import (
+    CPU_BLOCK,
+    append,
+    call,
+    how_many,
+    lanes_total,
+    part,
+    position_dtype,
+    share,
+    vectors,
+)
 from accy.tensor import build
 from accy.tensor.node import Node, Type
 
@@ -202,7 +212,7 @@ def _apply_scalars(
         found = pairs.vector((slot, 0), lanes // 2)
         if how_many(found == rotated(found[0], 32)) == lanes // 2:
             own = k.pack([amount(0)] * lanes) if updates.uniform else values.vector((slot, 0), lanes)
-            update(0, found[0].astype(dtype), _total(own, updates.combine))
+            update(0, found[0].astype(dtype), lanes_total(own, updates.combine))
         else:
             for n in k.unrolled(0, lanes, 2):
                 for lane, row in enumerate(halves(pairs[slot, n // 2]), n):
@@ -248,7 +258,7 @@ def _apply_picked(
             own = k.vector_of(lambda lane: payload(first, start + lane), payload_dtype, lanes, count)
             mine = (found >= low) & (found < high)
             if narrow and updates.combine and how_many(found == found[0]) == lanes:
-                rows[end], payloads[end] = found[0], _total(own, updates.combine)
+                rows[end], payloads[end] = found[0], lanes_total(own, updates.combine)
                 end += mine[0]
             elif "compress" not in k.target().features and how_many(mine) == lanes:
                 rows[end], payloads[end], end = found, own, end + lanes
@@ -264,9 +274,3 @@ def _apply_picked(
                 number = first + k.lift(k.index(payloads[n]))
                 for column in k.vectorized(updates.width, k.target().lanes(max(4, dtype.itemsize))):
                     _combine(updates, table, (row, column), amounts[number, column])
-
-
-def _total(x: Value, combine: Any) -> Value:
-    while half := x.lanes // 2:
-        x = k.apply(combine, k.permute(x, x, range(half)), k.permute(x, x, range(half, 2 * half)))
-    return x

@@ -15,7 +15,7 @@ from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Family, Problem, Query, result_types
 from accy.library.pieces import position_dtype
-from accy.library.sorting import keys, merging, radix
+from accy.library.sorting import keys, merging, radix, selection
 from accy.library.sorting.merging import Merging, merge_sort
 from accy.library.sorting.radix import Radix, radix_sort
 from accy.library.sorting.ties import with_ties_restored
@@ -208,14 +208,21 @@ class Grouping:
 # A row this short is simply sorted. A shorter group is slow to reduce.
 _SORTED_WHOLE, _LEAST_GROUP = 64, 8
 
+# Up to this product of the length and the elements for each that is wanted, a CPU picks from the whole row.
+_PICKED = 1 << 21
+
 # From this product of length and count, the short problems are worth a round of their own.
 _TWO_ROUNDS = 1 << 21
 
 
 def _groupings(query: TopK, target: Target) -> Iterator[Grouping]:
     ratio = extents.estimate(query.length) // max(1, extents.estimate(query.count))
+    picks = selection.pays(query.rows, query.length, query.count, target)
+    if picks and (ratio < 2 * _LEAST_GROUP or ratio * extents.estimate(query.length) < _PICKED):
+        yield Grouping(())
     if extents.estimate(query.length) > _SORTED_WHOLE and ratio >= 2 * _LEAST_GROUP:
-        rounds = 1 if extents.estimate(query.length) * extents.estimate(query.count) < _TWO_ROUNDS else 2
+        large = extents.estimate(query.length) * extents.estimate(query.count) >= _TWO_ROUNDS
+        rounds = 2 if large and ratio >= 4 * _LEAST_GROUP**2 else 1
         # This gives the short problems about one length.
         size = max(_LEAST_GROUP, power_of_two(round(ratio ** (1 / (rounds + 1)) / 2**0.5)))
         for factor in (size, 2 * size, size // 2):
@@ -233,6 +240,9 @@ def _first(x: Node, count: Extent, largest: bool, sizes: Sequence[int], target: 
     They all lie in the `count` groups whose own best elements come first. So one pass at the speed of a
     reduction leaves two short problems, whatever the data: to find those groups, and then to search them.
     """
+    if not sizes and selection.pays(*x.shape, count, target):
+        picked = selection.least(keys.encoded(x, largest), count, target)
+        return _taken(picked, p.argsort(_taken(x, picked), axis=1, descending=largest))
     if not sizes:
         return build.slice_axis(p.argsort(x, axis=1, descending=largest), 1, 0, count)
     (rows, length), (size, *finer) = x.shape, sizes
