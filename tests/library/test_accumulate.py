@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import accy
+from accy.library import overwriting
 from accy.library.accumulate import sliced
 
 UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
@@ -68,6 +69,15 @@ def test_each_row_has_updates_of_its_own(agrees, backwards):
         return accy.zeros((37, 300)).at[rows[:, None], ids].add((ids % 5).astype("f"))
 
     agrees(scatter, [ids], expected)
+
+
+def test_few_updates_overwrite_a_large_table_in_order(agrees, monkeypatch):
+    monkeypatch.setattr(overwriting, "_MANY_ROWS", 0)
+    test_scatters(agrees, "set", "float32", (5000, 2), 300)
+    x, (rows, columns) = np.zeros((2, 90, 7), int), np.random.default_rng(0).integers(0, 5, (2, 6, 5))
+    expected, updates = x.copy(), np.arange(60).reshape(2, 6, 5)
+    expected[:, rows, columns] = updates
+    agrees(lambda x, i, j, y: x.at[:, i, j].set(y), [x, rows, columns, updates], expected)
 
 
 def test_a_table_that_feeds_its_own_updates_in_a_loop(agrees):

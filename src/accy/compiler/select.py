@@ -3,20 +3,19 @@ not do well is split into steps that it can."""
 
 from typing import Any
 
-from accy.base import dtypes, extents
+from accy.base import dtypes
 from accy.compiler.simplify import POINTWISE, simplify
 from accy.compiler.splitting import Splitter
 from accy.compiler.stages import CONTROL
 from accy.kernel.hardware import Target
 from accy.library.claims import claim
 from accy.library.family import Descriptor
-from accy.library.pieces import position_dtype
+from accy.library.overwriting import last_wins
 from accy.tensor import build
-from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node
 from accy.tensor.primitives import Axes
-from accy.tensor.program import Program
+from accy.tensor.program import Program, record
 
 
 def select(program: Program, target: Target) -> Program:
@@ -68,18 +67,9 @@ class _Selector(Rewriter):
             return build.convert(rebuild(node, build.widen(x), build.widen(updates), *indices), x.dtype)
         if combine is not None or not self.target.gpu:
             return rebuild(node, x, updates, *indices)
-        # GPU threads write in no order, so first find which update is the last for each element.
-        shape, own = indices[0].shape, tuple(range(len(axes)))
-        count, lengths = extents.size(shape), p.lengths(x, axes)
-        order = build.convert(build.reshape(p.iota(shape=(count,), axis=0), shape), position_dtype(count))
-        table = build.full(lengths, -1, order.dtype)
-        last = p.scatter(table, order, *indices, axes=own, combine="maximum", unique=False)
-        if axes == own and extents.estimate(extents.size(lengths)) <= 2 * extents.estimate(count):
-            rows = p.gather(build.reshape(updates, (count, *x.shape[len(axes) :])), last, axes=(0,))
-            return build.where(build.broadcast(last >= 0, x.shape, own), rows, x)
-        wins = build.elementwise("equal", p.gather(last, *indices, axes=own), order)
-        first = build.where(wins, build.convert(indices[0], dtypes.int64), -1)
-        return rebuild(node, x, updates, first, *indices[1:], unique=True)
+        operands = x, updates, *indices
+        in_order = record(lambda *xs: [last_wins(*xs, axes=axes)], [operand.type for operand in operands])
+        return self.run(in_order, operands)[0]
 
 
 def _copied_whole(program: Program, target: Target) -> set[Node]:

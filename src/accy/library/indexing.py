@@ -3,7 +3,7 @@
 The fuser builds their kernels, but for large scatters whose indices may repeat.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,18 +85,29 @@ def clamped(index: Node, length: Extent) -> Node:
     return build.elementwise("maximum", build.elementwise("minimum", index, length - 1), 0)
 
 
-def _as_table(x: Node, indices: tuple[Node, ...], axes: Axes) -> tuple[Node, Node, Shape]:
-    """`x` with `axes` in front, the number of the row at each index, and the query's lengths."""
-    others, row = p.other_axes(x.ndim, axes), build.full(indices[0].shape, 0, dtypes.int64)
-    for index, axis in zip(indices, axes, strict=True):
-        row = row * x.shape[axis] + index
+def row_numbers(indices: Sequence[Node], lengths: Shape, clamp: bool = False) -> Node:
+    """The row-major position of each index. One that is out of range gives -1, unless it is clamped."""
+    row, wide = (
+        build.full(indices[0].shape, 0, dtypes.int64),
+        [build.convert(x, dtypes.int64) for x in indices],
+    )
+    for index, length in zip(wide, lengths, strict=True):
+        row = row * length + (clamped(index, length) if clamp else index)
+    for index, length in () if clamp else zip(wide, lengths, strict=True):
+        row = build.where((index >= 0) & (index < length), row, -1)
+    return row
+
+
+def _as_table(x: Node, row: Node, axes: Axes) -> tuple[Node, Shape]:
+    """`x` with `axes` in front, and the query's lengths."""
+    others = p.other_axes(x.ndim, axes)
     lengths = extents.size(p.lengths(x, axes)), extents.size(p.lengths(x, others)), row.type.size
-    return build.transpose(x, axes + others), row, lengths
+    return build.transpose(x, axes + others), lengths
 
 
 def _pose_gather(node: Node, x: Node, *indices: Node, axes: Axes) -> Problem:
-    within = tuple(clamped(index, x.shape[axis]) for index, axis in zip(indices, axes, strict=True))
-    table, row, lengths = _as_table(x, within, axes)
+    row = row_numbers(indices, p.lengths(x, axes), clamp=True)
+    table, lengths = _as_table(x, row, axes)
     return Problem(Gather(x.dtype, *lengths), [table, row])
 
 
@@ -124,10 +135,8 @@ def _is_zero(x: Node) -> bool:
 def _pose_scatter(
     node: Node, x: Node, updates: Node, *indices: Node, axes: Axes, combine: str | None, unique: bool
 ) -> Problem:
-    indices = tuple(build.convert(index, dtypes.int64) for index in indices)
-    table, row, (rows, width, count) = _as_table(x, indices, axes)
-    for index, axis in zip(indices, axes, strict=True):
-        row = build.where((index >= 0) & (index < x.shape[axis]), row, -1)
+    row = row_numbers(indices, p.lengths(x, axes))
+    table, (rows, width, count) = _as_table(x, row, axes)
     order = axes + p.other_axes(x.ndim, axes)
     known: dict[str, Any] = {
         "contended": not unique and order == tuple(range(x.ndim)),

@@ -32,6 +32,8 @@ _REUSE = 4
 _SAMPLED = 2048
 # The updates that make it worth a block's time to set up and join a table: in all, and for each element.
 _LEAST_UPDATES, _UPDATES_EACH = 1 << 16, 32
+# Those for a block with no table, whose threads only join their own.
+_LEAST_JOINED = 1 << 13
 # The threads that fill a multiprocessor.
 _RESIDENT = 2048
 
@@ -189,7 +191,8 @@ def _update_atomically(
     work = ceil_div(updates.count, strip) * updates.width
     threads = 1024 if extents.bounds(own_size)[1] * table.dtype.itemsize > 2 * _COPIES_BYTES else 256
     # A block takes steps enough that joining its own table is the lesser part, unless cores would be idle.
-    wanted = extents.maximum(_LEAST_UPDATES, _UPDATES_EACH * own_size) // (strip * threads)
+    least = _LEAST_UPDATES if schedule.copies or updates.width == 1 else _LEAST_JOINED
+    wanted = extents.maximum(least, _UPDATES_EACH * own_size) // (strip * threads)
     busy = _RESIDENT if schedule.copies and threads == 256 else max(threads, _RESIDENT // 4)
     steps = extents.maximum(extents.minimum(wanted, ceil_div(work, cores * busy)), 1)
     first = k.blocks(ceil_div(work, steps * threads)) * k.lift(steps) * threads + k.threads(threads)
