@@ -21,7 +21,7 @@ def schedules(updates: Updates, dtype: DType, target: Target) -> Iterator[Schedu
     elif updates.combine:
         yield from gpu.copied(updates, dtype, target)
         yield from sliced.schedules(updates, dtype, target)
-        yield from gpu.in_place(updates)
+        yield from gpu.in_place(updates, dtype, target)
 
 
 def accumulated(

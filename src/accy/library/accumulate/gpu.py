@@ -60,9 +60,12 @@ def copied(updates: Updates, dtype: DType, target: Target) -> Iterator[Tables]:
         yield from (Tables(n, strip) for n in (*copies[:1], 1) for strip in strips)
 
 
-def in_place(updates: Updates) -> Iterator[Tables]:
-    strips = (8, 4) if estimate(updates.width) >= SUBGROUP else (2, 4, 8)
-    yield from (Tables(0, strip) for strip in strips)
+def in_place(updates: Updates, dtype: DType, target: Target) -> Iterator[Tables]:
+    """None for long rows that the card adds a vector at a time, as the fuser's own kernel has it do."""
+    wide, lanes = estimate(updates.width) >= SUBGROUP, target.lanes(dtype.itemsize)
+    in_vectors = "add_vectors" in target.features and (updates.combine, dtype) == ("add", dtypes.float32)
+    if not (wide and in_vectors and extents.multiple(updates.width) % lanes == 0):
+        yield from (Tables(0, strip) for strip in ((8, 4) if wide else (2, 4, 8)))
 
 
 def accumulated(table: Node, sources: Sequence[Node], updates: Updates, schedule: Tables) -> Node:
