@@ -36,7 +36,7 @@ def _bundles(buffers: Sequence[Memory], most: int) -> list[list[int]]:
 
 def bundled(kernel: Kernel, most: int) -> tuple[Kernel, list[list[Part]]]:
     """The kernel with at most so many buffers if that can be, and the parts that each is made of."""
-    buffers, parts, moved = [], [], {}
+    buffers, parts, moved = [], [], dict[Memory, Address]()
     for bundle in _bundles(kernel.buffers, most):
         first = kernel.buffers[bundle[0]]
         itemsize, own = first.dtype.itemsize, []
