@@ -90,7 +90,7 @@ def loss_curve(losses: list[float], width: int = 60, height: int = 8) -> Iterato
 
 
 def demo(
-    device: Annotated[str, typer.Option(help="Where to train, such as cpu or cuda.")] = "cpu",
+    device: Annotated[str, typer.Option(help="Where to train, such as cpu, cuda or webgpu.")] = "cpu",
     text: Annotated[
         Path | None,
         typer.Option(
