@@ -108,5 +108,5 @@ def _expand(
 
 
 _EXAMPLE = Histogram(dtypes.float32, 2**22, 256, even=True)
-_EVEN = Descriptor("even_histogram", 1, dtypes.FLOATS - dtypes.HALVES, _schedules, _expand, example=_EXAMPLE)
+_EVEN = Descriptor("even_histogram", 2, dtypes.FLOATS - dtypes.HALVES, _schedules, _expand, example=_EXAMPLE)
 FAMILY = Family("histogram", Histogram, {"histogram": _pose}, [_EVEN])

@@ -179,7 +179,7 @@ def _family(name: str, example: Scatter | ScatterAdd) -> Family:
         return problem if type(problem.query) is type(example) else None
 
     target = f"tabled_{name.replace('-', '_')}"
-    descriptor = Descriptor(target, 1, dtypes.NUMBERS, _schedules, _expand, example=example)
+    descriptor = Descriptor(target, 2, dtypes.NUMBERS, _schedules, _expand, example=example)
     return Family(name, type(example), {"scatter": pose}, [descriptor])
 
 

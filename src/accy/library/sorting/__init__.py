@@ -16,6 +16,7 @@ from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Family, Problem, Query, result_types
 from accy.library.pieces import position_dtype
 from accy.library.sorting import keys, merging, radix, selection
+from accy.library.sorting.first import TopK, by_groups, groupings
 from accy.library.sorting.merging import Merging, merge_sort
 from accy.library.sorting.radix import Radix, radix_sort
 from accy.library.sorting.ties import with_ties_restored
@@ -52,29 +53,6 @@ class Sort(Query):
         return self.operands if self.values else (Type(dtypes.int64, (self.rows, self.length)),)
 
 
-@dataclass(frozen=True)
-class TopK(Query):
-    """The first `count` values of each row as Sort would order it, and their positions."""
-
-    dtype: DType
-    rows: Extent
-    length: Extent
-    count: Extent
-    largest: bool = True
-
-    @property
-    def operands(self) -> tuple[Type, ...]:
-        return (Type(self.dtype, (self.rows, self.length)),)
-
-    @property
-    def results(self) -> tuple[Type, ...]:
-        return Type(self.dtype, (self.rows, self.count)), Type(dtypes.int64, (self.rows, self.count))
-
-    @property
-    def is_valid(self) -> bool:
-        return not extents.at_most(self.length + 1, self.count)
-
-
 def _by_rows(x: Node, axis: int, query: Callable[[Extent, Extent], Query]) -> Problem:
     moved = build.move_axis(x, axis, x.ndim - 1)
 
@@ -99,10 +77,6 @@ def _pose_top_k(
 ) -> Problem:
     count = result_types(node)[0].shape[axis + len(batched)]
     return _by_rows(x, axis + len(batched), lambda rows, n: TopK(x.dtype, rows, n, count, largest))
-
-
-def _taken(x: Node, positions: Node) -> Node:
-    return p.gather(x, p.iota(shape=positions.shape, axis=0), positions, axes=(0, 1))
 
 
 # Merging
@@ -149,9 +123,9 @@ def _restored(ordered: Node, x: Node, descending: bool) -> Node:
 
 def _radix_schedules(query: Sort, target: Target) -> Iterator[Radix]:
     length, longest = extents.estimate(query.length), extents.bounds(query.length)[1]
-    if "peek" not in target.features or length <= _RADIX_LENGTH * query.dtype.itemsize // math.prod(
-        _entry(query, target)
-    ):
+    shortest = _RADIX_LENGTH * query.dtype.itemsize // math.prod(_entry(query, target))
+    # A tile takes as long however little is in it, so a length that may vary has to be well past that.
+    if "peek" not in target.features or length <= shortest * (1 if length == longest else 4):
         return
     words = max(1, query.dtype.itemsize // 4) + (not query.values)
     most, resident = _RADIX_ITEMS[words]
@@ -196,77 +170,6 @@ def _by_counting(query: Sort, schedule: Counting, target: Target, x: Node) -> li
     return [_restored(p.cumulative(steps, combine="add", axis=1) + least, x, query.descending)]
 
 
-# The first few
-
-
-@dataclass(frozen=True)
-class Grouping:
-    sizes: tuple[int, ...]
-    """How many neighbours make a group, in each round."""
-
-
-# A row this short is simply sorted. A shorter group is slow to reduce.
-_SORTED_WHOLE, _LEAST_GROUP = 64, 8
-
-# Up to this product of the length and the elements for each that is wanted, a CPU picks from the whole row.
-_PICKED = 1 << 21
-
-# From this product of length and count, the short problems are worth a round of their own.
-_TWO_ROUNDS = 1 << 21
-
-
-def _groupings(query: TopK, target: Target) -> Iterator[Grouping]:
-    ratio = extents.estimate(query.length) // max(1, extents.estimate(query.count))
-    picks = selection.pays(query.rows, query.length, query.count, target)
-    if picks and (ratio < 2 * _LEAST_GROUP or ratio * extents.estimate(query.length) < _PICKED):
-        yield Grouping(())
-    if extents.estimate(query.length) > _SORTED_WHOLE and ratio >= 2 * _LEAST_GROUP:
-        large = extents.estimate(query.length) * extents.estimate(query.count) >= _TWO_ROUNDS
-        rounds = 2 if large and ratio >= 4 * _LEAST_GROUP**2 else 1
-        # This gives the short problems about one length.
-        size = max(_LEAST_GROUP, power_of_two(round(ratio ** (1 / (rounds + 1)) / 2**0.5)))
-        for factor in (size, 2 * size, size // 2):
-            yield Grouping(tuple(factor**n for n in range(rounds, 0, -1)))
-
-
-def _by_groups(query: TopK, schedule: Grouping, target: Target, x: Node) -> list[Node]:
-    positions = _first(x, query.count, query.largest, schedule.sizes, target)
-    return [_taken(x, positions), positions]
-
-
-def _first(x: Node, count: Extent, largest: bool, sizes: Sequence[int], target: Target) -> Node:
-    """The positions of the first `count` elements of each sorted row.
-
-    They all lie in the `count` groups whose own best elements come first. So one pass at the speed of a
-    reduction leaves two short problems, whatever the data: to find those groups, and then to search them.
-    """
-    if not sizes and selection.pays(*x.shape, count, target):
-        picked = selection.least(keys.encoded(x, largest), count, target)
-        return _taken(picked, p.argsort(_taken(x, picked), axis=1, descending=largest))
-    if not sizes:
-        return build.slice_axis(p.argsort(x, axis=1, descending=largest), 1, 0, count)
-    (rows, length), (size, *finer) = x.shape, sizes
-    kept = extents.minimum(count, extents.ceil_div(length, size))
-    best = _first(_best_of_groups(x, size, largest), kept, largest, (), target)
-    best = build.convert(best, position_dtype(length))
-    best = merge_sort([best], next(merging.schedules(rows, kept, best.dtype.itemsize, 1, target)), target)
-    starts, shape = build.convert(best, dtypes.int64) * size, (rows, kept, size)
-    places = build.broadcast(starts, shape, (0, 1)) + p.iota(shape=shape, axis=2)
-    found = keys.encoded(_taken(x, places), largest)
-    candidates = build.where(places < length, found, dtypes.limits(found.dtype)[1])
-    within = _first(build.reshape(candidates, (rows, kept * size)), count, False, finer, target)
-    return _taken(starts, within // size) + within % size
-
-
-def _best_of_groups(x: Node, size: int, largest: bool) -> Node:
-    """A float's minimum would be any NaN, so there it is the least key."""
-    x = x if largest else keys.encoded(x, descending=False)
-    (rows, length), combine = x.shape, "maximum" if largest else "minimum"
-    groups = extents.ceil_div(length, size)
-    padded = build.pad_axis(x, 1, 0, groups * size, identity(combine, x.dtype))
-    return build.reduce(build.reshape(padded, (rows, groups, size)), combine, [2])
-
-
 _LONG_ROW = Sort(dtypes.float32, 1, 2**22)
 _MANY_BYTES = Sort(dtypes.uint8, 1, 2**22, values=True)
 _NARROW = frozenset(dtype for dtype in dtypes.ALL if dtype.itemsize <= 2)
@@ -275,12 +178,12 @@ SORT = Family(
     Sort,
     {"argsort": _pose_sort, "sort": _pose_sort},
     [
-        Descriptor("radix_sort", 1, dtypes.ALL, _radix_schedules, _by_radix, ["gpu"], _LONG_ROW),
+        Descriptor("radix_sort", 2, dtypes.ALL, _radix_schedules, _by_radix, ["gpu"], _LONG_ROW),
         Descriptor("counting_sort", 1, _NARROW, _counting_schedules, _by_counting, ["cpu"], _MANY_BYTES),
         Descriptor("merge_sort", 2, dtypes.ALL, _merge_schedules, _by_merging, example=_LONG_ROW),
     ],
 )
 _GROUPED = Descriptor(
-    "grouped_top_k", 1, dtypes.ALL, _groupings, _by_groups, example=TopK(dtypes.float32, 64, 2**16, 8)
+    "grouped_top_k", 2, dtypes.ALL, groupings, by_groups, example=TopK(dtypes.float32, 64, 2**16, 8)
 )
 TOP_K = Family("top-k", TopK, {"top_k": _pose_top_k}, [_GROUPED])
