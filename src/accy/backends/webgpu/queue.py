@@ -120,7 +120,7 @@ class Queue:
             encoder.copy_buffer_to_buffer(self._buffers[address], 0, staging, start, size + -size % 4)
         self.submit()
         staging.map_sync("READ_NOSYNC", 0, total)
-        data = np.frombuffer(staging.read_mapped(0, total), np.uint8)
+        data = np.array(staging.read_mapped(0, total, copy=False), np.uint8)
         staging.unmap()
         if small:
             self._spare.append(staging)
