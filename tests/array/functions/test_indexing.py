@@ -78,3 +78,9 @@ def test_constant_masks_work_inside_jit():
 def test_a_float_array_is_not_silently_written_into_integers():
     with pytest.raises(TypeError, match="astype"):
         accy.arange(3).at[0].set(accy.ones(()))
+
+
+@pytest.mark.parametrize("count", [6, 7])
+def test_a_few_columns_of_many_rows(count):
+    x = np.arange(3275.0 * 23).reshape(-1, 23)
+    np.testing.assert_array_equal(accy.jit(lambda x: x[:, :count])(x), x[:, :count])

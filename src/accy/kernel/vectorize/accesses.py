@@ -122,7 +122,7 @@ def _runs(code: VectorCode, address: Address, first: Extent) -> Runs | None:
         if extents.stride(offset, row) == 1:
             starts = (extents.substitute(offset, {row: 0, column: n}) for n in range(width))
             return [(start, range(n, code.width, width)) for n, start in enumerate(starts)]
-        if extents.stride(offset, column) == 1 and width == side:
+        if extents.stride(offset, column) == 1 and width * width == code.width:
             starts = (extents.substitute(offset, {row: n, column: 0}) for n in range(side))
             return [(start, range(n * side, (n + 1) * side)) for n, start in enumerate(starts)]
     return None
