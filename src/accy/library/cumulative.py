@@ -244,7 +244,6 @@ def _gpu_single_pass(plan: tuple[Scan, Tiles], out: Sink, boards: k.Buffer, x: S
     tiles = extents.ceil_div(query.length, shape.size)
     (row, number), tile = k.blocks(query.outer, tiles), k.shared(shape.size, query.working)
     place, carry = (row, *k.piece(number, shape.size, query.length)), k.shared(1, query.working)
-    pieces.fetch_ahead(x, lambda i: (row, i, 0), number, shape.size, query.length)
     whole = _scan_tile(query, shape, tile, x, *place)
     if k.threads(shape.threads) < SUBGROUP:
         carry[0] = lookback.total_before(pieces.part(boards, row), number, tiles, whole, query.combine)

@@ -10,7 +10,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
-from accy.kernel.schedules import BLOCK_WORK, team
+from accy.kernel.schedules import BLOCK_WORK
 from accy.library.family import Instance, Source
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -18,9 +18,6 @@ from accy.tensor.node import Node, Type
 
 CPU_BLOCK = BLOCK_WORK // 8
 """Elements enough to outweigh handing a block to a core."""
-
-# The bytes in a line of a GPU's cache.
-_GPU_LINE = 128
 
 
 def call(
@@ -97,18 +94,6 @@ def lanes_total(x: Value, combine: Any) -> Value:
     while half := x.lanes // 2:
         x = k.apply(combine, k.permute(x, x, range(half)), k.permute(x, x, range(half, 2 * half)))
     return x
-
-
-def fetch_ahead(x: Source, at: Callable[[Scalar], Any], block: Scalar, size: int, length: Extent) -> None:
-    """On a GPU, asks for the `size` elements of a block that will soon start, so that it waits less.
-
-    None lies past `length`, since a request for an unmapped page holds up the others for a long time.
-    """
-    (thread, threads), line = team(), _GPU_LINE // x.dtype.itemsize
-    for start in range(0, size, threads * line):
-        for own in k.below(start + thread * line, size):
-            for i in k.below((block + k.target().cores) * size + own, length):
-                x.prefetch(at(i))
 
 
 def votes_before(ballot: Value) -> Value:

@@ -19,7 +19,7 @@ from accy.kernel.schedules import MOST_THREADS, power_of_two
 from accy.library.accumulate.gpu import Own, Strip
 from accy.library.accumulate.updates import Updates
 from accy.library.family import Source
-from accy.library.pieces import call, fetch_ahead
+from accy.library.pieces import call
 from accy.tensor import build
 from accy.tensor.node import Node, Type
 
@@ -95,8 +95,9 @@ def _sort_by_slice(
     strips = [
         Strip(updates, _STRIP, (tile * _STRIPS + n) * threads + t, *sources) for n in k.unrolled(_STRIPS)
     ]
-    if updates.uniform:  # Otherwise memory is busy enough.
-        fetch_ahead(sources[1], lambda i: i, tile, schedule.tile, updates.count)
+    if updates.uniform:  # Memory is then idle enough to fetch the keys of a block that will soon start.
+        for i in k.below((tile + k.target().cores) * schedule.tile + t * _STRIPS * _STRIP, updates.count):
+            sources[1].prefetch(i)
     counters[t] = 0
     k.barrier()
 
