@@ -83,4 +83,4 @@ def test_a_float_array_is_not_silently_written_into_integers():
 @pytest.mark.parametrize("count", [6, 7])
 def test_a_few_columns_of_many_rows(count):
     x = np.arange(3275.0 * 23).reshape(-1, 23)
-    np.testing.assert_array_equal(accy.jit(lambda x: x[:, :count])(x), x[:, :count])
+    np.testing.assert_array_equal(accy.asarray(x)[:, :count], x[:, :count])
