@@ -91,10 +91,11 @@ def _search(name: str, points: Array, radius: Array, box: Array | None, listed: 
     points = points if sides is None else wrapped(points, sides)
     grid = _Grid(radius, sides, rank, _bucket_count(count))
 
-    indices = converted(accy.argsort(grid.buckets(points)), dtypes.int32)
+    keys = wrap(p.materialize(node_of(grid.buckets(points))))  # A sort may read them more than once.
+    indices = converted(accy.argsort(keys), dtypes.int32)
     points = along(points, 0, indices)
     buckets = grid.buckets(points)
-    starts = accy.cumulative_sum(_tally(buckets, grid.size), dtype=dtypes.int32, include_initial=True)
+    starts = _starts(buckets, grid.size)
     return composite(
         "neighbor_search",
         functools.partial(_by_turns, periodic=sides is not None, listed=listed),
@@ -105,9 +106,12 @@ def _search(name: str, points: Array, radius: Array, box: Array | None, listed: 
     )
 
 
-def _tally(buckets: Array, size: int) -> Array:
-    nodes = map(node_of, (accy.zeros(size, buckets.dtype), accy.ones_like(buckets), buckets))
-    return wrap(p.scatter(*nodes, axes=(0,), combine="add", unique=False))
+def _starts(buckets: Array, size: int) -> Array:
+    """Where each bucket starts among ascending ones. Only a bucket's last point writes, so none contend."""
+    is_last = buckets != accy.concat([buckets[1:], accy.full(1, size, buckets.dtype)])
+    places, ends = accy.where(is_last, buckets + 1, -1), accy.arange(buckets.size, dtype=buckets.dtype) + 1
+    nodes = map(node_of, (accy.zeros(size + 1, buckets.dtype), ends, places))
+    return accy.cumulative_max(wrap(p.scatter(*nodes, axes=(0,), combine=None, unique=True)))
 
 
 class _Grid:

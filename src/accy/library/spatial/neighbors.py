@@ -142,10 +142,12 @@ class _Group:
     def tally(self, total: Value, base: int, start: Scalar, stop: Scalar) -> Value:
         """Appends a digit for each candidate, 1 where it is near. Base 1 counts, and base 2 marks."""
 
+        one = min(self.starts[self.item, self.query.buckets], 1)  # LLVM adds this under a mask, but not a 1.
+
         def swept(total: Value, wraps: bool) -> Value:
             for candidate in range(start, stop):
                 other = [self.points[self.item, candidate, axis] for axis in k.unrolled(self.query.rank)]
-                total = k.where(self.is_near(other, wraps), total * base + 1, total * base)
+                total = k.where(self.is_near(other, wraps), total * base + one, total * base)
             return total
 
         if self.query.periodic and (k.target().gpu or self.faces != 0):  # Threads would part at this branch.
