@@ -12,7 +12,7 @@ from accy.backends import get_device
 from accy.base.errors import DeviceError
 
 WEBGPU_SHARES = {"random_programs": 1, "cli": 0, "examples": 0}
-"""The folders where it is not one test in three."""
+"""The folders where it is not one test in five."""
 
 
 def pytest_addoption(parser):
@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(config, items):
     def runs(item):
         if not hasattr(item, "callspec") or "webgpu" not in map(str, item.callspec.params.values()):
             return True
-        one_in = WEBGPU_SHARES.get(item.path.parent.name, 3)
+        one_in = WEBGPU_SHARES.get(item.path.parent.name, 5)
         return one_in and zlib.crc32(item.name.encode()) % one_in == 0
 
     if not config.getoption("--thorough") and "webgpu" not in config.getoption("keyword"):

@@ -73,6 +73,18 @@ def test_the_driver_does_not_rewrite_floats():
         np.testing.assert_array_equal(np.signbit(found)[numbers], np.signbit(wanted)[numbers])
 
 
+def test_a_rounding_survives_a_variable():
+    @k.define
+    def rounded(out: k.Out, x: k.In):
+        for i in k.parallel(x.shape[0]):
+            held = k.local(1, x.dtype)
+            held[0] = x[i] + 2.0**23
+            out[i] = held[0] + -(2.0**23)
+
+    x = np.float32([1.3, 7.8])
+    np.testing.assert_array_equal(accy.launch(rounded, x, x), [1, 8])
+
+
 def test_exact_quotients_and_roots_are_exact():
     n = np.arange(1, 4096, dtype=np.float32)
     for found in accy.jit(lambda square, n: (square / n, accy.sqrt(square)))(accy.asarray(n * n), n):

@@ -74,7 +74,7 @@ class Arithmetic:
 
     def apply(self, name: str, dtype: DType, *operands: str) -> str:
         if name == "select":
-            return self.let("select({2}, {1}, {0})".format(*operands))
+            return self.passed_on(self.let("select({2}, {1}, {0})".format(*operands)), dtype)
         self._require(dtype)
         if dtype == bool_ and name in _LOGICAL:
             return self.let(_LOGICAL[name].format(*operands))
@@ -136,10 +136,13 @@ class Arithmetic:
         return self._opaque(x, dtype) if x in self._rounded else x
 
     def _result(self, expression: str, dtype: DType) -> str:
-        name = self._wrapped(expression, dtype)
+        return self.passed_on(self._wrapped(expression, dtype), dtype)
+
+    def passed_on(self, x: str, dtype: DType) -> str:
+        """Notes that the driver may see how `x` was computed."""
         if dtype in FLOATS:
-            self._rounded.add(name)
-        return name
+            self._rounded.add(x)
+        return x
 
     # Ops
 

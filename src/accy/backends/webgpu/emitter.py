@@ -182,7 +182,12 @@ class _Emitter:
 
     def op_load(self, op: Op) -> list[str]:
         cells, places = self.places(op, ir.lanes_of(op.results[0]))
-        return cells.load(places)
+        found, memory = cells.load(places), cells.memory
+        return (
+            [self.arithmetic.passed_on(x, memory.dtype) for x in found]
+            if memory.space == "private"
+            else found
+        )
 
     op_gather = op_peek = op_load
 
