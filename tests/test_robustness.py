@@ -87,6 +87,31 @@ def test_running_out_of_memory_on_the_host(tmp_path):
     assert finished(OUT_OF_MEMORY, tmp_path) == ["3.0", "3.0", "True"]
 
 
+SCATTERED_PAGES = """
+import ctypes, mmap, numpy as np, accy
+accy.ones(4) + 1
+libc = ctypes.CDLL(None)
+libc.mmap.restype, libc.mmap.argtypes = ctypes.c_size_t, [ctypes.c_size_t] * 6
+libc.munmap.argtypes = [ctypes.c_size_t] * 2
+
+def reserve(size):
+    return libc.mmap(0, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+vast = reserve(64 * 3 * 2**30)
+for _ in range(2**16):  # Fills the gaps that would be used before those below.
+    if reserve(mmap.PAGESIZE) < vast:
+        break
+for n in range(64):
+    libc.munmap(vast + n * 3 * 2**30, mmap.PAGESIZE)
+print(all(np.allclose(accy.jit(lambda x: accy.tanh(x * n))(np.ones(64)), np.tanh(n)) for n in range(8)))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="maps memory by hand")
+def test_code_loads_when_the_free_pages_are_far_apart(tmp_path):
+    assert finished(SCATTERED_PAGES, tmp_path) == ["True"]
+
+
 def test_a_long_program_compiles(thorough):
     steps = 34_000 if thorough else 1000
 

@@ -31,6 +31,7 @@ def test_a_function_sees_dicts_in_their_own_order():
     assert (found, first.cache_info().misses) == ([1, 2, 1, 2], 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*has been compiled")
 def test_layouts_that_differ_are_told_apart():
     Pair = collections.namedtuple("Pair", "a b")
     Scaled = accy.tree.register_dataclass(dataclasses.make_dataclass("Scaled", ["x", "scale"]), ["x"])

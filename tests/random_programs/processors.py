@@ -66,7 +66,7 @@ class GuardedDevice(CpuDevice):
         host.view(storage, array.dtype, array.shape)[...] = array
         return storage
 
-    @mock.patch.object(emitter, "_UNCACHEABLE_BYTES", math.inf)  # Streaming stores need aligned buffers.
+    @mock.patch.object(emitter, "UNCACHEABLE_BYTES", math.inf)  # Streaming stores need aligned buffers.
     def emit(self, kernel):
         return super().emit(kernel)
 

@@ -8,7 +8,7 @@ import typer
 from accy.base import dtypes
 
 _GROUPS = {"all": dtypes.ALL, "numbers": dtypes.NUMBERS, "floats": dtypes.FLOATS, "integers": dtypes.INTEGERS}
-_ROW = "{:<19}{:<23}{:<18}{:<10}{}"
+_ROW = "{:<20} {:<25} {:<17} {:<9} {}"
 
 
 def catalog(family: Annotated[str | None, typer.Argument(help="List only this family.")] = None) -> None:

@@ -120,7 +120,9 @@ class _Custom:
                 )
             return self._programs(site)
 
-        built_in = all(getattr(rule, "__module__", "").startswith("accy.") for rule in self._rules or [None])
+        built_in = all(
+            str(getattr(rule, "__module__", "")).startswith("accy.") for rule in self._rules or [None]
+        )
         attributes = {
             "name": self._name,
             "closed": len(site.closed),

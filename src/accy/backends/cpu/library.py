@@ -28,7 +28,8 @@ _loaded: weakref.WeakValueDictionary[tuple[Machine, str], Library] = weakref.Wea
 def _linker(generation: int) -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps each section by itself, and aborts if they land more than 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def load(machine: Machine, text: str, *names: str, optimize: bool = True) -> Library:
