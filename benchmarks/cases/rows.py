@@ -7,11 +7,7 @@ from benchmarks.cases import dense
 from benchmarks.cases.dense import EPS, ROWS
 
 # NumPy and CuPy make a pass for each step, so they are timed only where there is one step.
-FUSING = {
-    "libraries": ("accy", "torch", "torch.compile", "jax"),
-    "libraries_on_gpu": ("accy", "torch", "torch.graphs", "jax"),
-    "answer": "torch",
-}
+FUSING = {"libraries": ("accy", "torch", "torch.compile", "jax"), "answer": "torch"}
 HALF = FUSING | {"dtype": "bfloat16"}
 LOGITS = {"small": (64, 1000), "large": (512, 32_000), "large_on_gpu": (4096, 50_257)}
 TABLE = {"small": (1000, 64, 256), "large": (32_000, 512, 32_768), "large_on_gpu": (50_257, 1024, 65_536)}

@@ -50,11 +50,8 @@ _LOWEST_BAND, _HIGHEST_BAND = 12, 128
 def band_height(rows: Extent, length: Extent, target: Target) -> int:
     """How many rows at a time a kernel that reduces them should total by columns too, or 0."""
     longest = _LONGEST_BANDED if target.gpu else target.shared_bytes // _BANDED_BYTES
-    if (
-        _is_cached(rows * length, target)
-        or estimate(length) < _ALIGNED
-        or extents.bounds(length)[1] > longest
-    ):
+    suits = estimate(length) >= _ALIGNED and extents.bounds(length)[1] <= longest
+    if not suits or _is_cached(rows * length, target):
         return 0
     teams = target.cores * (longest // power_of_two(estimate(length)) if target.gpu else _CPU_BLOCKS)
     height = -(-estimate(rows) // teams)
@@ -64,6 +61,12 @@ def band_height(rows: Extent, length: Extent, target: Target) -> int:
 
 def _is_cached(size: Extent, target: Target) -> bool:
     return estimate(size) < (_UNCACHED_ON_GPU if target.gpu else _UNCACHED_ON_CPU)
+
+
+def _has_misaligned_rows(shape: Shape, target: Target) -> bool:
+    """A GPU reads such rows in whole vectors only if each is reduced by itself."""
+    misaligned = extents.multiple(shape[-1]) % _VECTOR != 0 and estimate(shape[-1]) >= _NARROW
+    return target.gpu and misaligned and not _is_cached(extents.size(shape), target)
 
 
 @dataclass(frozen=True)
@@ -135,37 +138,27 @@ class Splitter:
     def reduce(self, x: Node, combine: str, axes: Axes) -> Node:
         """`reduce(x, combine, axes)`, in one step or several."""
         self.seen.add((x, combine, axes))
-        shape, inner, wide = x.shape, axes, build.widen(x)
-        if axes == tuple(range(axes[0], axes[-1] + 1)):
-            shape, inner = (
-                (*shape[: axes[0]], extents.size(p.lengths(x, axes)), *shape[axes[-1] + 1 :]),
-                axes[:1],
-            )
+        total = self.in_steps(x, combine, axes)
+        return p.reduce(x, combine=combine, axes=axes) if total is None else build.convert(total, x.dtype)
+
+    def in_steps(self, x: Node, combine: str, axes: Axes) -> Node | None:
+        (shape, inner), wide, target = _merged(x.shape, axes), build.widen(x), self.target
         axis = max(inner, key=lambda axis: estimate(shape[axis]))
         length, row = shape[axis], extents.size(shape[inner[-1] + 1 :])
-        if (
-            inner == (0,)
-            and (length, row) in self.swept
-            and (height := band_height(length, row, self.target))
-        ):
-            count = ceil_div(length, height)
-            padded = build.pad_axis(
-                build.reshape(wide, shape), 0, 0, count * height, identity(combine, wide.dtype)
-            )
-            bands = build.reduce(build.reshape(padded, (count, height, *shape[1:])), combine, [1])
-            return build.convert(self.reduce(bands, combine, inner), x.dtype)
+        revisited = (extents.size(p.lengths(x, p.other_axes(x.ndim, axes))), x.shape) in self.stretched
+        if inner == (0,) and (length, row) in self.swept and (height := band_height(length, row, target)):
+            return self.reduce(_bands(build.reshape(wide, shape), combine, height), combine, inner)
         if len(inner) == 1 and 1 < estimate(row) < _NARROW and estimate(length) >= _SHORTEST * _ALIGNED:
             # Narrow rows are laid end to end, `_ALIGNED` at a time, and reduced as long ones first.
             cut = _Cut(shape, inner, axis, length // _ALIGNED, _ALIGNED, length % _ALIGNED)
-            return build.convert(
-                cut.total(self.reduce(cut.parts(wide), combine, inner), wide, combine), x.dtype
-            )
-        results = extents.size(p.lengths(x, p.other_axes(x.ndim, axes)))
-        if (parts := _parts(shape, inner, axis, (results, x.shape) in self.stretched, self.target)) is None:
-            return p.reduce(x, combine=combine, axes=axes)
+            return cut.total(self.reduce(cut.parts(wide), combine, inner), wide, combine)
+        if len(inner) > 1 and row == 1 and not revisited and _has_misaligned_rows(shape, target):
+            return self.reduce(build.reduce(wide, combine, axes[-1:]), combine, axes[:-1])
+        if (parts := _parts(shape, inner, axis, revisited, target)) is None:
+            return None
         cut, by_parts = _Cut(shape, inner, axis, *parts), self.by_parts(x, axes) if combine == "add" else None
         partial = by_parts(cut, *x.operands[0].operands) if by_parts else cut.partial(wide, combine)
-        return build.convert(cut.total(partial, wide, combine), x.dtype)
+        return cut.total(partial, wide, combine)
 
     def by_parts(self, x: Node, axes: Axes) -> Callable[[_Cut, Node, Node], Node] | None:
         """If `x` is exp(a - c) after the maximum of `a`, or (a - c)² after its sum: how parts can sum it."""
@@ -180,6 +173,21 @@ class Splitter:
         if (a, "add" if squares else "maximum", axes) not in self.seen:
             return None
         return _squares_by_parts if squares else _exponentials_by_parts
+
+
+def _merged(shape: Shape, axes: Axes) -> tuple[Shape, Axes]:
+    """The same with the reduced axes as one, if they are neighbours."""
+    first, end = axes[0], axes[-1] + 1
+    if len(axes) != end - first:
+        return shape, axes
+    return (*shape[:first], extents.size(shape[first:end]), *shape[end:]), (first,)
+
+
+def _bands(x: Node, combine: str, height: int) -> Node:
+    """The totals of each band of rows. The last is padded, so that one kernel can serve them all."""
+    count = ceil_div(x.shape[0], height)
+    padded = build.pad_axis(x, 0, 0, count * height, identity(combine, x.dtype))
+    return build.reduce(build.reshape(padded, (count, height, *x.shape[1:])), combine, [1])
 
 
 def _exponentials_by_parts(cut: _Cut, a: Node, c: Node) -> Node:

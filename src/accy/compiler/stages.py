@@ -37,7 +37,8 @@ _MOST_DEMANDS = 32
 # Work this slight is worth repeating to save a launch.
 _SLIGHT = 12
 
-# A reduction of up to so many terms is written out: where they are neighbours, and where they are not.
+# A reduction of up to so many terms is written out: where they are neighbours on a GPU, and where they are
+# not. A CPU writes out any run that shares its vector with others.
 _FEW_IN_A_ROW, _FEW_ACROSS_ROWS = 4, 8
 
 # So is one of up to so many terms that meets a table, if it has at least so many rows and columns.
@@ -156,6 +157,7 @@ class _Finder:
     def __init__(self, program: Program, target: Target) -> None:
         # One operation on one element, and one launch, each as the bytes that could be moved in that time.
         self.operation_bytes, self.launch_bytes = (0.1, 2**21) if target.gpu else (0.4, 2**13)
+        self.few_in_a_row = _FEW_IN_A_ROW if target.gpu else indexing.SHORT_RUN
         self.stages: list[Stage] = []
         self.demands: dict[Node, dict[tuple[Stage, Index], _Demand]] = defaultdict(dict)
         self.stored = set(map(underlying, program.results))
@@ -189,7 +191,7 @@ class _Finder:
             and meets_a_table(reduction)
         ):
             return False
-        if not isinstance(terms, int) or terms > (_FEW_IN_A_ROW if in_rows else _FEW_ACROSS_ROWS):
+        if not isinstance(terms, int) or terms > (self.few_in_a_row if in_rows else _FEW_ACROSS_ROWS):
             return True
         normalised = in_rows and (reduction.type.size, x.shape) in self.stretched
         if not normalised or estimate(x.type.size) < _WORTH_A_PASS:

@@ -4,6 +4,7 @@ A tile is read along the operand's last axis and written along the result's. In 
 shared memory on a GPU, and in registers on a CPU. Any other transpose is index arithmetic to the fuser.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -119,8 +120,12 @@ class _Corner:
         sizes = [
             {self.down: tile.rows, len(axes) - 1: tile.columns}.get(axis, 1) for axis in range(len(axes))
         ]
-        counts = map(ceil_div, build.replaced(shape, self.down, shape[self.down] + overhang), sizes)
-        self.start = [n * size for n, size in zip(k.blocks(*counts), sizes, strict=True)]
+        counts = list(map(ceil_div, build.replaced(shape, self.down, shape[self.down] + overhang), sizes))
+        # Blocks that share the sectors at their rows' ends should run at about the same time.
+        inner = sorted((self.down, len(axes) - 1), key=lambda axis: -estimate(counts[axis]))
+        order = [*p.other_axes(len(axes), inner), *inner]
+        numbers = dict(zip(order, k.blocks(*(counts[axis] for axis in order)), strict=True))
+        self.start = [numbers[axis] * size for axis, size in enumerate(sizes)]
         self.rows, self.columns = (
             Span(self.start[a], sizes[a], shape[a], extents.multiple(shape[a])) for a in (self.down, -1)
         )
@@ -150,12 +155,14 @@ def _through_shared_memory(schedule: tuple[Tile, Axes], out: Sink, x: Source) ->
     turned = k.shared(
         (tile.columns, margin + tile.rows + max(1, 4 // itemsize) * (1 - tile.rows % 2)), x.dtype
     )
-    first = k.maximum(top - margin, 0)
-    for i, j in k.together(Span(first, margin + tile.rows, length, at.rows.unit), at.columns):
-        turned[j - left, i - first] = x[at.source(i - top, j - left)]
+    # Narrow elements are read as vectors even where those are misaligned. Rows past the ends are not used.
+    in_vectors = itemsize <= 2 and tile.columns % _SHORTEST == 0
+    columns = dataclasses.replace(at.columns, unit=_SHORTEST) if in_vectors else at.columns
+    for i, j in k.together(margin + tile.rows, columns):
+        turned[j - left, i] = x[at.source(min(max(top + i - margin, 0), k.lift(length) - 1) - top, j - left)]
 
     def write(i: Scalar, j: Scalar) -> None:
-        out[at.result(i, j)] = turned[j, top + i - first]
+        out[at.result(i, j)] = turned[j, margin + i]
 
     if not margin:
         for j, i in k.together(at.columns, at.rows):

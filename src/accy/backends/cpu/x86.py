@@ -85,12 +85,22 @@ class X86Arithmetic(Arithmetic):
         size = code.select(special, infinite_or_nan, code.cast("bitcast", rebiased, "i32"))
         return code.cast("bitcast", code.binary("or", size, code.binary("and", bits, -(2**31))), "float")
 
+    def _rounded_to_bfloat16(self, x: Value) -> Value:
+        """One instruction rounds two registers, but LLVM does not choose it."""
+        code, lanes = self.code, x.type.lanes
+        if lanes not in (32, 64):
+            return code.cast("fptrunc", x, "bfloat")
+        low, high = (code.shuffle(x, x, range(first, first + lanes // 2)) for first in (0, lanes // 2))
+        if lanes == 32:
+            return code.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", x.type.of("bfloat"), high, low)
+        return code.shuffle(self._rounded_to_bfloat16(low), self._rounded_to_bfloat16(high), range(lanes))
+
     def _narrow_to_bfloat16(self, x: Value) -> Value:
         """The instruction takes a subnormal for 0, so one is lent the least exponent while it is rounded."""
         code, bits = self.code, self.code.cast("bitcast", x, "i32")
         small = code.binary("icmp eq", code.binary("and", bits, 0x7F800000), 0)
         normal = code.cast("bitcast", code.select(small, code.binary("add", bits, 1 << 23), bits), "float")
-        rounded = code.cast("bitcast", code.cast("fptrunc", normal, "bfloat"), "i16")
+        rounded = code.cast("bitcast", self._rounded_to_bfloat16(normal), "i16")
         return code.select(small, code.binary("sub", rounded, 1 << 7), rounded)
 
     def narrow_to_half(self, x: Value, dtype: DType) -> Value:

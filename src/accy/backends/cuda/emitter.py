@@ -20,7 +20,6 @@ from accy.base.errors import KernelError
 from accy.kernel import ir
 from accy.kernel.ir import Address, Kernel, Memory, Op
 from accy.kernel.matrix import WARP
-from accy.kernel.schedules import MOST_THREADS
 from accy.kernel.sharing import operations
 from accy.kernel.vectorize import vectorize
 
@@ -164,8 +163,6 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
             if self.maps:  # Such a kernel stays, one block to a multiprocessor.
                 blocks = 1
             header += f' "nvvm.minctasm"="{max(1, blocks)}"'
-        elif self.mailboxes:  # While one block waits for its cluster, another should be loading.
-            header += f' "nvvm.minctasm"="{MOST_THREADS // kernel.threads}"'
         if kernel.cluster > 1:
             header += f' "nvvm.cluster_dim"="{kernel.cluster}"'
         spreads = shared_bytes < _TILED_BYTES or extents.at_most(kernel.blocks, _FEW_BLOCKS)

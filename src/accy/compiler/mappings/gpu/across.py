@@ -33,8 +33,9 @@ _EXCHANGED_COLUMNS = 4
 # A last axis up to this long, such as a pixel's channels, is not worth a square tile.
 _NARROW = 8
 
-# A strip of columns that is held in registers has so many, which fill a cache line or half of one.
-_STRIP = 32
+# A strip of columns that is held in registers has so many, which fill a cache line or half of one. A
+# misaligned one is wider, since its stores fill only a part of the sector at each end.
+_STRIP, _MISALIGNED_STRIP = 32, 128
 
 # A block with a square tile takes so many elements of each run, at most `_SQUARE_THREADS` threads at a time.
 _SQUARE, _SQUARE_THREADS = 32, 8
@@ -77,7 +78,7 @@ class Across(Team):
     ) -> tuple[int, int, int] | None:
         """The members, columns and blocks of a team that has a strip in its registers, if there is one."""
         members = power_of_two(-(-terms * width // held))
-        columns = max(_STRIP // width, THREADS // members)
+        columns = max(_MISALIGNED_STRIP if width == 1 else _STRIP // width, THREADS // members)
         columns = min(columns, target.cluster * MOST_THREADS // members)
         if members == 1 or columns * size < 2 * _SECTOR_BYTES or vectors * members < target.cores * THREADS:
             return None

@@ -41,8 +41,9 @@ _PEELED = 256
 # started so many more threads.
 _AHEAD = 256
 
-# With so many columns of a band, their operands and totals fill a thread's registers.
-_BAND_COLUMNS = 16
+# With so many columns of a band, their operands and totals fill the registers of a thread, of which a
+# multiprocessor has so many.
+_BAND_COLUMNS, _BAND_THREADS = 16, 512
 
 
 def along(domain: Domain, target: Target) -> Along:
@@ -179,6 +180,7 @@ class Bands(Along):
         return power_of_two(-(-extents.bounds(self.axis.size)[1] // _BAND_COLUMNS))
 
     def first_row(self) -> Scalar:
+        k.keep_resident(max(1, _BAND_THREADS // self.threads))
         top, team = self.place
         return top + team * self.turns
 

@@ -13,6 +13,7 @@ from accy.compiler.mappings.protocol import SEGMENT_STEPS
 from accy.kernel import Scalar
 from accy.kernel.collectives import cluster_exchange, exchange
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import MOST_THREADS
 
 # The usual block. Several fit a multiprocessor, so that one loads while another waits at a barrier.
 THREADS = 256
@@ -63,6 +64,8 @@ class Team:
 
     def grid(self, count: Extent) -> Scalar:
         """States that there are `count` teams' worth of blocks, and gives the number of this one's."""
+        if self.blocks > 1:  # While one block waits for its cluster, another should be loading.
+            k.keep_resident(MOST_THREADS // self.threads)
         number, self.rank = k.blocks(count, self.blocks)
         return number
 
