@@ -11,6 +11,9 @@ LENGTHS = {"small": (2, 4, 128, 4), "large": (2, 12, 1024, 8), "large_on_gpu": (
 
 
 def in_both_types(**lengths):
+    """Each peer makes one call of its own kernel, which no compiler improves on."""
+    lengths["libraries_on_gpu"] = "accy", "torch", "jax"
+
     def register(make):
         case(f"{make.__name__}_bfloat16", dtype="bfloat16", answer="torch", **lengths)(make)
         return case(answer="torch", **lengths)(make)
@@ -92,7 +95,11 @@ def grouped_decoding(lib, batch, key_heads, keys, eighths):
     return comparable(lib, lib.work(q, k, v, generic=attention_of(lib)))
 
 
-@case(**LENGTHS | {"large_on_gpu": (4, 16, 2048, 8)}, answer="torch")
+@case(
+    **LENGTHS | {"large_on_gpu": (4, 16, 2048, 8)},
+    answer="torch",
+    libraries_on_gpu=("accy", "torch.compile", "jax"),
+)
 def attention_by_hand(lib, batch, heads, length, eighths):
     xp, size = lib.xp, 8 * eighths
     placed = {"device": lib.device} if lib.family == "torch" else {}

@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.case import Work, case
 from benchmarks.cases.dense import EPS, normalize
+from benchmarks.cases.training import COMPILED
 
 LAYERS, HEADS, WIDTH, VOCABULARY = 6, 12, 768, 50257
 HEAD_SIZE = WIDTH // HEADS
@@ -115,7 +116,7 @@ def accy_step(state, weights, position):
     return (cache, logits[:, 0].argmax(-1)), logits[:, 0]
 
 
-@case(small=(1, 128), large=(8, 512), large_on_gpu=(16, 1024))
+@case(small=(1, 128), large=(8, 512), large_on_gpu=(16, 1024), **COMPILED)
 def gpt2_decoding(lib, batch, context):
     match lib.family:
         case "accy":

@@ -10,6 +10,9 @@ VOCABULARY = 96
 RATE, B1, B2, EPS, DECAY = 1e-3, 0.9, 0.95, 1e-8, 0.01
 NORM_EPS = 1e-6
 
+COMPILED = {"libraries_on_gpu": ("accy", "torch.graphs", "jax")}
+"""On a GPU, a peer that launches a model's kernels one by one is never the fastest."""
+
 
 def torch_loss(torch, head_size, weights, text):
     functional = torch.nn.functional
@@ -80,7 +83,7 @@ def jax_training(lib, loss, weights, *batch):
     return lib.carrying(step, (weights, *moments, xp.ones((), "float32")), *batch)
 
 
-@case(small=(16, 64, 4, 2), large=(8, 256, 12, 4), large_on_gpu=(32, 256, 16, 4), answer="torch")
+@case(small=(16, 64, 4, 2), large=(8, 256, 12, 4), large_on_gpu=(32, 256, 16, 4), answer="torch", **COMPILED)
 def training_step(lib, batch, context, heads, layers):
     """The small size is the demo's own."""
     from accy.cli import transformer

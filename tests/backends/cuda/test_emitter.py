@@ -11,6 +11,7 @@ from accy.backends.plan import Launch, Plan, Slot
 from accy.base import dtypes
 from accy.base.elementwise import ELEMENTWISE, REDUCTIONS
 from accy.base.errors import KernelError
+from accy.kernel import matrix
 from accy.kernel.simulator import simulate
 from accy.tensor.node import Type
 
@@ -89,6 +90,38 @@ def test_accesses_are_wide_and_inputs_use_the_read_only_cache(assemble):
         1,
         4,
     )
+
+
+@pytest.mark.parametrize(
+    ("blocks", "steps", "shared", "can_queue"),
+    [
+        (128, 4, 4, True),
+        (128, 10**4, 4, False),
+        (1, 10**4, 4, True),
+        (128, 4, 2**13, False),
+        (128, 10**4, 2**15, True),
+    ],
+)
+def test_only_kernels_that_cannot_pile_up_are_queued(blocks, steps, shared, can_queue):
+    with k.Builder("work", H100.target) as builder:
+        out, cells = k.parameter(dtypes.float32, (blocks,), writable=True), k.shared(shared, dtypes.float32)
+        block, cells[0] = k.blocks(blocks), 1.0
+        k.threads(32)
+        for _ in k.serial(steps):
+            out[block] += cells[0]
+    assert emit(builder.kernel(), H100).can_queue == can_queue
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_no_buffer_is_read_before_earlier_kernels_have_ended(reads_first):
+    with k.Builder("late", H100.target) as builder:
+        out, x = k.parameter(dtypes.float32, (), writable=True), k.parameter(dtypes.float32, ())
+        early = x[()] if reads_first else 1.0
+        matrix.await_kernels()
+        out[()] = early + x[()]
+    ptx = emit(builder.kernel(), H100).ptx()
+    assert ptx.count(b"griddepcontrol.wait") == 1 + reads_first
+    assert ptx.index(b"griddepcontrol.wait") < ptx.index(b"ld.global.nc")
 
 
 def test_steering_kernels_call_the_driver():

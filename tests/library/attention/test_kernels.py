@@ -28,7 +28,7 @@ class Case(NamedTuple):
     lengths: tuple[int, int]
     dims: tuple[int, int]
     options: str = ""
-    """Any of causal, offset, bools, floats, symbolic, and filler (by hand, with -2 for what bools hide)."""
+    """Any of causal, offset, bools, floats, rising, symbolic, and filler (by hand, hiding with -2)."""
 
     def __str__(self):
         return " ".join(map(str, self))
@@ -42,6 +42,10 @@ class Case(NamedTuple):
             )
             for name, (h, n, d) in zip(("q", "k", "v", "cotangent"), shapes, strict=True)
         }
+        if (
+            "rising" in self.options
+        ):  # Later keys score far higher, so the sums must be scaled again and again.
+            found["k"] = (found["k"] * np.linspace(0, 8, keys)[:, None]).astype(self.dtype)
         if "bools" in self.options:  # The first query sees nothing.
             found["mask"] = (
                 rng.random((self.batch, 1, queries, keys)) < 0.6 * (np.arange(queries) > 0)[:, None]
@@ -149,12 +153,14 @@ def on_gpu(request, monkeypatch):
     """With two multiprocessors, a block that stays takes several sweeps."""
     device = available(request.param)
 
-    def run(case, features):
-        target = dataclasses.replace(H100.target, cores=2, features=features)
+    def run(case, features, cores=2):
+        target = dataclasses.replace(H100.target, cores=cores, features=features)
         if request.param == "simulator":
             monkeypatch.setattr(simulator, "GPU", target)
         elif not H100.target.features <= device.target.features:
-            target = dataclasses.replace(device.target, cores=2, features=features & device.target.features)
+            target = dataclasses.replace(
+                device.target, cores=cores, features=features & device.target.features
+            )
         return check(case, device, target)
 
     return run
@@ -171,11 +177,27 @@ def on_gpu(request, monkeypatch):
         (Case(float16, 1, (1, 1), (120, 40), (16, 16), "bools filler"), H100.target.features),
         (Case(float32, 3, (1, 1), (1, 70), (64, 64), "offset symbolic"), H100.target.features),
         (Case(float16, 1, (2, 1), (1, 50), (40, 33), "offset bools"), H100.target.features),
+        (Case(float32, 1, (2, 1), (41, 70), (40, 67), "offset bools"), H100.target.features),
+        (Case(float16, 1, (1, 1), (64, 400), (16, 16), "rising"), H100.target.features),
+        (Case(float32, 2, (1, 1), (6, 6), (24, 24), "causal"), H100.target.features),
     ],
     ids=lambda x: str(x) if isinstance(x, Case) else f"{len(x)} features",
 )
 def test_on_a_gpu(on_gpu, case, features):
     on_gpu(case, features)
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel"),
+    [
+        (Case(bfloat16, 1, (4, 1), (300, 100), (32, 32), "offset"), "key_and_value"),
+        (Case(float32, 1, (1, 1), (20, 300), (16, 16)), "query"),
+    ],
+    ids=str,
+)
+def test_sweeps_too_few_to_fill_the_card_are_cut_into_parts(on_gpu, case, kernel):
+    steps = on_gpu(case, H100.target.features, cores=12).steps
+    assert next(step.kernel.blocks for step in steps if kernel in step.kernel.name) > 2
 
 
 @pytest.mark.parametrize(
@@ -190,10 +212,8 @@ def test_each_gpu_tiling(on_gpu, monkeypatch, request, thorough, candidate):
     for kind, candidates in gpu.CANDIDATES.items():
         favoured = [dataclasses.replace(c, speed=10**6) if c == candidate else c for c in candidates]
         monkeypatch.setitem(gpu.CANDIDATES, kind, favoured)
-    dtype, (length, dim) = (
-        float32 if candidate.engine is gpu.Scalars else bfloat16,
-        (700, candidate.longest) if wide else (140, 16),
-    )
+    dtype = float32 if candidate.engine in (gpu.Scalars, gpu.Doubles) else bfloat16
+    length, dim = (700, candidate.longest) if wide else (140, 16)
     on_gpu(Case(dtype, 1 + wide, (2, 1), (length, length), (dim, dim), "causal"), H100.target.features)
 
 

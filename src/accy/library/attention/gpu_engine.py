@@ -187,7 +187,7 @@ class Engine:
         raise NotImplementedError
 
     def finish(self, patch: Patch, spent: Sequence[int] = ()) -> None:
-        """Waits for the product that was started into `patch`. The `spent` tiles will not be used again."""
+        """Waits for the products up to that into `patch`. The `spent` tiles will not be used again."""
 
     def write(self, sink: Sink, dtype: DType, dim: int, sums: Patch, span: Span) -> None:
         """Straight from the registers, in runs as long as a thread has."""

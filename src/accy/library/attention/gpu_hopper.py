@@ -5,6 +5,7 @@ engine fill a ring of tiles, and each warpgroup holds 64 rows. Gates say whose a
 a barrier, so one warpgroup's exponentials hide behind another's products (Shah and others, FlashAttention-3).
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -139,12 +140,13 @@ class Warpgroups(Fragments):
     def _steps(self, sweep: Sweep) -> Iterator[Span]:
         self._fetch_notes(sweep, 0)
         for step in k.serial(sweep.steps):
-            self._fetch_notes(sweep, step + 1)
-            self.page = step % 2
+            # The next notes are asked for once the tensor cores have been given their work.
+            self.page, self.meanwhile = step % 2, functools.partial(self._fetch_notes, sweep, step + 1)
             concerned = self._concerned(sweep, step)
             for _ in k.when(concerned):
                 yield self._begin(sweep, step)
             for _ in k.when(k.logical_not(concerned)):
+                self.meanwhile()
                 self._skip(step)
 
     def _fetch_notes(self, sweep: Sweep, step: Scalar) -> None:
@@ -192,6 +194,8 @@ class Warpgroups(Fragments):
             tile = self.passing[which].address(self.numbers[which], 0, d)
             matrix.warpgroup_product(dots.cells, own, tile, d > 0, (True, True), min(TILE_WIDTH, dim - d))
             self.started.append(dots)
+        if self.notes and which == len(self.held) - 1:
+            self.meanwhile()
         return dots
 
     def accumulate(self, sums: Patch, weights: Patch, which: int) -> None:

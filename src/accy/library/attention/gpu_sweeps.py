@@ -25,6 +25,9 @@ from accy.library.family import Sink, Source
 
 LOG2_E = 1 / math.log(2)
 
+# A top stays as it is until a weight would pass 2 to this power, so most steps leave the sums unscaled.
+_SLACK = 8
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -175,6 +178,11 @@ def _tree(values: list[k.Value], combine: Callable[..., k.Value]) -> k.Value:
     return chains[0]
 
 
+def _in_any_thread(condition: k.Value) -> Scalar:
+    """It may also hold for no reason."""
+    return k.ballot(condition) != 0 if "ballot" in k.target().features else True
+
+
 def forward(plan: Plan, x: Operands, out: Sink, tops: Sink, totals: Sink) -> None:
     engine, folded = plan.engine(plan.tiling, [x.q], [x.k, x.v]), is_folded(x.query)
     # A scale that keeps the order of the scores can wait until they are exponents.
@@ -190,6 +198,7 @@ def forward(plan: Plan, x: Operands, out: Sink, tops: Sink, totals: Sink) -> Non
         def weigh(scores: Patch, i: int) -> k.Value:
             """Turns a row of scores into weights. Gives the factor for what has been summed so far."""
             greatest = engine.across(_tree([scores[i, j] for j in scores.columns], k.maximum), k.maximum)
+            greatest = k.where(greatest <= top[i] + _SLACK / rate, top[i], greatest)
             top[i], shrink = softmax.raised(top[i], greatest, lambda gap: exp2(gap * rate))
             shift = softmax.shift(top[i])
             for j in scores.columns:
@@ -206,8 +215,9 @@ def forward(plan: Plan, x: Operands, out: Sink, tops: Sink, totals: Sink) -> Non
             _hide_keys(x, engine, scores, sweep, tile)
             shrinks = [weigh(scores, i) for i in own]
             engine.finish(sums, spent=[1])
-            for i, j in _places(engine, sums):
-                sums[i, j] *= shrinks[i]
+            for _ in k.when(_in_any_thread(functools.reduce(k.minimum, shrinks) != 1)):
+                for i, j in _places(engine, sums):
+                    sums[i, j] *= shrinks[i]
             engine.accumulate(sums, scores, 1)
 
         for i, row in enumerate(engine.rows):
@@ -344,10 +354,7 @@ def key_gradient(plan: Plan, x: Operands, of_k: Sink | None, of_v: Sink | None, 
                 for i, j in _places(engine, scores):
                     slopes[i, j] = x.slope(scores[i, j], slopes[i, j], queries[j].mean, lambda: mask(i, j))
                 engine.accumulate(key_sums, slopes, 0)
-            if of_v:
-                engine.finish(value_sums, spent=[1])
-            if slopes:
-                engine.finish(key_sums, spent=[0] if of_v else [0, 1])
+            engine.finish(key_sums if slopes else value_sums, spent=[0, 1] if slopes else [1])
         span = _after(before, replace(held, stop=sight.keys))
         if of_k:
             for i, j in _places(engine, key_sums) if k.index(held.stop) != query.keys else ():

@@ -70,7 +70,7 @@ class Attention(Query):
 
 @dataclass(frozen=True)
 class AttentionWithTotals(Attention):
-    """Also gives each query's greatest score, its *top*, and its *total* of `exp(score - top)`."""
+    """Also gives each query's *top*, about its greatest score, and its *total* of `exp(score - top)`."""
 
     @property
     def results(self) -> tuple[Type, ...]:
