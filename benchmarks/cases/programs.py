@@ -12,8 +12,10 @@ import numpy as np
 from benchmarks.case import Work, case
 from benchmarks.cases import decoding, training
 
-# A graph for each step of a Python loop would have to copy its carry in and out.
-STEPPED = {"libraries_on_gpu": ("accy", "numpy", "torch", "torch.compile", "jax")}
+# On a GPU these programs need fusion, so the eager libraries are left out. A graph for each step of a Python
+# loop would have to copy its carry in and out.
+FUSED = {"libraries_on_gpu": ("accy", "torch.graphs", "jax")}
+STEPPED = {"libraries_on_gpu": ("accy", "torch.compile", "jax")}
 
 
 def program(lib, name, function, *arrays, differentiates=False, count=None):
@@ -76,7 +78,7 @@ def mlp_training(lib, batch, width):
     return Work(lib.carrying(step, (weights, optimizer.init(weights)), *data))
 
 
-@case(small=(32, 32), large=(256, 256), large_on_gpu=(1024, 512), answer="torch")
+@case(small=(32, 32), large=(256, 256), large_on_gpu=(1024, 512), answer="torch", **FUSED)
 def per_example_gradients(lib, batch, width):
     """Each is clipped before they are added up, as in private training."""
     if not lib.transforms:
@@ -171,7 +173,7 @@ def lorenz(lib, systems, steps):
     return program(lib, "lorenz", lambda s: run(s, steps)[0], lib.normal(systems, 3), count=steps)
 
 
-@case(small=(216,), large=(4096,), large_on_gpu=(13824,), answer="torch")
+@case(small=(216,), large=(4096,), large_on_gpu=(13824,), answer="torch", **FUSED)
 def lennard_jones(lib, atoms):
     xp, side = lib.xp, int(np.ceil(atoms ** (1 / 3) - 1e-9))
 
@@ -233,7 +235,7 @@ def option_greeks(lib, paths, steps):
     return program(lib, "option_greeks", greeks, *arrays, differentiates=True)
 
 
-@case(small=(2000, 4, 8), large=(200_000, 16, 16), large_on_gpu=(4_000_000, 16, 16))
+@case(small=(2000, 4, 8), large=(200_000, 16, 16), large_on_gpu=(4_000_000, 16, 16), **FUSED)
 def mixture_em(lib, points, dimensions, components):
     """One step, for Gaussians with diagonal covariances."""
     xp = lib.xp

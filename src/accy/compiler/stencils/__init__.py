@@ -96,7 +96,8 @@ def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
         )
         for shape in itertools.product(*sides):
             turns = Tiling(step, 1, shape, patch).turns if target.gpu else 1
-            is_small = turns == 1 or (turns <= SUBGROUP and turns * patch[0] * step.cost <= _PATCH_COST)
+            points = turns * patch[0]
+            is_small = turns == 1 or (points <= max(_GPU_ROWS) and points * step.cost <= 3 * _PATCH_COST)
             for steps in even if is_small and math.prod(shape) * step.held_bytes <= most_bytes else ():
                 tiling = Tiling(step, steps, shape, patch)
                 if min(tiling.core) <= 0 or tiling.nbytes > most_bytes:
