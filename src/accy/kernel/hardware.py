@@ -23,7 +23,6 @@ class Target:
     """Threads that can shuffle values among themselves; 0 if that size cannot be relied on."""
     features: frozenset[str] = frozenset()
     """The optional ops of `accy.kernel.ir.OPS` that are there; "fma" if it is one instruction;
-    "subnormals" if they are kept, and as quick as other numbers;
     "fast_float64" if tensor cores multiply those as quickly as threads multiply float32; and "add_vectors" if
     one atomic can add to several neighbouring float32."""
     processor: str = ""

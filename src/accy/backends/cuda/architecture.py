@@ -8,7 +8,7 @@ from accy.kernel.hardware import Target
 # The newest PTX that each driver reads, as far as LLVM writes them.
 _PTX_OF_DRIVER = {12080: 87, 12090: 88, 13000: 90}
 
-_ARITHMETIC = frozenset({"fma", "subnormals", "exp2", "rough_log2", "reciprocal"})
+_ARITHMETIC = frozenset({"fma", "exp2", "rough_log2", "reciprocal"})
 _COOPERATION = frozenset({"ballot", "peers", "peek", "team_barrier"})
 _AMPERE = _ARITHMETIC | _COOPERATION | {"keep_resident", "copy_async", "warp_product"}
 _LATER = _AMPERE | {"await_kernels", "add_vectors"}
