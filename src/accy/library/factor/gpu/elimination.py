@@ -143,7 +143,7 @@ def inverse(schedule: tuple[Factor, int], out: Sink, a: Source) -> None:
         factors = [k.where(own, 0, divided(row[0])) for own, row in zip(chosen, old, strict=True)]
         subtract(rows, factors, others)
         for slot, (own, factor) in enumerate(zip(chosen, factors, strict=True)):
-            rows[slot].held[team.n - 1] = k.where(own, 1, -factor)
+            rows[slot].held[team.n - 1] = k.where(own, 1, 0 - factor)  # A zero stays positive.
             diagonal.held[slot] = k.where(own, pivot, diagonal.held[slot])
     order, scales = team.tile(team.n, 1, dtypes.int32), reciprocals(team, diagonal.get())
     for i, place, row, scale in zip(team.rows, pivots.places.get(), rows, scales, strict=True):
