@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import accy
@@ -86,3 +87,15 @@ def test_a_long_chain_compiles_without_recursion(planned):
         return x
 
     assert len(planned(chain, (1024,))[1]) < 30
+
+
+def test_indices_that_are_written_out_need_no_check(planned, compiled):
+    plan, kernels = planned(lambda x: x[:, np.array([2, -3, 1])], (100, 3))
+    assert (plan.errors, len(kernels)) == ((), 1)
+    with pytest.raises(IndexError):
+        compiled(lambda x: x[:, np.array([2, 3, 1])], np.zeros((100, 3)))
+
+
+def test_a_lookup_reads_one_array_and_not_those_that_it_comes_from(planned):
+    _, kernels = planned(lambda x, y, at: (x + y)[at], (10**5,), (10**5,), accy.spec(accy.int32, (10**6,)))
+    assert [memory.size for memory in kernels[-1].buffers].count(10**5) == 1

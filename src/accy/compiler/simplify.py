@@ -129,14 +129,11 @@ class _Simplifier(Rewriter):
     def folded_table(self, node: Node, operands: Sequence[Node]) -> Node | None:
         """Folds work on a few known integers, such as the check of indices that were written out."""
         tables = [_repeated_scalar(x) or x for x in operands]
-        known = all(x.op == "constant" and x.dtype in dtypes.BITS for x in tables) and any(
-            x.ndim for x in tables
-        )
-        if not known or node.op == "check" or node.type.size > _LARGEST_FOLDED:  # type: ignore[operator]
+        if not all(x.op == "constant" and x.dtype in dtypes.BITS for x in tables) or node.op == "check":
             return None
-        value = Reference({}).evaluate(
-            node, *(np.broadcast_to(x.params["value"], node.shape) for x in tables)
-        )
+        if not 1 < max(x.params["value"].size for x in tables) <= _LARGEST_FOLDED:
+            return None
+        value = Reference({}).evaluate(node, *np.broadcast_arrays(*(x.params["value"] for x in tables)))
         is_uniform = node.dtype in dtypes.BITS and (value == value.flat[0]).all()
         return self.full(node.shape, value.flat[0], node.dtype) if is_uniform else p.constant(value=value)
 

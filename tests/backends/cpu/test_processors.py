@@ -53,6 +53,21 @@ def test_x86(level):
             )
 
 
+def test_square_roots_by_iteration_are_the_instruction_s():
+    host, (processor, features) = host_machine(), X86["avx512"]
+    if not set(features.split(",")) <= set(host.features.split(",")):
+        pytest.skip("needs an x86 processor with avx512")
+    device = CpuDevice(Machine(host.triple, processor, features), cores=2)
+    x = np.random.default_rng(0).integers(2**32, size=2**18, dtype="u4").view("f4")
+    x[:6] = 0, -0.0, np.inf, -np.inf, 1e-45, np.finfo("f4").max
+    roots = accy.trace(accy.sqrt, accy.spec(x.dtype, x.shape))._recorded.program
+    (storage,) = compile_program(roots, device)([device.upload(x)], ())
+    found = device.download(storage, x.dtype, x.shape)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, np.sqrt(x))
+    assert "slow_sqrt" in device.target.features and np.signbit(found[1])
+
+
 def test_aarch64_code_is_vectorised():
     machine = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", assembly=True)
     target = target_of(machine, cores=4)

@@ -177,7 +177,8 @@ def _depth(program: Program) -> int:
 
 def _phases(step: Step) -> tuple[Phase, ...]:
     """A dear value whose neighbours are read, such as a stage of Runge and Kutta's, is computed once."""
-    grid, readable, phases = step.grid, list(step.grids), []
+    grid, readable = step.grid, list(step.grids)
+    phases: list[Phase] = []
 
     def is_grid(x: Node) -> bool:
         return bool(grid.long_axes(x.shape)) and grid.holds(x.shape)
