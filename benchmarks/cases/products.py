@@ -1,5 +1,6 @@
 """Products of the shapes that are not large on every side."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,26 +8,29 @@ import numpy as np
 from benchmarks.case import case
 from benchmarks.cases import dense
 
+# On a GPU every peer hands a plain product to cuBLAS, so two stand for them all.
+plain = functools.partial(case, libraries_on_gpu=("accy", "torch", "jax"))
 
-@case("skinny_product", small=(2, 256, 256), large=(16, 4096, 4096), large_on_gpu=(16, 8192, 8192))
-@case("tall_product", small=(1000, 16, 8), large=(200_000, 64, 32), large_on_gpu=(2**21, 64, 32))
-@case(
+
+@plain("skinny_product", small=(2, 256, 256), large=(16, 4096, 4096), large_on_gpu=(16, 8192, 8192))
+@plain("tall_product", small=(1000, 16, 8), large=(200_000, 64, 32), large_on_gpu=(2**21, 64, 32))
+@plain(
     "tall_product_bfloat16",
     dtype="bfloat16",
     small=(1000, 16, 8),
     large=(200_000, 64, 32),
     large_on_gpu=(2**21, 64, 32),
 )
-@case(
+@plain(
     "ragged_product_bfloat16",
     dtype="bfloat16",
     small=(37, 53, 41),
     large=(1000, 1784, 1320),
     large_on_gpu=(3000, 2000, 5000),
 )
-@case("deep_product", small=(8, 2000, 8), large=(48, 200_000, 48), large_on_gpu=(64, 2**20, 64))
-@case("product_float64", dtype="float64", small=(96,) * 3, large=(1536,) * 3, large_on_gpu=(4096,) * 3)
-@case(small=(37, 53, 41), large=(1001, 1777, 1313), large_on_gpu=(4099, 3001, 5003))
+@plain("deep_product", small=(8, 2000, 8), large=(48, 200_000, 48), large_on_gpu=(64, 2**20, 64))
+@plain("product_float64", dtype="float64", small=(96,) * 3, large=(1536,) * 3, large_on_gpu=(4096,) * 3)
+@plain(small=(37, 53, 41), large=(1001, 1777, 1313), large_on_gpu=(4099, 3001, 5003))
 def ragged_product(lib, m, k, n):
     return dense.product(lib, m, k, n)
 
@@ -36,7 +40,7 @@ def product_bias_gelu_bfloat16(lib, m, k, n):
     return dense.product_bias_gelu(lib, m, k, n) if lib.family != "numpy" or lib.exact else None
 
 
-@case(small=(2, 256, 256), large=(16, 4096, 4096), large_on_gpu=(16, 8192, 8192))
+@plain(small=(2, 256, 256), large=(16, 4096, 4096), large_on_gpu=(16, 8192, 8192))
 def skinny_product_transposed(lib, m, k, n):
     return lib.work(lib.normal(m, k), lib.normal(n, k), generic=lambda x, w: x @ w.T, flops=2 * m * k * n)
 
@@ -83,24 +87,24 @@ def _as_stored(lib, layout, m, k, n, batch=()):
 LAYER = {"small": (128, 96, 384), "large": (2048, 768, 3072), "large_on_gpu": (8192, 768, 3072)}
 
 
-@case("product_transposed_bfloat16", dtype="bfloat16", **LAYER)
-@case(**LAYER)
+@plain("product_transposed_bfloat16", dtype="bfloat16", **LAYER)
+@plain(**LAYER)
 def product_transposed(lib, tokens, inputs, outputs):
     return _as_stored(lib, "nt", tokens, inputs, outputs)
 
 
-@case("weight_gradient_bfloat16", dtype="bfloat16", **LAYER)
-@case(**LAYER)
+@plain("weight_gradient_bfloat16", dtype="bfloat16", **LAYER)
+@plain(**LAYER)
 def weight_gradient(lib, tokens, inputs, outputs):
     return _as_stored(lib, "tn", inputs, tokens, outputs)
 
 
-@case(small=(4, 32, 16, 32), large=(24, 512, 64, 512), large_on_gpu=(96, 1024, 64, 1024))
+@plain(small=(4, 32, 16, 32), large=(24, 512, 64, 512), large_on_gpu=(96, 1024, 64, 1024))
 def batched_product(lib, batch, m, k, n):
     return _as_stored(lib, "nn", m, k, n, (batch,))
 
 
-@case(small=(128,) * 3, large=(1024,) * 3, large_on_gpu=(8192,) * 3, tolerance=4e-3)
+@plain(small=(128,) * 3, large=(1024,) * 3, large_on_gpu=(8192,) * 3, tolerance=4e-3)
 def product_tf32(lib, m, k, n):
     """It counts no FLOPs, which would be taken for the peak of float32."""
 

@@ -10,7 +10,7 @@ import accy
 from accy import kernel as k
 from accy.backends.cuda.architecture import A100, H100
 from accy.backends.plan import Launch, Plan, Slot
-from accy.base import extents
+from accy.base import dtypes, extents
 from accy.base.dtypes import bfloat16, float16, float32, float64, int8, int64
 from accy.compiler.pipeline import plan_program
 from accy.kernel.hardware import Target
@@ -24,8 +24,9 @@ RAGGED, ODD = (2, 136, 264, 200), (1, 37, 41, 67)
 WARPGROUPS = [
     gpu.WarpgroupTiling(128, 256, 64, 4),
     gpu.WarpgroupTiling(128, 192, 64, 4, blocks=(2, 1)),
-    gpu.WarpgroupTiling(192, 96, 64, 2, blocks=(2, 2)),
-    gpu.WarpgroupTiling(64, 32, 64, 8, blocks=(2, 1), parts=2),
+    gpu.WarpgroupTiling(192, 64, 64, 2, blocks=(2, 2)),
+    gpu.WarpgroupTiling(64, 64, 64, 8, blocks=(2, 1), parts=2),
+    gpu.WarpgroupTiling(128, 256, 64, 4, flipped=True),
 ]
 
 
@@ -164,7 +165,7 @@ def test_tf32_by_warpgroups_if_both_operands_run_along_k(check, tiling, layouts)
 
 @pytest.mark.parametrize("dtype", [float32, float64, bfloat16])
 def test_parts_of_k_that_are_uneven_or_empty(check, dtype):
-    query = BatchedProduct(dtype, dtype, 2, 40, 24, 264)
+    query = BatchedProduct(dtype, dtypes.widened(dtype), 2, 40, 24, 264)
     for parts, layouts in (2, "nn"), (4, "tc"):
         check(query, layouts, dataclasses.replace(next(gpu.ranked(query, H100.target)), parts=parts))
 
@@ -173,6 +174,12 @@ def test_parts_of_k_that_are_uneven_or_empty(check, dtype):
 def test_float64_warps_fed_by_the_copy_engine(check, dtype, layouts):
     tiling = gpu.WarpgroupTiling(64, 96, 128 // dtype.itemsize, 3, doubles=(4, 2))
     check(BatchedProduct(dtype, dtype, 1, 136, 104, 100), layouts, tiling)
+
+
+@pytest.mark.parametrize(("layouts", "flipped"), [("tt", False), ("nn", True)])
+def test_tiles_of_any_width_along_an_operand_that_runs_along_k(check, layouts, flipped):
+    tiling = gpu.WarpgroupTiling(128, 80, 64, 4, blocks=(2, 1), flipped=flipped)
+    check(BatchedProduct(float16, float16, 2, 88, 104, 72), layouts, tiling)
 
 
 def test_many_rows_come_in_bands(check):

@@ -197,8 +197,8 @@ class MatrixLockstep(Lockstep):
 
     def warpgroup_product(self, op: Op, sums: Address, a: Address, b: Address, keep: np.ndarray) -> None:
         def by_step(tile: Address, length: int, k_major: bool) -> Callable[[], np.ndarray]:
-            read = self.tiles(tile, *((1, length) if k_major else (-(-length // TILE_WIDTH), TILE_WIDTH)))
-            return lambda: _as_tf32(read().mT if k_major else read(), 0)[:, : op.attributes["depth"], :length]
+            read = self.tiles(tile, *((1, length) if k_major else (length // TILE_WIDTH, TILE_WIDTH)))
+            return lambda: _as_tf32(read().mT if k_major else read(), 0)[:, : op.attributes["depth"]]
 
         left, right = map(by_step, (a, b), (64, 2 * self.size(sums.memory)), op.attributes["k_major"])
         self.start_product(op, sums, lambda: left().mT @ right(), self.each(keep)[:, None])

@@ -9,7 +9,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.kernel.hardware import Target
 from accy.library.family import Descriptor, Family, Problem
-from accy.library.matmul import cpu, cpu_skinny, cpu_tiny, gpu, gpu_small
+from accy.library.matmul import cpu, cpu_skinny, cpu_tiny, gpu, gpu_small, views
 from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -46,24 +46,20 @@ def pose(
     tf32: bool,
 ) -> Problem:
     free = [p.other_axes(x.ndim, batch[side] + contract[side]) for side, x in enumerate((a, b))]
-    a, b = _as_matrices(a, batch[0], free[0], contract[0]), _as_matrices(b, batch[1], contract[1], free[1])
+    groups = (batch[0], free[0], contract[0]), (batch[1], contract[1], free[1])
+    a, b = _as_matrices(a, *groups[0]), _as_matrices(b, *groups[1])
     (count, m, k), n = a.shape, b.shape[2]
-    transposed = _last_stored(node.operands[0]) in free[0], _last_stored(node.operands[1]) not in free[1]
-    return Problem(BatchedProduct(a.dtype, dtype, count, m, n, k, tf32, transposed), [a, b])
+    transposed = (
+        views.last_stored(node.operands[0]) in free[0],
+        views.last_stored(node.operands[1]) not in free[1],
+    )
+    steady = all(views.steps(_as_matrices(x, *axes)) for x, axes in zip(node.operands, groups, strict=True))
+    return Problem(BatchedProduct(a.dtype, dtype, count, m, n, k, tf32, transposed, steady), [a, b])
 
 
 def _as_matrices(x: Node, *groups: Axes) -> Node:
     ordered = build.transpose(x, [axis for group in groups for axis in group])
     return build.reshape(ordered, [extents.size(p.lengths(x, group)) for group in groups])
-
-
-def _last_stored(x: Node) -> int:
-    """The axis along which neighbours seem to be stored together."""
-    if x.op == "transpose":
-        return int(x.params["axes"].index(_last_stored(x.operands[0])))
-    if x.op == "broadcast" and x.operands[0].ndim:
-        return int(x.params["axes"][_last_stored(x.operands[0])])
-    return _last_stored(x.operands[0]) if x.op == "slice" else x.ndim - 1
 
 
 def _if_thin(query: BatchedProduct, target: Target) -> list[str]:

@@ -25,9 +25,12 @@ from accy.tensor import primitives as p
 from accy.tensor.node import Node
 
 # How often each element of an operand must be used to repay copying it into a better layout first.
-_REUSE_TO_TRANSPOSE = 3000
+_REUSE_TO_TRANSPOSE, _REUSE_TO_PAD = 3000, 512
+# Up to this, the time goes into reading it.
+_LITTLE_REUSE = 32
 
-_LITTLE_REUSE, _TUNED_TILINGS = 32, 10
+# Tuning tries so many of the likeliest tilings.
+_TUNED_TILINGS = 10
 
 
 def schedules(query: BatchedProduct, target: Target) -> Iterator[Tiling | CublasLt]:
@@ -42,9 +45,8 @@ def expand(query: BatchedProduct, tiling: Tiling | CublasLt, target: Target, a: 
     a, b = _rearranged(query, target, tiling, a, b)
     (result,) = build.results(p.custom_call(a, b, instance=instance(query, target, tiling)))
     if tiling.parts > 1:
-        result = build.reduce(
-            build.reshape(result, (query.batch, tiling.parts, query.m, query.n)), "add", [1]
-        )
+        parts = build.reshape(result, (query.batch, tiling.parts, query.m, query.n))
+        result = build.reduce(parts, "add", [1])
     return [build.convert(result, query.result_dtype)]
 
 
@@ -76,7 +78,9 @@ def _rearranged(query: BatchedProduct, target: Target, tiling: Tiling, a: Node, 
     """The operands, each stored anew if the kernel needs that, or uses it often enough to gain by it."""
     for x, layout, k_axis, other in zip((a, b), stored(query), (2, 1), (query.n, query.m), strict=True):
         reuse = extents.estimate(other) if query.batch == 1 else 0
-        if isinstance(tiling, ScalarTiling) and tiling.by_step and reuse >= _REUSE_TO_TRANSPOSE:
+        if "copy_async" not in target.features and layout.alignment < 16 and reuse >= _REUSE_TO_PAD:
+            x = _in_whole_tiles(x, k_axis, tiling)
+        elif isinstance(tiling, ScalarTiling) and tiling.by_step and reuse >= _REUSE_TO_TRANSPOSE:
             x = _stored(x, 3 - k_axis, 1) if layout.k_major else x
         elif isinstance(tiling, WarpgroupTiling) and layout.must_be_copied(tiling, x.dtype):
             axis = k_axis if layout.k_major or not tiling.transposes(x.dtype) else 3 - k_axis
@@ -90,18 +94,29 @@ def _stored(x: Node, axis: int, unit: int) -> Node:
     return build.move_axis(build.slice_axis(p.materialize(roomy), 2, 0, x.shape[axis]), 2, axis)
 
 
+def _in_whole_tiles(x: Node, k_axis: int, tiling: Tiling) -> Node:
+    """With a row for each step along k, and padded with zeros: its loads are then wide, and test no edges."""
+    x = build.move_axis(x, k_axis, 1)
+    for axis, unit in ((1, tiling.depth), (2, tiling.rows if k_axis == 2 else tiling.columns)):
+        x = build.pad_axis(x, axis, 0, unit * extents.ceil_div(x.shape[axis], unit))
+    return build.move_axis(p.materialize(x), 1, k_axis)
+
+
 def _body(query: BatchedProduct, target: Target, tiling: Tiling, out: Sink, a: Source, b: Source) -> None:
     """Only now is it known how the operands lie. `query` has a matrix in its batch for each part of k."""
     first, second = gpu_tiles.factors(a, b)
-    if isinstance(tiling, WarpgroupTiling) and not all(map(tiling.can_read, (first, second))):
-        others = ranked(replace(query, k=extents.ceil_div(query.k, tiling.parts)), target, mappable=False)
+    flips = isinstance(tiling, WarpgroupTiling) and tiling.flipped
+    left, right = (second, first) if flips else (first, second)
+    lengths = tiling.rows, tiling.columns
+    if isinstance(tiling, WarpgroupTiling) and not all(map(tiling.can_read, (left, right), lengths)):
+        others = ranked(replace(query, k=extents.ceil_div(query.k, tiling.parts), steady=False), target)
         tiling = replace(next(x for x in others if x.parts == 1), parts=tiling.parts)
     match tiling:
         case ScalarTiling():
-            gpu_scalar.product(tiling, out, first, second)
+            gpu_scalar.product(tiling, query.m, query.n, out, first, second)
         case WarpTiling():
             gpu_warp.product(tiling, query.result_dtype, out, first, second)
         case SwizzledTiling():
             gpu_swizzled.product(tiling, query.result_dtype, out, first, second)
         case WarpgroupTiling():
-            gpu_warpgroup.product(tiling, query.result_dtype, out, first, second)
+            gpu_warpgroup.product(tiling, query.result_dtype, out, left, right)

@@ -114,17 +114,20 @@ def _by_copy_engine(rows: int, columns: int, dtype: DType, **fields: Any) -> War
 
 
 def _in_doubles(dtype: DType) -> Iterator[Candidate]:
+    """Here and below, times are measured ones, fitted by lines in the area of the tile."""
     for (rows, columns), warps in _DOUBLES.items():
         area, tiling = rows * columns, _by_copy_engine(rows, columns, dtype, doubles=warps)
         yield Candidate(tiling, speed=area / (area / 250 + 3), overhead=100 + area / 14)
 
 
 def _by_warpgroups(dtype: DType) -> Iterator[Candidate]:
-    for (rows, widest), blocks in itertools.product(_WIDEST.items(), _CLUSTERS):
+    flips = (False, True) if dtype in dtypes.HALVES else (False,)
+    for (rows, widest), blocks, flipped in itertools.product(_WIDEST.items(), _CLUSTERS, flips):
         for columns in range(32, widest + 1, 16):
-            area, tiling = rows * columns, _by_copy_engine(rows, columns, dtype, blocks=blocks)
-            step = max(rows * max(columns, 64) / 52 + 12, 100)
-            yield Candidate(tiling, speed=area * tiling.depth / step, overhead=area / 30)
+            tiling = _by_copy_engine(rows, columns, dtype, blocks=blocks, flipped=flipped)
+            area = rows * columns
+            step = max(rows * max(columns, 64) / 52.5 + 22, 100)
+            yield Candidate(tiling, speed=area * tiling.depth / step, overhead=area / (26 if flipped else 36))
 
 
 @functools.cache
@@ -143,12 +146,22 @@ def candidates(dtype: DType, tf32: bool, target: Target, mappable: bool) -> tupl
     return tuple(fitted for candidate in found for fitted in candidate.fitted(dtype, target))
 
 
-def ranked(query: BatchedProduct, target: Target, mappable: bool = True) -> Iterator[Tiling]:
-    """The likeliest first. Some kernels need operands that are `mappable` for the copy engine."""
-    estimate, mappable = Estimate(query, target.cores), mappable and extents.at_most(1, query.k)
-    timed = (
-        (time, parts, candidate.tiling)
-        for candidate in candidates(query.dtype, query.tf32, target, mappable)
-        for time, parts in estimate.times(candidate.tiling, candidate.speed, candidate.overhead)
-    )
-    return (replace(tiling, parts=parts) for _, parts, tiling in sorted(timed, key=lambda x: x[0]))
+def ranked(query: BatchedProduct, target: Target) -> Iterator[Tiling]:
+    """The likeliest first."""
+    return (replace(x, parts=parts) for _, parts, x in _timed(query, target, query.transposed, query.steady))
+
+
+@functools.lru_cache(maxsize=256)
+def _timed(query: BatchedProduct, target: Target, *hints: object) -> list[tuple[float, int, Tiling]]:
+    """Queries that differ only in their `hints` are equal."""
+    first, second = query.transposed
+    transpose = replace(query, m=query.n, n=query.m, transposed=(not second, not first))
+    estimates = Estimate(query, target.cores), Estimate(transpose, target.cores, splits=False)
+    timed: list[tuple[float, int, Tiling]] = []
+    mappable = query.steady and extents.at_most(1, query.k)
+    for candidate in candidates(query.dtype, query.tf32, target, mappable):
+        flipped = isinstance(tiling := candidate.tiling, WarpgroupTiling) and tiling.flipped
+        if not flipped or query.result_dtype == query.dtype:  # Wider sums have no room to turn round in.
+            times = estimates[flipped].times(tiling, candidate.speed, candidate.overhead)
+            timed += ((time, parts, tiling) for time, parts in times)
+    return sorted(timed, key=lambda x: x[0])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from accy import kernel as k
 from accy.base import dtypes
 from accy.base.dtypes import DType
+from accy.base.extents import Extent
 from accy.kernel.hardware import Target
 from accy.library.family import Sink
 from accy.library.matmul.gpu_tiles import Factor, Panel, Tiling, panels, pipeline, write_out
@@ -41,7 +42,8 @@ def summed_in(dtype: DType) -> DType:
     return dtypes.int32 if dtype in dtypes.INTEGERS and dtype.itemsize < 4 else dtypes.widened(dtype)
 
 
-def product(tiling: ScalarTiling, out: Sink, a: Factor, b: Factor) -> None:
+def product(tiling: ScalarTiling, m: Extent, n: Extent, out: Sink, a: Factor, b: Factor) -> None:
+    """The factors may have been padded to whole tiles, beyond the result's `m` by `n`."""
     dtype = summed_in(a.source.dtype)
     width, (tall, wide), (down, across) = k.target().lanes(dtype.itemsize), tiling.patch, tiling.grid
     corner = tiling.corner(k.blocks(tiling.count(a.batch, a.length, b.length)), a, b)
@@ -73,7 +75,7 @@ def product(tiling: ScalarTiling, out: Sink, a: Factor, b: Factor) -> None:
         for j in range(0, wide, run):
             staged[slice_, row, columns[j]] = sums.vector((i, j), run)
     k.barrier()
-    write_out(out, a.length, b.length, corner, staged, tiling.columns, thread, threads)
+    write_out(out, m, n, corner, staged, tiling.columns, thread, threads)
 
 
 def _places(panel: Panel, position: k.Scalar, threads: int, count: int, width: int) -> list[k.Scalar]:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from accy import kernel as k
 from accy.base import dtypes, extents
-from accy.base.dtypes import DType
 from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul.gpu_tiles import Factor, factors, shared_out
@@ -23,39 +22,46 @@ from accy.tensor.node import Node
 
 # Shorter sides leave too little to share, and longer ones fill a tile.
 _SIDES = range(5, 33)
-_PATCH, _UNROLLED, _SUBGROUP = 4, 8, 32
+_PATCH, _UNROLLED, _ELEMENTS = 4, 8, (3072, 5120)
 
 
 @dataclass(frozen=True)
 class Stacking:
-    bytes: int
-    """About how much shared memory a block takes."""
+    elements: int
+    """About how many a block moves."""
+
+    def items(self, query: BatchedProduct, target: Target) -> int:
+        """The products of a block. Their matrices are whole accesses."""
+        width, sizes = target.lanes(query.dtype.itemsize), _sizes(query)
+        unit = width // math.gcd(width, *sizes)
+        return unit * max(1, self.elements // (unit * sum(sizes)))
+
+
+def _sizes(query: BatchedProduct) -> list[int]:
+    return [extents.estimate(a * b) for a, b in itertools.combinations((query.m, query.n, query.k), 2)]
 
 
 def schedules(query: BatchedProduct, target: Target) -> Iterator[Stacking]:
-    sides = query.m, query.n, query.k
-    fixed = all(isinstance(side, int) and side in _SIDES for side in sides)
-    if fixed and extents.estimate(query.batch) >= 8 * target.cores:
-        yield from (Stacking(kb * 1024) for kb in (12, 20))
+    fixed = all(isinstance(side, int) and side in _SIDES for side in (query.m, query.n, query.k))
+    for schedule in (
+        map(Stacking, _ELEMENTS) if fixed and extents.estimate(query.batch) >= 8 * target.cores else ()
+    ):
+        elements = schedule.items(query, target) * sum(_sizes(query))
+        if elements * query.result_dtype.itemsize <= target.shared_bytes:
+            yield schedule
 
 
 def expand(query: BatchedProduct, schedule: Stacking, target: Target, a: Node, b: Node) -> list[Node]:
-    instance = Instance(
-        "small_product", functools.partial(_product, query.result_dtype), schedule, (query.result,), (1, 1)
-    )
+    instance = Instance("small_product", functools.partial(_product, query), schedule, query.results, (1, 1))
     return build.results(p.custom_call(a, b, instance=instance))
 
 
-def _product(result: DType, schedule: Stacking, out: Sink, a: Source, b: Source) -> None:
-    (batch, *sides), dtype = (*a.extents, b.extents[2]), dtypes.widened(a.dtype)
-    m, depth, n = map(extents.estimate, sides)
+def _product(query: BatchedProduct, schedule: Stacking, out: Sink, a: Source, b: Source) -> None:
+    batch, items, dtype = query.batch, schedule.items(query, k.target()), dtypes.widened(a.dtype)
+    m, depth, n = map(extents.estimate, (query.m, query.k, query.n))
     down, across, width = math.ceil(m / _PATCH), math.ceil(n / _PATCH), k.target().lanes(a.dtype.itemsize)
     tall, wide = math.ceil(m / down), math.ceil(n / across)
-    unit = width // math.gcd(width, m * depth, depth * n, m * n)  # So many matrices are whole accesses.
-    items = unit * max(
-        1, schedule.bytes // (unit * (m + n) * depth * dtype.itemsize + unit * m * n * dtype.itemsize)
-    )
-    threads = min(256, max(128, _SUBGROUP * math.ceil(items * down * across / _SUBGROUP)))
+    threads = max(128, 32 * math.ceil(min(items * down * across, 256) / 32))
     block, thread = k.blocks(extents.ceil_div(batch, items)), k.threads(threads)
 
     def each(rows: int, columns: int, move: Callable[[k.Scalar, k.Scalar, k.Scalar, k.Scalar], None]) -> None:
@@ -82,13 +88,14 @@ def _product(result: DType, schedule: Stacking, out: Sink, a: Source, b: Source)
         def move(own: k.Scalar, item: k.Scalar, i: k.Scalar, j: k.Scalar) -> None:
             copy[own, i, j] = factor.source[factor.at(item, *factor.stored(i, j))]
 
+        def element(own: k.Scalar, free: k.Scalar, step: k.Scalar) -> k.Value:
+            return copy[(own, *factor.stored(k.minimum(free, length - 1), step))].astype(dtype)
+
         each(*factor.stored(length, depth), move)
-        return lambda own, free, step: copy[(own, *factor.stored(k.minimum(free, length - 1), step))].astype(
-            dtype
-        )
+        return element
 
     left, right = map(fetched, factors(a, b), (m, n))
-    results = k.shared((items, m, n), result)
+    results = k.shared((items, m, n), query.result_dtype)
     k.barrier()
     for own, patch in shared_out(thread, threads, items, down * across, 1, rolled=True):
         y, x = divmod(patch, across)

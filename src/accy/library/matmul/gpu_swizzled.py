@@ -18,6 +18,8 @@ from accy.library.matmul import gpu_tiles
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Factor, Panel, Tiling
 
 _PIECES = 8
+# Up to this area a tile of float64 waits for shared memory. A larger one is better off with plainer loads.
+_BOUND_BY_LOADS = 64 * 96
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,21 @@ class SwizzledPanel(Panel):
         self, factor: Factor, length: int, tiling: Tiling, dtype: DType, by_step: bool = False
     ) -> None:
         self.factor, self.length, self.depth, self.dtype = factor, length, tiling.depth, dtype
-        self.k_major, whole_squares = factor.k_major, length + -length % tiling.depth
-        self.shape = tiling.stages, length if self.k_major else whole_squares, tiling.depth
+        self.k_major, self.shape = factor.k_major, (tiling.stages, length, tiling.depth)
         self.size = math.prod(self.shape)
+        self.reorders = dtype == dtypes.float64 and tiling.rows * tiling.columns <= _BOUND_BY_LOADS
 
     def at(self, stage: k.Scalar, free: k.Scalar, along_k: k.Scalar) -> tuple[k.Scalar, ...]:
         (square, across), width = divmod(free, self.depth), self.depth // _PIECES
         row, column = (free, along_k) if self.k_major else (square * self.depth + along_k, across)
         piece = k.convert(column // width, dtypes.int32) ^ k.convert(row % _PIECES, dtypes.int32)
         return stage, row, k.assume(piece, 0, _PIECES - 1) * width + column % width
+
+    def step(self, product: int, half: int, quarter: k.Scalar) -> k.Scalar:
+        """Any order will do. In this one, loads of float64 use all the banks whichever way a factor lies."""
+        if not self.reorders:
+            return super().step(product, half, quarter)
+        return (product + quarter) % 2 * 8 + 2 * quarter + half
 
     def publish(self) -> None:
         matrix.publish_tiles()

@@ -66,9 +66,15 @@ class Corner:
     batch: k.Scalar
     row: k.Scalar
     column: k.Scalar
+    least: tuple[k.Scalar, k.Scalar] = (0, 0)
+    """If the tile overlaps others, the first row and column that are its own."""
 
     def moved(self, rows: k.Scalar, columns: k.Scalar) -> Corner:
-        return Corner(self.batch, self.row + rows, self.column + columns)
+        return Corner(self.batch, self.row + rows, self.column + columns, self.least)
+
+    def owns(self, m: Extent, n: Extent, row: k.Scalar, column: k.Scalar) -> k.Scalar:
+        row, column = self.row + row, self.column + column
+        return (row >= self.least[0]) & (row < k.lift(m)) & (column >= self.least[1]) & (column < k.lift(n))
 
 
 @dataclass(frozen=True)
@@ -193,6 +199,10 @@ class Panel:
 
     def at(self, stage: k.Scalar, free: k.Scalar, along_k: k.Scalar) -> tuple[k.Scalar, ...]:
         return (stage, free, along_k) if self.k_major else (stage, along_k, free)
+
+    def step(self, product: int, half: int, quarter: k.Scalar) -> k.Scalar:
+        """Which step of k in a stage a thread takes, for one half of a warp's product that is 8 deep."""
+        return 8 * product + 4 * half + quarter
 
     def publish(self) -> None:
         """What a thread must do once its copies have arrived, besides meeting the others at a barrier."""
@@ -352,10 +362,10 @@ def write_out(
 
     def ragged() -> None:
         for row, column in shared_out(thread, threads, rows, columns, width, True, portion):
-            for _ in k.when((corner.row + row < k.lift(m)) & (corner.column + column < k.lift(n))):
+            for _ in k.when(corner.owns(m, n, row, column)):
                 write(row, column)
 
-    inside = together > 1 and (corner.row + rows <= k.lift(m)) & (corner.column + columns <= k.lift(n))
+    inside = together > 1 and corner.owns(m, n, 0, 0) & corner.owns(m, n, rows - 1, columns - 1)
     k.branch(inside, whole, ragged)
 
 
@@ -389,40 +399,60 @@ def staging_shape(warps: int, columns: int, dtype: DType) -> tuple[int, int, int
 class Strips:
     """The way out for a warp's `sums[down, across, 4]`: a strip at a time, turned into rows in `staging`."""
 
+    order = slice(None)
+    """From the order of the tile's axes to that of the result's."""
+
     def __init__(
         self, out: Sink, m: Extent, n: Extent, shape: Sequence[int], staging: k.Buffer, thread: k.Scalar
     ) -> None:
         warp, self.lane = divmod(thread, WARP)
-        self.out, self.m, self.n = out, m, n
+        self.out = out
+        self.m, self.n = [m, n][self.order]
         self.own = k.Buffer(staging.memory, (1, *staging.extents[1:]), staging.address((warp, 0, 0)).offset)
-        self.rows, self.columns = staging.shape[1], staging.shape[2] - FRAGMENT_COLUMNS
+        self.width = staging.shape[2] - FRAGMENT_COLUMNS
+        self.rows, self.columns = [staging.shape[1], self.width][self.order]
         self.across = shape[1] * FRAGMENT_COLUMNS // self.columns
         self.count = shape[0] * FRAGMENT_ROWS // self.rows * self.across
 
     def place(self, strip: k.Scalar) -> tuple[k.Scalar, k.Scalar]:
         return strip // self.across * self.rows, strip % self.across * self.columns
 
-    def pairs(self, strip: int) -> Iterator[tuple[tuple[int, int, int], tuple[k.Scalar, ...]]]:
-        """Where each of a thread's pairs of a strip is among its sums, and where it is staged."""
+    def in_result(self, corner: Corner) -> Corner:
+        (row, column), (top, side) = [corner.row, corner.column][self.order], [*corner.least][self.order]
+        return Corner(corner.batch, row, column, (top, side))
+
+    def pairs(self, strip: int) -> Iterator[tuple[tuple[int, int, int], k.Scalar, k.Scalar]]:
+        """Where each of a thread's pairs of a strip is among its sums, and its row and column there."""
         top, side = self.place(strip)
         for i, j in itertools.product(range(0, self.rows, 8), range(0, self.columns, FRAGMENT_COLUMNS)):
             down, row = divmod(top + i, FRAGMENT_ROWS)
-            yield (
-                (down, (side + j) // FRAGMENT_COLUMNS, row // 4),
-                (0, i + self.lane // 4, j + 2 * (self.lane % 4)),
-            )
+            at = down, (side + j) // FRAGMENT_COLUMNS, row // 4
+            yield at, i + self.lane // 4, j + 2 * (self.lane % 4)
+
+    def stage(self, pair: k.Value, row: k.Scalar, column: k.Scalar) -> None:
+        self.own[0, row, column] = pair
 
     def fill(self, strip: k.Scalar, sums: k.Buffer) -> None:
         matrix.subgroup_barrier()
         for number in range(self.count):
             for _ in k.when(strip == number):  # Registers can be named only at compile time.
-                for at, to in self.pairs(number):
-                    self.own[to] = sums.vector(at, 2)
+                for at, row, column in self.pairs(number):
+                    self.stage(sums.vector(at, 2), row, column)
         matrix.subgroup_barrier()
 
     def write(self, strip: k.Scalar, corner: Corner, portion: Portion = WHOLE) -> None:
-        start = corner.moved(*self.place(strip))
-        write_out(self.out, self.m, self.n, start, self.own, self.columns, self.lane, WARP, portion)
+        start = self.in_result(corner.moved(*self.place(strip)))
+        write_out(self.out, self.m, self.n, start, self.own, self.width, self.lane, WARP, portion)
+
+
+class FlippedStrips(Strips):
+    """For the sums of the transposed product."""
+
+    order = slice(None, None, -1)
+
+    def stage(self, pair: k.Value, row: k.Scalar, column: k.Scalar) -> None:
+        pair = pair.astype(self.own.dtype)
+        self.own[0, column, row], self.own[0, column + 1, row] = pair[0], pair[1]
 
 
 def write_fragments(

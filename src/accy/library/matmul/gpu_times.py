@@ -16,22 +16,22 @@ from accy.library.matmul.gpu_warpgroup import WarpgroupTiling
 from accy.library.matmul.query import BatchedProduct
 
 # A kernel that only streams: its latency, the bytes that it moves in a nanosecond, and those that L2 holds.
-_KERNEL_LATENCY, _STREAM_SPEED, _CACHED_BYTES = 1450, 2700, 24 * 2**20
+_KERNEL_LATENCY, _STREAM_SPEED, _CACHED_BYTES = 1350, 2700, 24 * 2**20
 # A block that uses the copy engine takes this long to start, and one in a cluster this much longer.
-_MAPPING_LATENCY, _CLUSTER_LATENCY = 400, 125
+_MAPPING_LATENCY, _CLUSTER_LATENCY = 400, 240
 # Nothing hides the last tile's epilogue, which then takes so many times its overhead besides.
-_LAST_EPILOGUE = 1.4
+_LAST_EPILOGUE = 1.5
 # What each step adds where threads do the fetching, and meet at a barrier.
 _STEP_LATENCY = 100
 # How much slower they are with rows that are not aligned, by the size of an element.
 _UNALIGNED = {2: 2.5, 4: 1.15, 8: 1.15}
 # The time of fetching a cache line: at best, and if all multiprocessors fetch different ones.
-_LINE_TIME, _CROWDED_LINE_TIME = 1.18, 1.77
-# The share of that for rows that straddle two lines; that a cluster shares; that neighbours ask for at about
-# one time; and the same if they come in fours.
-_STRADDLING, _IN_CLUSTERS, _AMONG_NEIGHBOURS, _AMONG_FOURS = 1.6, 0.65, 0.77, 0.59
-# How much worse again it is if tiles start in the midst of a square.
-_OFF_SQUARE = 1.3
+_LINE_TIME, _CROWDED_LINE_TIME = 1.31, 1.67
+# The share of the second for lines that a cluster fetches once; that neighbours ask for at about one time;
+# and the same if they come in fours.
+_IN_CLUSTERS, _AMONG_NEIGHBOURS, _AMONG_FOURS = 0.58, 0.93, 0.68
+# How much longer rows take if they straddle two lines. Outside a cluster, a busy card suffers that twice.
+_STRADDLING = 1.27
 # The parts of k are as many as fill the card so many times, and no shorter than this.
 _SPLIT_WAVES, _LEAST_DEPTH = (1, 2, 3, 4, 6), 64
 
@@ -56,8 +56,8 @@ def stored(query: BatchedProduct) -> Iterator[Stored]:
 
 
 class Estimate:
-    def __init__(self, query: BatchedProduct, cores: int) -> None:
-        self.dtype, self.cores, self.operands = query.dtype, cores, list(stored(query))
+    def __init__(self, query: BatchedProduct, cores: int, splits: bool = True) -> None:
+        self.dtype, self.cores, self.splits, self.operands = query.dtype, cores, splits, list(stored(query))
         self.lengths = [max(1, extents.estimate(e)) for e in (query.batch, query.m, query.n, query.k)]
         moved = sum(x.bytes for x in self.operands) + extents.estimate(query.result.nbytes)
         self.streaming = moved / _STREAM_SPEED if moved > _CACHED_BYTES else 0
@@ -72,7 +72,10 @@ class Estimate:
         across = blocks[1] * math.ceil(n / (tiling.columns * blocks[1]))
         tiles, step = batch * down * across, tiling.rows * tiling.columns * tiling.depth / speed
         copying, at_best, crowded = self.fetching(tiling, blocks, down, across)
-        for parts in {1} | {max(1, min(fills * cores // tiles, k // _LEAST_DEPTH)) for fills in _SPLIT_WAVES}:
+        if copying == math.inf:
+            return
+        most = k // _LEAST_DEPTH if self.splits else 1
+        for parts in {1} | {max(1, min(fills * cores // tiles, most)) for fills in _SPLIT_WAVES}:
             steps, waves = math.ceil(k / (parts * tiling.depth)), parts * tiles / cores
             fetch = max(at_best, crowded * min(1, waves))
             if isinstance(tiling, WarpgroupTiling):
@@ -90,24 +93,22 @@ class Estimate:
         """The time of copying operands first; and of fetching a stage, at best and on a busy card."""
         copying = at_best = crowded = 0.0
         neighbours = (1, down) if tiling.rows <= tiling.columns else (across, 1)
-        sides = zip(
-            self.operands, (float(tiling.rows), tiling.columns), blocks[::-1], neighbours, strict=True
-        )
+        sides = zip(self.operands, (tiling.rows, tiling.columns), blocks[::-1], neighbours, strict=True)
         for x, length, cluster, near in sides:
             if isinstance(tiling, WarpgroupTiling):
                 if x.must_be_copied(tiling, self.dtype):
                     copying += _KERNEL_LATENCY + 2 * x.bytes / _STREAM_SPEED
                     x = Stored(x.k_major or not tiling.transposes(self.dtype), TILE_BYTES, x.bytes)
-                if not x.k_major and length % tiling.depth:  # It comes in whole squares.
-                    x, length = x._replace(alignment=16), (length + -length % tiling.depth) * _OFF_SQUARE
-            if x.alignment < TILE_BYTES:
-                share = _STRADDLING * (_IN_CLUSTERS if cluster > 1 else 1)
-            elif cluster > 1:
-                share = _IN_CLUSTERS
-            elif near > 1 and blocks == (1, 1):
+                if not x.k_major and length % tiling.depth:
+                    return math.inf, 0, 0
+            lines = length * tiling.depth * self.dtype.itemsize / TILE_BYTES
+            straddles = x.alignment < TILE_BYTES
+            if cluster > 1:
+                share = _IN_CLUSTERS * (_STRADDLING if straddles else 1)
+            elif near > 1 and blocks == (1, 1) and not straddles:
                 share = _AMONG_NEIGHBOURS if near % 4 else _AMONG_FOURS
             else:
-                share = 1
-            lines = length * tiling.depth * self.dtype.itemsize / TILE_BYTES
-            at_best, crowded = at_best + lines * _LINE_TIME, crowded + lines * share * _CROWDED_LINE_TIME
+                share = _STRADDLING**2 if straddles else 1
+            at_best += lines * _LINE_TIME * (_STRADDLING if straddles and cluster == 1 else 1)
+            crowded += lines * _CROWDED_LINE_TIME * share
         return copying, at_best, crowded

@@ -85,13 +85,16 @@ def _fragments(
     """The four fragments of 16 rows of `a`, or columns of `b`, for one product's steps of k."""
 
     def corner(fragment: k.Scalar) -> tuple[k.Scalar, k.Scalar]:
-        down, across = divmod(fragment, 2) if k_first else divmod(fragment, 2)[::-1]
-        return free + 8 * down, along_k + matrix.product_depth(panel.dtype) // 2 * across
+        down, half = divmod(fragment, 2) if k_first else divmod(fragment, 2)[::-1]
+        return free + 8 * down, half
 
     if panel.dtype not in dtypes.HALVES:
-        places = (panel.at(stage, i + lane // 4, j + lane % 4) for i, j in map(corner, range(4)))
-        return k.pack([panel.stages[place] for place in places])
-    outer, inner = panel.factor.stored(*corner(lane // 8))
+        places = (
+            (i + lane // 4, panel.step(along_k // 8, half, lane % 4)) for i, half in map(corner, range(4))
+        )
+        return k.pack([panel.stages[panel.at(stage, *place)] for place in places])
+    first, half = corner(lane // 8)
+    outer, inner = panel.factor.stored(first, along_k + 8 * half)
     row = panel.stages.address((stage, outer + lane % 8, inner))
     return matrix.load_fragments(row, transposed=not panel.factor.k_major)
 

@@ -41,6 +41,8 @@ class WarpgroupTiling(Tiling):
     """A cluster of so many blocks, down and across, shares out the fetching of what they have in common."""
     doubles: tuple[int, int] | None = None
     """If given, so many warps down and across multiply in float64, from fragments that they load."""
+    flipped: bool = False
+    """Whether its rows lie along n and its columns, which can be cut more finely, along m."""
 
     @property
     def warps(self) -> tuple[int, int]:
@@ -53,24 +55,26 @@ class WarpgroupTiling(Tiling):
 
     def staging(self, result: DType, target: Target) -> tuple[int, int, int] | None:
         """The largest strips of sums that have room beside the stages."""
-        whole_squares = self.columns + -self.columns % self.depth
-        rings = self.stages * (self.rows + whole_squares) * TILE_BYTES
+        rings = self.stages * (self.rows + self.columns) * TILE_BYTES
         tall, wide = self.rows // self.warps[0], self.columns // self.warps[1]
-        for rows, columns in ((tall, wide), (tall // 2, wide), (8, wide), (8, wide // 2)):
+        strips = [(tall, wide), (tall // 2, wide), (8, wide), (8, wide // 2)]
+        if self.flipped:
+            strips = [(wide // count, tall) for count in (1, 2, 4) if wide % (count * FRAGMENT_COLUMNS) == 0]
+        for rows, columns in strips:
             shape = math.prod(self.warps), rows, columns + FRAGMENT_COLUMNS
             if rings + math.prod(shape) * result.itemsize + _GATE_AND_MAP_BYTES <= target.shared_bytes:
                 return shape
         return None
 
     def fits(self, dtype: DType, target: Target) -> bool:
-        return self.staging(dtypes.widened(dtype), target) is not None
+        return self.staging(dtype if self.flipped else dtypes.widened(dtype), target) is not None
 
     def transposes(self, dtype: DType) -> bool:
-        """Whether it takes operands that do not run along k."""
+        """Whether it takes operands that do not run along k. Those come in whole squares."""
         return bool(self.doubles) or dtype in dtypes.HALVES
 
-    def can_read(self, factor: Factor) -> bool:
-        in_order = factor.k_major or self.transposes(factor.source.dtype)
+    def can_read(self, factor: Factor, length: int) -> bool:
+        in_order = factor.k_major or (self.transposes(factor.source.dtype) and length % self.depth == 0)
         return in_order and is_mappable(factor.source, 3 - factor.inner_axis, factor.inner_axis)
 
 
@@ -80,12 +84,25 @@ class _Ring(SwizzledPanel):
     def __init__(self, factor: Factor, length: int, tiling: WarpgroupTiling, sharers: range) -> None:
         super().__init__(factor, length, tiling, factor.source.dtype)
         self.sharers, self.rows = sharers, length if factor.k_major else tiling.depth
-        self.tiles, self.share = self.shape[1] // self.rows, self.rows // len(sharers)
+        self.tiles = self.shape[1] // self.rows
+        if factor.k_major and not tiling.doubles:  # Rows that no tile has may hold anything.
+            longest = extents.bounds(factor.length)[1]
+            self.rows = min(self.rows, longest + -longest % (8 * len(sharers)))
+        self.share = self.rows // len(sharers)
         self.tf32 = self.dtype == dtypes.float32 and not tiling.doubles
         self.stages = k.shared(self.shape, self.dtype)
 
     def address(self, stage: k.Scalar, free: k.Scalar = 0) -> Address:
         return self.stages.address((stage, free, 0))
+
+    def within(self, first: k.Scalar) -> tuple[k.Scalar, k.Scalar]:
+        """Where a tile starts, and where its own part does. The copy engine is slow to make up zeros for rows
+        beyond the edge, so the last tile overlaps the one before."""
+        unit, length = 8 if self.k_major else self.depth, self.factor.length
+        if extents.at_most(k.index(first) + self.length, length):
+            return first, 0
+        last = extents.maximum(extents.ceil_div(length, unit) - self.length // unit, 0)
+        return k.minimum(first // unit, k.lift(last)) * unit, first
 
     def map(self, warp: int) -> Mapped:
         source, inner = self.factor.source, self.factor.inner_axis
@@ -144,7 +161,7 @@ class _Parking:
                 strips.fill(strip, self.sums)
             for _ in k.when((strip < first) | last):
                 strips.write(strip, corner)
-        for at, _ in strips.pairs(first + 1) if self.held > 1 else ():
+        for at, *_ in strips.pairs(first + 1) if self.held > 1 else ():
             self.copy[at] = self.sums.vector(at, 2)
 
     def write_some(self, step: k.Scalar, corner: Corner) -> None:
@@ -176,7 +193,9 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
     def corner_of(turn: k.Scalar) -> Corner:
         down, across = divmod(member, tiling.blocks[1])
         corner = tiling.joint.corner(k.assume(turn * teams + team, 0, count - 1), a, b)
-        return corner.moved(down * tiling.rows, across * tiling.columns)
+        corner = corner.moved(down * tiling.rows, across * tiling.columns)
+        (row, top), (column, side) = left.within(corner.row), right.within(corner.column)
+        return Corner(corner.batch, row, column, (top, side))
 
     def produce(ring: _Ring, tiles: Mapped) -> None:
         if thread % WARP == 0:
@@ -214,11 +233,13 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
         # After a shuffle the assembler knows that a warp agrees on this, and keeps addresses in one copy.
         group = k.assume(k.shuffle(k.convert(thread // WARPGROUP, dtypes.int32), 0), 0, groups - 1)
         patch = Patch(tiling, tiling.warps, dtypes.float64 if tiling.doubles else left.dtype, thread)
-        strips = gpu_tiles.Strips(out, a.length, b.length, patch.sums.shape, staging, thread)
+        kind = gpu_tiles.FlippedStrips if tiling.flipped else gpu_tiles.Strips
+        strips = kind(out, a.length, b.length, patch.sums.shape, staging, thread)
+        upright = replace(tiling, rows=tiling.columns, columns=tiling.rows) if tiling.flipped else tiling
         cursor, parking = _Cursor(stages), _Parking(strips, patch.sums, steps, consumers)
         for turn in range(turns):
             corner, before = corner_of(turn), corner_of(k.maximum(turn - 1, 0))
-            gpu_tiles.prefetch_epilogue(out, tiling, corner, result, thread, consumers)
+            gpu_tiles.prefetch_epilogue(out, upright, strips.in_result(corner), result, thread, consumers)
             if tiling.doubles:
                 patch.clear()
             for step in range(steps):

@@ -21,6 +21,8 @@ class BatchedProduct(Query):
     tf32: bool = False
     transposed: tuple[bool, bool] = field(default=(False, False), compare=False)
     """A hint: whether each operand seems to be stored by columns."""
+    steady: bool = field(default=True, compare=False, repr=False)
+    """Another: whether neighbours along each axis of the operands seem to be evenly spaced."""
 
     @property
     def operands(self) -> tuple[Type, ...]:
