@@ -34,12 +34,13 @@ def test_segments_of_any_length_are_reduced(lengths, row, dtype, kernels):
     np.testing.assert_array_equal(greatest, [part.max(0, initial=least) for part in segments])
 
 
-def test_a_gpu_thread_with_several_runs(kernels, monkeypatch):
+@pytest.mark.parametrize("row", [(), (132,)])
+def test_the_tiles_for_large_arrays(row, kernels, monkeypatch):
     monkeypatch.setattr(gpu, "_RESIDENT", 1)
-    offsets = np.cumsum([3, *LENGTHS["skewed"]])
-    x = rng.integers(-50, 50, offsets[-1] + 1).astype(np.int32)
+    offsets = np.cumsum([3, *LENGTHS["skewed"][: 60 if row else None], 1500])
+    x = rng.integers(-50, 50, (offsets[-1] + 1, *row)).astype(np.int32)
     sums = accy.jit(lambda x, at: accy.segment_sum(x, offsets=at))(accy.asarray(x, device=kernels), offsets)
-    np.testing.assert_array_equal(sums, np.diff(np.cumsum([0, *x])[offsets]))
+    np.testing.assert_array_equal(sums, np.diff(x.cumsum(0)[offsets - 1], axis=0))
 
 
 @pytest.mark.parametrize("row", [(), (2,)])

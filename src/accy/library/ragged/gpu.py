@@ -1,12 +1,12 @@
 """Ragged reductions on a GPU.
 
 Each thread loads a run of rows, with no branch between the loads, and leaves them and their total in shared
-memory. Threads then take a segment each, and step over whole runs.
+memory. Threads then take a segment each, and step over whole runs. Very wide rows skip shared memory.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,8 @@ from accy.library.ragged.path import Chunk, Cut, Path
 _LINE, _ALIGNED = 128, 4
 # The rows that a thread totals as it loads them.
 _RUN = 8
+# From so many columns, a subgroup has enough to do with a segment. It takes so many runs of a chunk.
+_WIDE, _WIDE_RUNS = 128, 8
 _THREADS, _SPILL_THREADS = 256, 128
 # The threads that a multiprocessor keeps at once, which is what hides the wait for memory.
 _RESIDENT = 1024
@@ -38,6 +40,8 @@ class Tile:
     lanes: int
     runs: int
     """Of each worker."""
+    staged: bool = True
+    """Whether rows go through shared memory. If not, each worker reads whole segments."""
 
     @property
     def is_narrow(self) -> bool:
@@ -54,8 +58,11 @@ class Tile:
 def schedules(query: Any, target: Target) -> Iterator[Tile]:
     itemsize, (rows, width) = max(query.dtype.itemsize, 4), map(extents.estimate, (query.rows, query.width))
     lanes = math.gcd(extents.multiple(query.width), target.lanes(itemsize))
-    across = min(power_of_two(width), _LINE // itemsize) // lanes
-    runs = 2 if lanes == 1 and rows * width > 2 * _RUN * _RESIDENT * target.cores else 1
+    across = min(power_of_two(width) // lanes, SUBGROUP)
+    waves = rows * width // (_RUN * _RESIDENT * target.cores * lanes)
+    if width >= _WIDE and waves >= _WIDE_RUNS:
+        yield Tile(128 // across, across, lanes, _WIDE_RUNS, staged=False)
+    across, runs = min(across, _LINE // itemsize // lanes), 2 if lanes == 1 and waves >= 2 else 1
     for threads, each in ((_THREADS, runs), (128, runs), (128, 2 * runs)):
         if threads * (each * (_RUN + 1) + 2) * lanes * itemsize <= target.shared_bytes:
             yield Tile(threads // across, across, lanes, each)
@@ -71,6 +78,16 @@ class _Columns:
 
     def of(self, x: Source, row: Scalar) -> Value:
         return k.vector_of(lambda lane: x[row, self.first + lane], self.path.dtype, self.lanes)
+
+    @k.inline
+    def total(self, terms: Source, start: Scalar, stop: Scalar, step: int = 1) -> Value:
+        """Of a range of rows. Reading the last one again spares a branch between the loads."""
+        total, together = self.path.nothing(self.lanes), _RUN * (1 + (self.lanes == 1))
+        for first in range(start, stop, step * together):
+            rows = [first + step * i for i in k.unrolled(together)]
+            for row, term in zip(rows, [self.of(terms, min(row, stop - 1)) for row in rows], strict=True):
+                total = k.where(row < stop, self.path.join(total, term), total)
+        return total
 
     @k.inline
     def give(self, out: Sink, row: Scalar, totals: Value) -> None:
@@ -102,18 +119,14 @@ def ragged_spills(
     (path, tile), width = schedule, terms.extents[1]
     count = (path.chunks + 1) * tile.strips(width)
     spare = power_of_two(_RESIDENT * k.target().cores // extents.estimate(count))
-    threads, together = min(max(spare, SUBGROUP), _SPILL_THREADS), _RUN * (1 + (tile.lanes == 1))
+    threads = min(max(spare, SUBGROUP), _SPILL_THREADS)
     jobs, workers = _SPILL_THREADS // threads, threads // tile.across
     own, worker, member = k.threads(jobs, workers, tile.across)
     job = k.blocks(ceil_div(count, jobs)) * jobs + own
     number, strip = divmod(min(job, k.lift(count - 1)), k.lift(tile.strips(width)))
     cut = Cut(path, number, offsets, _first_segment(path, offsets, number))
     columns, (start, stop) = _Columns(path, tile, width, strip, member), cut.spill
-    total = path.nothing(tile.lanes)
-    for first in range(start + worker, stop, workers * together):
-        rows = [first + workers * i for i in k.unrolled(together)]
-        for row, term in zip(rows, [columns.of(terms, min(row, stop - 1)) for row in rows], strict=True):
-            total = k.where(row < stop, path.join(total, term), total)
+    total = columns.total(terms, start + worker, stop, workers)
     parts = [total[lane] for lane in k.unrolled(tile.lanes)]
     parts = collectives.exchange(parts, path.combine, workers, tile.across)
     if worker == 0 and job < k.lift(count):
@@ -127,21 +140,48 @@ def ragged_totals(
     schedule: tuple[Path, Tile], out: Sink, terms: Source, offsets: Source, cuts: Source, spills: Source
 ) -> None:
     (path, tile), width = schedule, terms.extents[1]
-    number, strip = k.blocks(path.chunks, tile.strips(width))
+    # If a prologue looks rows up, the blocks that run together share a few columns, which may fit the cache.
+    few = max(2 * _LINE // (tile.across * tile.lanes * path.dtype.itemsize), 1)
+    beside = tile.strips(width) if terms.address((0, 0)) else extents.minimum(tile.strips(width), few)
+    group, number, strip = k.blocks(ceil_div(tile.strips(width), beside), path.chunks, beside)
     worker, member = k.threads(tile.workers, tile.across)
-    chunk, columns, runs = (
+    chunk, columns = (
         Chunk(path, number, cuts),
-        _Columns(path, tile, width, strip, member),
-        tile.workers * tile.runs,
+        _Columns(path, tile, width, group * k.lift(beside) + strip, member),
     )
-    base, left = chunk.start // _ALIGNED * _ALIGNED if tile.is_narrow else chunk.start, member * tile.lanes
-    # A column has a run's rows and then their total. The rows of a run lie in different banks.
-    held = k.shared((_RUN + 1, runs + max(4 // tile.across, 1), tile.across * tile.lanes), path.dtype)
-    parts = k.shared((tile.workers, tile.across * tile.lanes), path.dtype)
+    parts, left = k.shared((tile.workers, tile.across * tile.lanes), path.dtype), member * tile.lanes
 
     def edges(segment: Scalar) -> list[Value]:
         segment = min(segment, k.lift(path.segments) - 1)
         return [offsets[segment + n].astype(position_dtype(path.rows)) for n in k.unrolled(2)]
+
+    def direct(*ends: Value) -> Value:
+        return columns.total(terms, *(min(max(path.row(offset), chunk.start), chunk.stop) for offset in ends))
+
+    # Whatever can be asked for at once is, so that a block waits for memory as few times as it can.
+    (later, stop), spill = chunk.later, functools.partial(columns.of, spills)
+    part, coming = spill(min(later + worker, k.lift(path.chunks))), edges(chunk.first + worker)
+    between = _staged(tile, chunk, columns, terms, worker, left) if tile.staged else direct
+    if later + worker < stop:
+        parts[worker, left] = path.joined(part, spill, later + worker + tile.workers, stop, tile.workers)
+    k.barrier()
+    for segment in range(chunk.first + worker, chunk.end, tile.workers):
+        own, coming = coming, edges(segment + tile.workers)
+        total, count = between(*own), min(stop - later, tile.workers)
+        if segment == chunk.end - 1:
+            total = path.joined(total, lambda i: parts.vector((i, left), tile.lanes), count)
+        columns.give(out, segment, total)
+
+
+@k.inline
+def _staged(
+    tile: Tile, chunk: Chunk, columns: _Columns, terms: Source, worker: Scalar, left: Scalar
+) -> Callable[..., Value]:
+    """Copies the chunk to shared memory. Gives what totals its rows between two offsets, after a barrier."""
+    path, runs = chunk.path, tile.workers * tile.runs
+    base = chunk.start // _ALIGNED * _ALIGNED if tile.is_narrow else chunk.start
+    # A column has a run's rows and then their total. The rows of a run lie in different banks.
+    held = k.shared((_RUN + 1, runs + max(4 // tile.across, 1), tile.across * tile.lanes), path.dtype)
 
     def hold(run: Scalar, rows: list[Value]) -> None:
         for row, x in enumerate([*rows, functools.reduce(path.join, rows)]):
@@ -153,10 +193,14 @@ def ragged_totals(
                 total = path.join(total, held.vector((row, run, left), tile.lanes))
         return total
 
-    # Whatever can be asked for at once is, so that a block waits for memory as few times as it can.
-    (later, stop), spill = chunk.later, functools.partial(columns.of, spills)
-    part, coming = spill(min(later + worker, k.lift(path.chunks))), edges(chunk.first + worker)
-    if tile.is_narrow and width == 1 and chunk.count > 0 and base + runs * _RUN <= k.lift(path.rows):
+    def between(*ends: Value) -> Value:
+        start, end = (k.assume(chunk.place(offset, base), 0, runs * _RUN) for offset in ends)
+        low, high = start // _RUN, end // _RUN
+        total = with_rows(path.nothing(tile.lanes), low, start % _RUN, end - low * _RUN)
+        total = path.joined(total, lambda run: held.vector((_RUN, run, left), tile.lanes), low + 1, high)
+        return with_rows(total, high, 0, k.where(high > low, end % _RUN, 0))
+
+    if terms.extents[1] == 1 and chunk.count > 0 and base + runs * _RUN <= k.lift(path.rows):
         own, last = [worker + n for n in k.unrolled(0, runs, tile.workers)], (chunk.stop - base - 1) // _RUN
         starts = [base + min(run, max(last, 0)) * _RUN for run in own]
         vectors = [k.vector_of(lambda lane: terms[first + lane, 0], path.dtype, _RUN) for first in starts]
@@ -166,17 +210,4 @@ def ragged_totals(
         for run in range(worker, min((chunk.stop - base + _RUN - 1) // _RUN, runs), tile.workers):
             rows = [min(base + run * _RUN + i, k.lift(path.rows) - 1) for i in k.unrolled(_RUN)]
             hold(run, [columns.of(terms, row) for row in rows])
-    if later + worker < stop:
-        parts[worker, left] = path.joined(part, spill, later + worker + tile.workers, stop, tile.workers)
-    k.barrier()
-    for segment in range(chunk.first + worker, chunk.end, tile.workers):
-        start, end = (k.assume(chunk.place(offset, base), 0, runs * _RUN) for offset in coming)
-        coming, (low, high) = edges(segment + tile.workers), (start // _RUN, end // _RUN)
-        total = with_rows(path.nothing(tile.lanes), low, start % _RUN, end - low * _RUN)
-        total = path.joined(total, lambda run: held.vector((_RUN, run, left), tile.lanes), low + 1, high)
-        total = with_rows(total, high, 0, k.where(high > low, end % _RUN, 0))
-        if segment == chunk.end - 1:
-            total = path.joined(
-                total, lambda i: parts.vector((i, left), tile.lanes), min(stop - later, tile.workers)
-            )
-        columns.give(out, segment, total)
+    return between
