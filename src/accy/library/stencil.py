@@ -33,6 +33,8 @@ _FEW_WEIGHTS, _FEW_IN_A_PLANE = 27, 9
 _BORDER_COST = 48
 # The elements that a GPU thread copies at once.
 _VECTOR = 4
+# In three dimensions, a GPU thread makes a run of so many rows in so many planes.
+_DEEP_RUN, _DEEP_PLANES = 8, 4
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Tile:
     """The results, one below another, that a thread makes together."""
     lanes: int
     staged: bool
+    planes: int = 1
+    """So many runs, one behind another, share their loads too."""
 
 
 def _pose(node: Node, x: Node, weights: Node, *, mode: str, batched: Any = (), **_: Any) -> Problem | None:
@@ -102,6 +106,9 @@ def _tiles(query: Stencil, target: Target) -> Iterator[Tile]:
         lanes = min(target.lanes(itemsize), 16) * (1 + (target.vector_registers > 16)) * (1 + (tallest < 8))
         direct = estimate(width) >= _BORDER_COST * (across - 1) and down <= WRITTEN_OUT
         shapes = [(16, 2048, 8), (8, 1024, 4), (32, 256, 8)]
+    if target.gpu and direct and planes > 1 and min(tallest, estimate(query.lengths[0])) >= 16:
+        columns = min(128, power_of_two(widest))
+        yield Tile(_DEEP_RUN * GPU_THREADS // columns, columns, _DEEP_RUN, lanes, False, _DEEP_PLANES)
     for staged, (rows, columns, run) in itertools.product((not direct, direct), shapes):
         # What a short array lacks in rows, or a narrow one in columns, a tile makes up for the other way.
         area = rows * columns
@@ -123,7 +130,7 @@ def _expand(query: Stencil, tile: Tile, target: Target, x: Node, weights: Node) 
 
 
 _EXAMPLE = Stencil(dtypes.float32, 1, (2048, 2048), (3, 3))
-_TILED = Descriptor("tiled_stencil", 1, dtypes.NUMBERS, _tiles, _expand, example=_EXAMPLE)
+_TILED = Descriptor("tiled_stencil", 2, dtypes.NUMBERS, _tiles, _expand, example=_EXAMPLE)
 FAMILY = Family("stencil", Stencil, {"stencil": _pose}, [_TILED])
 
 Element = Callable[[Scalar, Scalar, Scalar], Scalar]
@@ -132,21 +139,21 @@ Element = Callable[[Scalar, Scalar, Scalar], Scalar]
 
 def _correlate(query: Stencil, tile: Tile, out: Sink, x: Source, weights: Source) -> None:
     batch, depth, height, width = query.results[0].shape
-    image, plane, band, strip = k.blocks(
-        batch, depth, ceil_div(height, tile.rows), ceil_div(width, tile.columns)
-    )
+    grid = ceil_div(depth, tile.planes), ceil_div(height, tile.rows), ceil_div(width, tile.columns)
+    image, slab, band, strip = k.blocks(batch, *grid)
     k.threads(GPU_THREADS if k.target().gpu else 1)
-    top, left = band * tile.rows, strip * tile.columns
+    front, top, left = slab * tile.planes, band * tile.rows, strip * tile.columns
     rows, columns = k.minimum(k.lift(height) - top, tile.rows), k.minimum(k.lift(width) - left, tile.columns)
-    padded = _Padded(query, x, image, plane, top, left)
+    padded = _Padded(query, x, image, front, top, left)
 
     def fill(first: Scalar, count: Scalar, lanes: int, element: Element) -> None:
         for group, column in spread(ceil_div(k.index(rows), tile.run), count, lanes):
-            for offset, total in enumerate(
-                _sums(weights, element, group * tile.run, first + column, tile.run)
-            ):
-                for row in k.below(top + group * tile.run + offset, k.lift(height)):
-                    out[image, plane, row, left + first + column] = total
+            at = group * tile.run, first + column
+            runs = [_sums(weights, element, behind, *at, tile.run) for behind in range(tile.planes)]
+            for behind, offset in itertools.product(range(tile.planes), range(tile.run)):
+                for plane in k.below(front + behind, k.lift(depth)):
+                    for row in k.below(top + at[0] + offset, k.lift(height)):
+                        out[image, plane, row, left + at[1]] = runs[behind][offset]
 
     if tile.staged:
         fill(0, columns, tile.lanes, _staged(padded, tile, rows, columns))
@@ -156,7 +163,9 @@ def _correlate(query: Stencil, tile: Tile, out: Sink, x: Source, weights: Source
 
 
 @k.inline
-def _sums(weights: Source, element: Element, row: Scalar, column: Scalar, run: int) -> list[Scalar]:
+def _sums(
+    weights: Source, element: Element, behind: int, row: Scalar, column: Scalar, run: int
+) -> list[Scalar]:
     """The results from `row` down. `accumulate` slides down the weights, unless they are a single row."""
     planes, down, across = map(estimate, weights.extents)
     sums = [nothing(weights.dtype)] * run
@@ -171,7 +180,7 @@ def _sums(weights: Source, element: Element, row: Scalar, column: Scalar, run: i
         def tap(offset: int, i: Scalar) -> tuple[Scalar, Scalar]:
             return weights[plane, i, j], row + offset + i
 
-        return accumulate(sums, down, tap, lambda i: element(plane, i, column + j))
+        return accumulate(sums, down, tap, lambda i: element(behind + plane, i, column + j))
 
     if planes == down == 1:
         return [along_a_row(offset) for offset in k.unrolled(run)]
