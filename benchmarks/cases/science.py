@@ -79,7 +79,7 @@ def sparse_product(lib, matrix, format, *width):
 # torch.compile has no sparse tensors, and passes factorisations to the same library calls.
 PEERS = {
     "libraries": ("accy", "numpy", "torch", "jax", "numba"),
-    "libraries_on_gpu": ("accy", "numpy", "torch", "jax"),
+    "libraries_on_gpu": ("accy", "numpy", "torch"),  # JAX calls the same CUDA libraries, and no faster.
 }
 SPARSE = {"small": (2000, 8), "large": (500_000, 16), "large_on_gpu": (2_000_000, 16), **PEERS}
 
@@ -106,7 +106,7 @@ def csr_times_matrix(lib, rows, per_row, width):
     return sparse_product(lib, sparse_matrix(lib, rows, per_row, "power_law"), "csr", width)
 
 
-@case(small=(2000, 8), large=(500_000, 16), large_on_gpu=(4_000_000, 16), **PEERS)
+@case(**SPARSE | {"libraries_on_gpu": ("accy", "numpy", "torch", "jax")})
 def segment_sum_by_offsets(lib, segments, each):
     lengths, prange, xp = lib.rng.poisson(each - 1, segments) + 1, lib.prange, lib.xp
     offsets = np.concatenate([[0], np.cumsum(lengths)])

@@ -118,7 +118,7 @@ def _small_matrices(schedule: tuple[Factor, Group], *arrays: Any) -> None:
     n, columns, dtype = query.order, _columns(query), dtypes.widened(query.dtype)
     shapes: list[Any] = [(n, n), (n, columns)] if columns else [(n, n)]
     tiles = [
-        k.shared(staging.tile_shape(group.matrices, n * _pitch(m), dtype, target), dtype) for _, m in shapes
+        k.shared(staging.tile_shape(group.matrices, i * _pitch(j), dtype, target), dtype) for i, j in shapes
     ]
     groups = extents.ceil_div(query.batch, group.matrices)
     for (number,) in pieces.cpu_rows(groups, group.matrices * n * (n + columns)):

@@ -56,7 +56,7 @@ class Windows:
 @k.inline
 def picking(task: Task, windows: Windows, picks: Picks, out: Sink, x: Source, *tables: Source) -> None:
     down, (weights, starts, places) = Taps(task.down, *tables[:2]), tables[2:]
-    (vectors,) = starts.extents
+    vectors = estimate(starts.extents[0])
     bands, width = ceil_div(task.down.new, picks.rows), task.across.new * task.channels
 
     def read(table: Source, *at: Scalar) -> Value:
