@@ -63,3 +63,8 @@ def test_totals_of_bands(compiled, shape, dtype):
     x = np.random.default_rng(0).integers(-20, 20, shape).astype(dtype)
     for got, expected in zip(compiled(function, x), function(x), strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+def test_odd_rows_are_reduced_first(compiled):
+    x = np.random.default_rng(0).integers(-99, 99, (5, 9, 301)).astype("f")
+    np.testing.assert_array_equal(compiled(lambda x: x.sum((0, 2)), x), x.sum((0, 2)))

@@ -26,7 +26,7 @@ _ALIGNED, _VECTOR = 64, 8
 _NARROW = 16
 
 # From this many elements on, a GPU or a CPU core no longer finds them in its cache.
-_UNCACHED_ON_GPU, _UNCACHED_ON_CPU = 2**23, 2**19
+_UNCACHED_ON_GPU, _UNCACHED_ON_CPU = 6 * 2**20, 2**19
 
 # Neighbouring results for one block: a GPU's sector, or enough to stream from memory on a GPU and on a CPU.
 _SECTOR, _STREAMED_TOGETHER, _CPU_TOGETHER = 8, 128, 4096

@@ -26,6 +26,9 @@ from accy.tensor.primitives import Axes
 _SHORTEST = 8
 _FEWEST = 4096
 
+# A GPU's tile takes the whole of a shorter axis than this, and makes up for it along the other.
+_NARROW = 32
+
 # A GPU's memory is slow to write part of a sector, as tiles would where the result's rows are misaligned.
 # From this length on, each such row's piece of a tile is shifted back to where its sector starts. A tile
 # takes shorter ones whole.
@@ -93,9 +96,10 @@ def _tiles(query: Layout, target: Target) -> Iterator[Tile]:
     if len(axes) < 2 or axes[-1] == len(axes) - 1 or estimate(extents.size(shape)) < _FEWEST:
         return
     rows, columns = estimate(shape[axes[-1]]), estimate(shape[-1])
-    if min(rows, columns) < _SHORTEST:
+    narrow = _NARROW if target.gpu else _SHORTEST
+    if min(rows, columns) < narrow:
         long = min(_FEWEST, target.shared_bytes // 32) // power_of_two(min(rows, columns))
-        yield from [Tile(*(n if n < _SHORTEST else long for n in (rows, columns)))] if target.gpu else []
+        yield from [Tile(*(n if n < narrow else long for n in (rows, columns)))] if target.gpu else []
         return
     if target.gpu and isinstance(shape[axes[-1]], int) and rows % _SHORTEST and rows < _SHIFTED:
         yield from [Tile(rows, 32)] if _fits(Tile(rows, 32), query, target) else []
