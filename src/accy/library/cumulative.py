@@ -2,12 +2,13 @@
 
 When there are too few lines to occupy the device, each is cut into chunks. The chunks' totals are reduced and
 scanned first, which gives every chunk its start, so that no block ever waits for another. Where GPU
-blocks may wait, they tell each other their totals instead, and each element is read just once.
+blocks may wait, they tell each other their totals instead, and each element is read just once. So it is
+where one block takes many short lines, or a strip of neighbouring ones.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from accy import kernel as k
@@ -17,7 +18,7 @@ from accy.base.extents import Extent
 from accy.kernel import Scalar, Value, collectives
 from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
-from accy.kernel.schedules import power_of_two
+from accy.kernel.schedules import MOST_THREADS, power_of_two
 from accy.library import lookback, pieces
 from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source, combines
 from accy.tensor import build
@@ -32,6 +33,10 @@ _CPU_COLUMNS, _CPU_LEAST_COLUMNS = 1024, 128
 _GPU_THREADS, _GPU_ITEMS = 256, 7
 # The loads that a thread with a line of its own has in flight.
 _GPU_IN_FLIGHT = 16
+# One block scans a strip of this length in the time that it takes to launch the kernels for chunks.
+_GPU_SHORT_STRIP = 1024
+# A longer line keeps a block of its own busy. Up to so many for each multiprocessor all have one at once.
+_GPU_STAGED_LINE, _GPU_RESIDENT_LINES = 256, 32
 # The bytes that a GPU moves at a time.
 _GPU_SECTOR = 32
 
@@ -150,28 +155,28 @@ def _expand_single_pass(query: Scan, shape: Tiles, target: Target, x: Node) -> l
 
 
 def _staged_schedules(query: Scan, target: Target) -> Iterator[Tiles]:
-    narrow = extents.at_most(query.inner * query.dtype.itemsize, _GPU_SECTOR - 1)
-    short = extents.at_most(query.length * query.inner, _GPU_LONG_LINE - 1)
-    if (
-        narrow
-        and short
-        and extents.estimate(query.length * query.inner) * query.dtype.itemsize > _GPU_SECTOR // 2
-    ):
-        yield from (Tiles(128, items) for items in (8, 16))
+    slab, itemsize = query.length * query.inner, query.dtype.itemsize
+    narrow, usual = extents.at_most(query.inner * itemsize, _GPU_SECTOR - 1), extents.estimate(slab)
+    many = extents.estimate(query.outer) > _GPU_RESIDENT_LINES * target.cores
+    short = extents.at_most(slab, _GPU_STAGED_LINE if many else _GPU_LONG_LINE - 1)
+    if narrow and short and usual * itemsize > _GPU_SECTOR // 2:
+        more = usual >= _GPU_LONG_LINE and query.working.itemsize <= 4  # That makes up for a longer wait.
+        yield Tiles(128, 16 if more else 8)
 
 
-def _expand_staged(query: Scan, shape: Tiles, target: Target, x: Node) -> list[Node]:
-    return pieces.call(_gpu_staged, (query, shape), query.results, x)
-
-
-_EXAMPLE = Scan("add", dtypes.float32, 1, 2**22, 1)
-_CHUNKED = Descriptor("chunked_scan", 1, dtypes.ALL, _schedules, _expand, example=_EXAMPLE)
-_SINGLE_PASS = Descriptor(
-    "single_pass_scan", 1, dtypes.NUMBERS, _single_pass_schedules, _expand_single_pass, ["gpu"], _EXAMPLE
-)
-_SHORT_ROWS = Scan("add", dtypes.float32, 2**18, 17, 1)
-_STAGED = Descriptor("staged_scan", 1, dtypes.ALL, _staged_schedules, _expand_staged, ["gpu"], _SHORT_ROWS)
-FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_SINGLE_PASS, _STAGED, _CHUNKED])
+def _strip_schedules(query: Scan, target: Target) -> Iterator[Tiles]:
+    """For lines too few to have a thread each, if they are short or make a strip for each multiprocessor."""
+    outer, length, inner = map(extents.estimate, (query.outer, query.length, query.inner))
+    strips = outer * -(-inner // SUBGROUP)
+    enough = 4 * strips >= 3 * target.cores or length <= _GPU_SHORT_STRIP
+    few = outer * inner < 2 * _GPU_THREADS * target.cores
+    if 2 * inner > SUBGROUP and length >= _GPU_LONG_LINE and few and enough:
+        items = _GPU_IN_FLIGHT * 4 // max(4, query.working.itemsize)
+        most = min(
+            power_of_two(length // items) * SUBGROUP, power_of_two(target.cores * MOST_THREADS // strips)
+        )
+        sizes = (MOST_THREADS, _GPU_THREADS) if target.subgroup else (_GPU_THREADS,)
+        yield from (Tiles(min(most, threads), items) for threads in sizes)
 
 
 def _span(query: Scan, schedule: Chunking, chunk: Scalar) -> tuple[Scalar, Scalar]:
@@ -193,6 +198,33 @@ def _gpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: S
                 out[row, i, column] = total = query.join(total, value)
         for i in range(first + count - left, first + count):
             out[row, i, column] = total = query.join(total, x[row, i, column])
+
+
+@k.inline
+def _gpu_strips(plan: tuple[Scan, Tiles], out: Sink, x: Source) -> None:
+    """A block goes down a strip of neighbouring lines. In each step its subgroups scan a run each."""
+    (query, shape), groups = plan, plan[1].threads // SUBGROUP
+    (row, strip), (group, lane) = (
+        k.blocks(query.outer, extents.ceil_div(query.inner, SUBGROUP)),
+        k.threads(groups, SUBGROUP),
+    )
+    length, inner, column = k.lift(query.length), k.lift(query.inner), strip * SUBGROUP + lane
+    totals, carry = k.shared((2, groups, SUBGROUP), query.working), query.neutral()
+    for step in range(k.lift(extents.ceil_div(query.length, groups * shape.items))):
+        places = [(step * groups + group) * shape.items + item for item in k.unrolled(shape.items)]
+        loaded = [
+            k.convert(x[row, min(i, length - 1), min(column, inner - 1)], query.working) for i in places
+        ]
+        run = list(itertools.accumulate(loaded, query.join))
+        totals[step % 2, group, lane] = run[-1]
+        k.barrier()
+        before = carry
+        for other in k.unrolled(groups):
+            carry = query.join(carry, totals[step % 2, other, lane])
+            before = k.where(other < group, carry, before)
+        for i, total in zip(places, run, strict=True):
+            if (i < length) & (column < inner):
+                out[row, i, column] = query.join(before, total)
 
 
 @k.inline
@@ -335,3 +367,22 @@ def _cpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
         (first, count), carry = _span(query, schedule, chunk), _start(query, totals, row, chunk, 0)
         for start, present in pieces.vectors(count, lanes):
             carry = advance(carry, row, first + start, present)
+
+
+def _one_kernel(
+    name: str, schedules: Callable[..., Iterator[Tiles]], body: Callable[..., None], *example: int
+) -> Descriptor:
+    def expand(query: Scan, shape: Tiles, target: Target, x: Node) -> list[Node]:
+        return pieces.call(body, (query, shape), query.results, x)
+
+    return Descriptor(name, 1, dtypes.ALL, schedules, expand, ["gpu"], Scan("add", dtypes.float32, *example))
+
+
+_EXAMPLE = Scan("add", dtypes.float32, 1, 2**22, 1)
+_CHUNKED = Descriptor("chunked_scan", 1, dtypes.ALL, _schedules, _expand, example=_EXAMPLE)
+_SINGLE_PASS = Descriptor(
+    "single_pass_scan", 1, dtypes.NUMBERS, _single_pass_schedules, _expand_single_pass, ["gpu"], _EXAMPLE
+)
+_STAGED = _one_kernel("staged_scan", _staged_schedules, _gpu_staged, 2**18, 17, 1)
+_STRIPS = _one_kernel("strip_scan", _strip_schedules, _gpu_strips, 1, 2**12, 2**12)
+FAMILY = Family("scan", Scan, {"cumulative": _pose}, [_SINGLE_PASS, _STAGED, _STRIPS, _CHUNKED])
