@@ -289,3 +289,12 @@ def test_only_the_ends_of_a_network_are_transposed():
     specs = (accy.spec(bfloat16, shape) for shape in ((32, 64, 64, 64), (64, 64, 1, 1), (64,)))
     plan = plan_program(accy.trace(network, *specs)._recorded.program, H100.target)
     assert sum(isinstance(step, Launch) for step in plan.steps) <= 1 + 3 * 3 + 1
+
+
+@pytest.mark.parametrize("shape", [(200, 1000, 333), (136, 4104, 72), (1001, 40, 520)])
+def test_eager_products_of_a_size_that_gets_finer_classes_on_cuda(card, shape):
+    (m, depth, n), rng = shape, np.random.default_rng(0)
+    for shorter in (0, 8):
+        a, b = rng.integers(-1, 2, (m - shorter, depth - shorter)), rng.integers(-1, 2, (depth - shorter, n))
+        found = accy.asarray(a, float16, "cuda") @ accy.asarray(b, float16, "cuda")
+        np.testing.assert_array_equal(np.asarray(found), a @ b)

@@ -23,9 +23,13 @@ def chosen(monkeypatch):
 
 
 @pytest.fixture
-def on_card(card, chosen):
+def with_library(card):
     if "vendor_product" not in card.target.features:
         pytest.skip("needs nvmath-python")
+
+
+@pytest.fixture
+def on_card(with_library, chosen):
     rng = np.random.default_rng(0)
 
     def draw(dtype, *shapes):
@@ -58,6 +62,14 @@ def test_each_layout_on_cuda(on_card, dtype):
     for function in (lambda a, b, c: a @ b.mT, lambda a, b, c: a.mT @ c[1:].T @ c[1:] @ a):
         found, exact = np.asarray(accy.jit(function)(*arrays)).astype(float), function(*values)
         np.testing.assert_allclose(found, exact, atol=abs(exact).max() / 64)
+
+
+def test_tuning_races_it_on_cuda(with_library, monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCY_CACHE_DIR", str(tmp_path))
+    a = accy.asarray(np.random.default_rng(0).normal(size=(128, 128)), bfloat16, "cuda")
+    (tuned,) = accy.tune(accy.jit(accy.matmul), a, a)
+    assert gpu.CublasLt() in [trial.schedule for trial in tuned.trials]
+    assert not any(trial.rejected for trial in tuned.trials)
 
 
 @pytest.mark.parametrize("turns", [2, 200])

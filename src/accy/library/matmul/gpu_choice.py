@@ -117,7 +117,7 @@ def _in_doubles(dtype: DType) -> Iterator[Candidate]:
     """Here and below, times are measured ones, fitted by lines in the area of the tile."""
     for (rows, columns), warps in _DOUBLES.items():
         area, tiling = rows * columns, _by_copy_engine(rows, columns, dtype, doubles=warps)
-        yield Candidate(tiling, speed=area / (area / 250 + 3), overhead=100 + area / 14)
+        yield Candidate(tiling, speed=area / (area / 253 + 3.8), overhead=100 + area / 14)
 
 
 def _by_warpgroups(dtype: DType) -> Iterator[Candidate]:

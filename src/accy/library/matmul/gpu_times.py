@@ -34,6 +34,8 @@ _IN_CLUSTERS, _AMONG_NEIGHBOURS, _AMONG_FOURS = 0.58, 0.93, 0.68
 _STRADDLING = 1.27
 # The parts of k are as many as fill the card so many times, and no shorter than this.
 _SPLIT_WAVES, _LEAST_DEPTH = (1, 2, 3, 4, 6), 64
+# The bytes of their sums that are stored, read back and added in a nanosecond.
+_ADDING_SPEED = 2300
 
 
 class Stored(NamedTuple):
@@ -86,7 +88,7 @@ class Estimate:
                 total = waves * (steps * max(step * self.slowing, fetch) + overhead)
                 total += steps * _STEP_LATENCY * self.slowing
             sums = parts * batch * m * n * dtypes.widened(self.dtype).itemsize
-            adding = _KERNEL_LATENCY + sums / _STREAM_SPEED if parts > 1 else 0
+            adding = _KERNEL_LATENCY + sums / _ADDING_SPEED if parts > 1 else 0
             yield copying + (total**4 + self.streaming**4) ** (1 / 4) + adding, parts
 
     def fetching(self, tiling: Tiling, blocks: tuple[int, int], down: int, across: int) -> tuple[float, ...]:
