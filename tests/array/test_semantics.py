@@ -131,7 +131,9 @@ EXACT = {
 
 
 @pytest.mark.parametrize("case", EXACT)
-def test_exact(case, run):
+def test_exact(case, run, device):
+    if (case, device) == ("subnormals", "webgpu"):
+        pytest.skip("WebGPU may have no subnormals")
     function, data, expected = EXACT[case]
     found = run(function, *data)
     np.testing.assert_array_equal(found, expected, strict=True)

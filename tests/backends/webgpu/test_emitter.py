@@ -61,7 +61,7 @@ def test_halves_round_to_nearest_even(dtype):
 
 def test_the_driver_does_not_rewrite_floats():
     def careless(x):
-        rounding = (x + 1e7) - 1e7, (x * 1e30) * 1e-30
+        rounding = (x + 1e7) - 1e7, (x * 1e30) * 1e-30, (x + 2) - (x + 2), (x + 2) / (x + 2)
         return *rounding, x * 0, x - x, x / x, x + 0.0, x != x, accy.maximum(x, 1), accy.where(x < 2, 2, x)
 
     x = np.float32([1.3, np.inf, np.nan, -0.0, -2, 1e20, 3e38])

@@ -67,7 +67,7 @@ class Arithmetic:
         if np.finfo(dtype).tiny <= abs(number) < math.inf:
             name = self.let(f"{float(number)!r}{'lf' if dtype == float64 else 'f'}")
         else:
-            name = self.from_bits(f"{bits} ^ {unsigned(dtype)}({self.zero})", dtype)
+            name = self.from_bits(f"{bits} | {unsigned(dtype)}({self.zero})", dtype)
         if not np.isnan(number):
             self._numbers.add(name)
         return name
@@ -129,6 +129,10 @@ class Arithmetic:
         )
 
     def _opaque(self, x: str, dtype: DType) -> str:
+        return self.from_bits(f"{self.bits(x, dtype)} | {unsigned(dtype)}({self.zero})", dtype)
+
+    def _apart(self, x: str, dtype: DType) -> str:
+        """An opaque operand that cannot be seen to equal the other, opaque or not. Twice would undo it."""
         return self.from_bits(f"{self.bits(x, dtype)} ^ {unsigned(dtype)}({self.zero})", dtype)
 
     def _settled(self, x: str, dtype: DType) -> str:
@@ -168,7 +172,7 @@ class Arithmetic:
 
     def subtract(self, dtype: DType, a: str, b: str) -> str:
         """A driver would take `x - x` to be 0."""
-        b = self._opaque(b, dtype) if dtype in FLOATS else b
+        b = self._apart(b, dtype) if dtype in FLOATS else b
         return self._result(f"{self._settled(a, dtype)} - {b}", dtype)
 
     def _compare(self, operator: str, dtype: DType, a: str, b: str) -> str:
@@ -179,7 +183,7 @@ class Arithmetic:
         elif dtype in FLOATS and a == b and operator != "<":
             return self.let(f"!{self.is_nan(a, dtype)}")
         elif dtype in FLOATS:  # NVIDIA would make a comparison and a select into a maximum, which drops NaNs.
-            a, b = (self._opaque(a, dtype), b) if a in self._numbers else (a, self._opaque(b, dtype))
+            a, b = (self._apart(a, dtype), b) if a in self._numbers else (a, self._apart(b, dtype))
         return self.let(f"{a} {operator} {b}")
 
     def not_equal(self, dtype: DType, a: str, b: str) -> str:
@@ -192,7 +196,7 @@ class Arithmetic:
         return self._result(f"fma({', '.join(operands)})", dtype)
 
     def divide(self, dtype: DType, a: str, b: str) -> str:
-        a, b = self._settled(a, dtype), self._opaque(b, dtype)
+        a, b = self._settled(a, dtype), self._apart(b, dtype)
         if self.adapter.fuses:  # A GPU multiplies by the reciprocal, which must not be subnormal.
             large = 2.0 ** (np.finfo(dtype).maxexp // 2)
             up, down, one = (self.literal(n, dtype) for n in (large, 1 / large, 1))
