@@ -99,3 +99,13 @@ def test_indices_that_are_written_out_need_no_check(planned, compiled):
 def test_a_lookup_reads_one_array_and_not_those_that_it_comes_from(planned):
     _, kernels = planned(lambda x, y, at: (x + y)[at], (10**5,), (10**5,), accy.spec(accy.int32, (10**6,)))
     assert [memory.size for memory in kernels[-1].buffers].count(10**5) == 1
+
+
+def test_a_product_of_integers_with_a_mask_is_a_choice(planned, compiled):
+    def function(x):
+        return (x > 2) * x
+
+    _, (kernel,) = planned(function, accy.spec(accy.uint8, (500,)))
+    assert "multiply" not in {op.name for op in ir.ops(kernel.body)}
+    x = np.arange(200, dtype=np.uint8)
+    np.testing.assert_array_equal(compiled(function, x), function(x))

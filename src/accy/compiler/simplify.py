@@ -262,6 +262,10 @@ class _Simplifier(Rewriter):
         return x if _is(y, 0) else self.default(node, x, y)
 
     def multiply(self, node: Node, x: Node, y: Node) -> Node:
+        for mask, other in ((x, y), (y, x)) if node.dtype in dtypes.INTEGERS else ():
+            is_mask = mask.op == "convert" and mask.operands[0].dtype == dtypes.bool_
+            if is_mask and not _is(other, 1):  # x86 cannot multiply bytes.
+                return self.make("select", mask.operands[0], other, self.full(node.shape, 0, node.dtype))
         return _other_than(1, x, y) or self.default(node, x, y)
 
     def divide(self, node: Node, x: Node, y: Node) -> Node:
