@@ -65,7 +65,7 @@ def schedules(query: Attention, target: Target) -> Iterator[Panels]:
         panels, tiles = -(-rows // (vectors * lanes)), -(-keys // tile)
         if isinstance(query, AttentionGradient):
             parts = min(tiles, even_parts(items, blocks))
-            held = min(room // tile, tiles if parts == 1 else tiles // (4 * parts))
+            held = min(room // tile, tiles if parts == 1 else -(-tiles // (2 * parts)))
         else:
             parts = min(tiles, max(1, blocks // (items * panels)))
             held = min(room // (vectors * lanes), panels, items * panels // (4 * blocks))
@@ -254,7 +254,7 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
     It adds up the queries' cotangents in a copy of its own, so no two blocks write one element.
     """
     query, chunk = x.query, panels.held * panels.keys
-    chunks = k.lift(ceil_div(query.keys, chunk))
+    turns = k.lift(ceil_div(query.keys, chunk * panels.parts))
     item, key_head, part = k.blocks(query.batch, query.key_heads, panels.parts)
     rows, sight = Rows(query, item, key_head), Sight(x, item)
     scores = _Scores(panels, x, rows, sight)
@@ -292,8 +292,8 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
             sums.below(first).multiply(count, height, lambda j, i: table[j, i], factors.vector, True)
         query_sums.multiply(height, count, lambda i, j: slopes[j, i], own_keys.vector, first > 0)
 
-    for turn in range(max((chunks - part + panels.parts - 1) // panels.parts, 1)):
-        base = (turn * panels.parts + part) * chunk
+    for turn in range(max(turns, 1)):
+        base = softmax.turn_of(part, turn, panels.parts) * chunk
         length, visible = (max(min(chunk, stop - base), 0) for stop in (sight.keys, sight.limit))
         keys.fill(visible, lambda j, d: x.k[rows.key(base + j, d)])
         values.fill(visible, lambda j, d: x.v[rows.key(base + j, d)])

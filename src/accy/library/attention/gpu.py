@@ -13,10 +13,10 @@ from accy.kernel.hardware import Target
 from accy.library.attention import gpu_sweeps
 from accy.library.attention.gpu_doubles import Doubles
 from accy.library.attention.gpu_engine import Engine, Fragments, Scalars, Tiling
-from accy.library.attention.gpu_hopper import LaggingWarpgroups, Warpgroups, turn_of
+from accy.library.attention.gpu_hopper import LaggingWarpgroups, Warpgroups
 from accy.library.attention.gpu_sweeps import Plan
 from accy.library.attention.query import Attention, AttentionGradient
-from accy.library.attention.softmax import Operands
+from accy.library.attention.softmax import Operands, turn_of
 from accy.library.family import Sink
 from accy.library.matmul.gpu_maps import is_mappable
 

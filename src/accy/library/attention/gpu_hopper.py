@@ -17,6 +17,7 @@ from accy.kernel import Scalar, matrix
 from accy.kernel.ir import Address
 from accy.kernel.matrix import TILE_WIDTH, WARP, WARPGROUP
 from accy.library.attention.gpu_engine import Fragments, Patch, Span, Sweep, Tiling, rounded_up
+from accy.library.attention.softmax import turn_of
 from accy.library.family import Source
 from accy.library.matmul.gpu_maps import Mapped
 from accy.library.matmul.gpu_tiles import FRAGMENT_ROWS
@@ -55,11 +56,6 @@ class _Ring:
     def release(self, number: Scalar, lane: Scalar) -> None:
         for _ in k.when(lane == 0):
             matrix.arrive(self.empty.address(number % self.stages))
-
-
-def turn_of(block: Scalar, turn: Scalar, blocks: int) -> Scalar:
-    """Which sweep a block takes. They are dealt back and forth, which evens out their falling lengths."""
-    return turn * blocks + block + turn % 2 * (blocks - 1 - 2 * block)
 
 
 class Warpgroups(Fragments):

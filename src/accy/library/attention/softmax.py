@@ -97,6 +97,11 @@ def share(part: Scalar, parts: int, length: Scalar, unit: int) -> tuple[Scalar, 
     return start, k.minimum(start + each * unit, length)
 
 
+def turn_of(block: Scalar, turn: Scalar, blocks: int) -> Scalar:
+    """Which share of the work a block takes. Shares are dealt back and forth, to even out falling lengths."""
+    return turn * blocks + block + turn % 2 * (blocks - 1 - 2 * block)
+
+
 class Rows:
     """The queries of all the heads that share one key head, as rows of one matrix, in order of position."""
 
