@@ -64,7 +64,7 @@ def tiled(loop: Node, target: Target) -> Nodes | None:
     step = as_step(loop, target)
     if step is None:
         return None
-    tiling = min(_tilings(step, target), key=lambda tiling: _time(tiling, target), default=None)
+    tiling = min(_tilings(step, target), key=lambda x: (_time(x, target), x.turns), default=None)
     if tiling is None or _LEAST_GAIN * _time(tiling, target) > _stepwise_time(step, target):
         return None
     carries, length = loop.params["carries"], loop.params["length"]
