@@ -87,6 +87,8 @@ SWIZZLED = (
 
 # For each height of a warpgroup tile, the most columns of sums that the registers hold.
 _WIDEST = {64: 256, 128: 256, 192: 192}
+# Wider sums take too much shared memory to turn round.
+_WIDEST_FLIPPED = 224
 _CLUSTERS = (1, 1), (2, 1), (1, 2)
 # The tiles in float64, and their warps.
 _DOUBLES = {
@@ -123,7 +125,7 @@ def _in_doubles(dtype: DType) -> Iterator[Candidate]:
 def _by_warpgroups(dtype: DType) -> Iterator[Candidate]:
     flips = (False, True) if dtype in dtypes.HALVES else (False,)
     for (rows, widest), blocks, flipped in itertools.product(_WIDEST.items(), _CLUSTERS, flips):
-        for columns in range(32, widest + 1, 16):
+        for columns in range(32, min(widest, _WIDEST_FLIPPED if flipped else widest) + 1, 16):
             tiling = _by_copy_engine(rows, columns, dtype, blocks=blocks, flipped=flipped)
             area = rows * columns
             step = max(rows * max(columns, 64) / 52.5 + 22, 100)

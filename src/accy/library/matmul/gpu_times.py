@@ -21,6 +21,8 @@ _KERNEL_LATENCY, _STREAM_SPEED, _CACHED_BYTES = 1350, 2700, 24 * 2**20
 _MAPPING_LATENCY, _CLUSTER_LATENCY = 400, 240
 # Nothing hides the last tile's epilogue, which then takes so many times its overhead besides.
 _LAST_EPILOGUE = 1.5
+# After so many waves of tiles, power is the limit, so that idle multiprocessors are not wholly a loss.
+_MANY_WAVES = 8
 # What each step adds where threads do the fetching, and meet at a barrier.
 _STEP_LATENCY = 100
 # How much slower they are with rows that are not aligned, by the size of an element.
@@ -81,7 +83,8 @@ class Estimate:
             steps, waves = math.ceil(k / (parts * tiling.depth)), parts * tiles / cores
             fetch = max(at_best, crowded * min(1, waves))
             if isinstance(tiling, WarpgroupTiling):
-                total = math.ceil(waves) * (steps * max(step, fetch) + overhead) + _LAST_EPILOGUE * overhead
+                waves = math.ceil(waves) if waves < _MANY_WAVES else (waves + math.ceil(waves)) / 2
+                total = waves * (steps * max(step, fetch) + overhead) + _LAST_EPILOGUE * overhead
                 total += _MAPPING_LATENCY + _CLUSTER_LATENCY * (blocks != (1, 1))
             else:
                 waves = 1 if waves <= 1 else waves + 0.5  # These go wherever there is room, and so unevenly.
