@@ -88,7 +88,7 @@ class X86Arithmetic(Arithmetic):
     def _rounded_to_bfloat16(self, x: Value) -> Value:
         """One instruction rounds two registers, but LLVM does not choose it."""
         code, lanes = self.code, x.type.lanes
-        if lanes not in (32, 64):
+        if lanes not in (32, 64, 128):
             return code.cast("fptrunc", x, "bfloat")
         low, high = (code.shuffle(x, x, range(first, first + lanes // 2)) for first in (0, lanes // 2))
         if lanes == 32:

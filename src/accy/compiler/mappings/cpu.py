@@ -29,6 +29,9 @@ _SQUARE = 32
 _LIGHT, _MODERATE = 40, 120
 _MOST_LANES = 64
 
+# Beside a run this long, the masked end of even the widest vector is slight.
+_LONG_RUN = 1024
+
 # Rows up to this length are stacked, in tiles of about so many elements: enough to hide each step's latency.
 _STACKED, _STACK_ELEMENTS = 256, 1024
 
@@ -46,7 +49,9 @@ def _width(axis: Axis, domain: Domain, target: Target) -> int:
         lanes *= registers
     if domain.period > 1:
         lanes = max(lanes, domain.period * target.lanes(4))
-    return min(lanes, _MOST_LANES, power_of_two(extents.bounds(axis.inner)[1]))
+    # Converting halves lengthens each chain of operations, so more chains are needed to hide its latency.
+    converts = domain.itemsize == 2 and domain.terms.size == 1 and estimate(axis.inner) >= _LONG_RUN
+    return min(lanes, _MOST_LANES * (2 if converts else 1), power_of_two(extents.bounds(axis.inner)[1]))
 
 
 def _for_lanes(axis: Axis, domain: Domain, target: Target) -> Axis:
