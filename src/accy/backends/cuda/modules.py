@@ -44,8 +44,7 @@ class Modules:
         self._loaded |= {x: Routine(x) for x in fresh if isinstance(x, Product)}
         new = [x for x in fresh if isinstance(x, Module)]
         with ThreadPoolExecutor() as pool:  # Both LLVM and the driver work without the GIL.
-            for module, binary in zip(new, pool.map(lambda x: self._assemble(x.ptx()), new), strict=True):
-                self._loaded[module] = _load(module, binary)
+            self._loaded.update(zip(new, pool.map(self._function, new), strict=True))
         return {kernel: self._loaded[module] for kernel, module in modules.items()}
 
     def steering(self, kernel: Kernel) -> Function:
@@ -55,13 +54,16 @@ class Modules:
             self._steering[kernel] = _load(module, module.ptx() + b"\0")
         return self._steering[kernel]
 
+    def _function(self, module: Module) -> Function:
+        checked(cuda.cuCtxSetCurrent(self._context.handle))
+        return _load(module, self._assemble(module.ptx()))
+
     def _assemble(self, ptx: bytes) -> bytes:
         """The linker ignores `setmaxnreg`, so a kernel that has it is assembled when it is loaded."""
         if b"setmaxnreg" in ptx:
             return ptx + b"\0"
 
         def link() -> bytes:
-            checked(cuda.cuCtxSetCurrent(self._context.handle))
             state = checked(cuda.cuLinkCreate(0, [], []))
             try:
                 kind = cuda.CUjitInputType.CU_JIT_INPUT_PTX
