@@ -104,7 +104,9 @@ def instance(query: BatchedProduct, target: Target, streaming: Streaming) -> Ins
     lanes, busy = target.lanes(itemsize), _busy(query, target)
     # The few rows and their sums each get a quarter of the cache.
     longest = min(8192, target.shared_bytes // 4 // (extents.bounds(few)[1] * itemsize))
-    width = even(many, -(-estimate(many) // (longest * busy)) * busy, 4 * lanes, longest)
+    # Narrower strips waste registers, but that is better than idle cores.
+    unit = next(n * lanes for n in (4, 2, 1) if n == 1 or n * lanes * busy <= estimate(many))
+    width = even(many, -(-estimate(many) // (longest * busy)) * busy, unit, longest)
     deepest = longest if extents.at_most(few, _ONE_TILE) else min(longest, _REREAD_BYTES // itemsize)
     depth = even(query.k, -(-max(1, estimate(query.k)) // deepest), lanes, deepest)
     reads, flipped = (estimate(ceil_div(many, width)), 2), _is_flipped(query)
