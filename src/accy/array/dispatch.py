@@ -93,7 +93,7 @@ class Variant:
         self.donated = donated
         self.location: Location | None = here() if _has_checks(program) else None
         """The line that the errors of this code name, if it can raise any."""
-        self.executable = tracing.compile_for(program, self.device, frozenset(donated))
+        self.executable = tracing.compile_for(program, self.device, frozenset(donated), self.closure)
         self.guards = trace.guards
         self.symbol_count = len(program.symbols)
         shapes = [n for form in self.results for n in form.shape]

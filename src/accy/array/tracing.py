@@ -23,7 +23,7 @@ from accy.array.core import (
     wrap,
 )
 from accy.array.lengths import extent_of, holds
-from accy.backends.device import Device, Executable
+from accy.backends.device import Device, Executable, Storage
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.errors import DTypeError, ShapeError, TracingError
@@ -116,8 +116,13 @@ def requirements(program: Program) -> set[Extent]:
     return {e for e in needs if not extents.at_most(0, e)}.union(*inner)
 
 
-def compile_for(program: Program, device: Device, donated: frozenset[int] = frozenset()) -> Executable:
-    """Compiles `program` under the current context. One that only reshapes needs no code at all."""
+def compile_for(
+    program: Program, device: Device, donated: frozenset[int] = frozenset(), closure: Sequence[Storage] = ()
+) -> Executable:
+    """Compiles `program` under the current context. One that only reshapes needs no code at all.
+
+    Every call must end with the arguments in `closure`.
+    """
     if all(node.op == "reshape" for node in program.nodes):
         sources = [program.parameters.index(_unreshaped(node)) for node in program.results]
         return lambda storages, _: [storages[source] for source in sources]
@@ -125,8 +130,18 @@ def compile_for(program: Program, device: Device, donated: frozenset[int] = froz
 
     watch = current().watch
     with context.changed(device=device):  # For the functions that users have registered, traced only now.
-        executable = compile_program(program, device, donated=frozenset() if watch else donated)
+        executable = compile_program(
+            program,
+            device,
+            donated=frozenset() if watch else donated,
+            constants=constants_among(program, closure),
+        )
     return watch(program, device, executable) if watch else executable
+
+
+def constants_among(program: Program, closure: Sequence[Storage]) -> dict[int, Storage]:
+    """The last arguments by position, but for those that another library may write to."""
+    return {at: x for at, x in enumerate(closure, len(program.parameters) - len(closure)) if not x.borrowed}
 
 
 def _unreshaped(node: Node) -> Node:
@@ -136,20 +151,25 @@ def _unreshaped(node: Node) -> Node:
 executables: weakref.WeakKeyDictionary[Program, dict[Any, Executable]] = weakref.WeakKeyDictionary()
 
 
-def executable_for(program: Program, device: Device) -> Executable:
+def executable_for(program: Program, device: Device, closure: Sequence[Storage] = ()) -> Executable:
     """Like `compile_for`, but keeps the code for as long as `program` lives."""
-    compiled, key = executables.setdefault(program, {}), (device, current().watch)
+    compiled, key = executables.setdefault(program, {}), (device, current().watch, len(closure))
     if key not in compiled:
-        compiled[key] = compile_for(program, device)
+        compiled[key] = compile_for(program, device, closure=closure)
     return compiled[key]
 
 
 def apply(
-    program: Program, operands: Sequence[Any], device: Device | None = None, guards: Guards | None = None
+    program: Program,
+    operands: Sequence[Any],
+    device: Device | None = None,
+    guards: Guards | None = None,
+    constants: int = 0,
 ) -> list[Array]:
     """Calls `program` on an operand for each parameter: inlined while tracing, and otherwise compiled.
 
     The lengths must pass the `guards`. The results are positional: `Traced.unflatten` names them.
+    The last so many operands are `constants`: the same Arrays on the device, for as long as `program` lives.
     """
     types = program.parameter_types
     if is_tracing():
@@ -167,7 +187,8 @@ def apply(
             known.clear()
         found = known[key] = _at_lengths(program, _solve(program, arrays, guards))
     symbols, types_of_results = found
-    storages = executable_for(program, device)([x._data for x in arrays], symbols)
+    given = [x._data for x in arrays]
+    storages = executable_for(program, device, given[len(given) - constants :])(given, symbols)
     return [
         Array(Form.of(type_.dtype, type_.shape, place=device), storage)
         for type_, storage in zip(types_of_results, storages, strict=True)

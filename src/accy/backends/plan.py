@@ -86,6 +86,14 @@ class HostCall:
 Step: TypeAlias = Launch | Repeat | While | Branch | HostCall
 
 
+class Preparation(NamedTuple):
+    """How to make an array from the constant arguments at `positions`. Equal `text` means equal work."""
+
+    text: str
+    plan: Plan
+    positions: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     symbols: tuple[Expr, ...]
@@ -98,6 +106,8 @@ class Plan:
     steps: tuple[Step, ...]
     results: tuple[Slot, ...]
     """Each is an argument or an output."""
+    preparations: tuple[Preparation, ...] = ()
+    """One for each of the last arguments, which callers do not give."""
 
     def entry(self, slot: Slot) -> int:
         """The number of a buffer that each call gives anew: the arguments come first, then the outputs."""

@@ -9,7 +9,7 @@ import hashlib
 import io
 import json
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,13 @@ from accy.tensor.saved import UnsavableError, Writer
 from accy.transforms.rules import Rule
 
 
-def cached_plan(program: Program, device: Emits, donated: Collection[int], make: Callable[[], Plan]) -> Plan:
-    """What `make` gives, with each kernel emitted. Users' Python cannot be a key, so that is never cached."""
+def cached_plan(
+    program: Program, device: Emits, positions: Sequence[Collection[int]], make: Callable[[], Plan]
+) -> Plan:
+    """What `make` gives, with each kernel emitted. Users' Python cannot be a key, so that is never cached.
+
+    `positions` are the sets of parameters that `make` treats specially.
+    """
     if registry.registered or program.ordered:
         return make()
     writer = _KeyWriter()
@@ -39,7 +44,7 @@ def cached_plan(program: Program, device: Emits, donated: Collection[int], make:
         device.dialect,
         {**vars(device.target), "features": sorted(device.target.features)},
         sorted(map(repr, winners.every())),
-        sorted(donated),
+        [*map(sorted, positions)],
         [(name, symbol.a, symbol.b, symbol.hint) for name, symbol in writer.symbols.items()],
         [(x.dtype, x.shape, hashlib.sha256(x.tobytes()).hexdigest()) for x in writer.arrays],
     )

@@ -1,9 +1,12 @@
 """Makes a Program fit its target: families stand in for the ops that they serve, and what one kernel could
 not do well is split into steps that it can."""
 
+from collections.abc import Collection
 from typing import Any
 
 from accy.base import dtypes
+from accy.base.extents import estimate
+from accy.compiler.preparing import Constants, invariants
 from accy.compiler.simplify import POINTWISE, simplify
 from accy.compiler.splitting import Splitter
 from accy.compiler.stages import CONTROL
@@ -17,32 +20,59 @@ from accy.tensor.node import Node
 from accy.tensor.primitives import Axes
 from accy.tensor.program import Program, record
 
+# What is prepared before a loop is made in each call, and adds to its peak memory.
+_LEAST_STEPS, _MOST_BYTES = 8, 2**24
 
-def select(program: Program, target: Target) -> Program:
-    return _Selector(target).rewrite(program)
+
+def select(program: Program, target: Target, constants: Collection[int] = ()) -> Program:
+    """`constants` are the positions of the parameters that are the same in every call."""
+    return _Selector(target).rewrite(program, constants)
 
 
 class _Selector(Rewriter):
     def __init__(self, target: Target) -> None:
         self.target = target
         self.copied: set[Node] = set()
+        self.constants = Constants()
         self.splitter = Splitter(target)
         self.within: list[Descriptor] = []
         """A user's function may call the op that it is registered for, and then gets the next best kernel."""
 
-    def rewrite(self, program: Program) -> Program:
+    def rewrite(self, program: Program, constants: Collection[int] = ()) -> Program:
+        def run(*parameters: Node) -> list[Node]:
+            self.constants.assume(parameters[at] for at in constants)
+            return self.run(program, parameters)
+
         self.copied |= _copied_whole(program, self.target)
         self.splitter.survey(program)
-        return super().rewrite(program)
+        return record(run, program.parameter_types)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:
-        found = claim(node, self.target, self.within, built_in=node.op != "transpose" or node in self.copied)
+        constant = any(isinstance(x, Node) and self.constants.holds(x) for x in operands[-1:])
+        built_in = node.op != "transpose" or node in self.copied
+        found = claim(node, self.target, self.within, built_in, constant)
         if found is None:
-            return super().evaluate(node, *operands)
+            result = super().evaluate(node, *operands)
+            if isinstance(result, Node) and node.op != "projection":
+                self.constants.see(result)
+            return result
         self.within.append(found.choice.descriptor)
         results = self.run(found.expansion(self.target), operands)
         self.within.pop()
         return results if isinstance(node.types, tuple) else results[0]
+
+    def scan(self, node: Node, *operands: Node, body: Program, **params: Any) -> list[Node]:
+        test = {"test": self.rewrite(params["test"])} if "test" in params else {}
+        is_long = estimate(params.get("length", _LEAST_STEPS)) >= _LEAST_STEPS
+        worthy = [
+            at
+            for at in invariants(node)
+            if self.constants.holds(operands[at])
+            or (is_long and estimate(operands[at].type.nbytes) <= _MOST_BYTES)
+        ]
+        return rebuild(node, *operands, body=self.rewrite(body, worthy), **test)
+
+    while_loop = scan
 
     def composite(self, node: Node, *operands: Node, definition: Program, **_: Any) -> list[Node]:
         """One that an expansion used, and that nothing claims."""

@@ -49,9 +49,16 @@ class Claim:
 
 
 def claim(
-    node: Node, target: Target, without: Collection[Descriptor] = (), built_in: bool = True
+    node: Node,
+    target: Target,
+    without: Collection[Descriptor] = (),
+    built_in: bool = True,
+    constant: bool = False,
 ) -> Claim | None:
-    """A registered kernel comes before those of the families. A launch is claimed by the kernel it names."""
+    """A registered kernel comes before those of the families. A launch is claimed by the kernel it names.
+
+    `constant` says that the last operand does not change from call to call, or from step to step.
+    """
     if node.op == "custom_call":
         return _launch(node, target) if isinstance(node.params["instance"], custom.UserCall) else None
     for entry, problem in _posed_for_users(node):
@@ -59,7 +66,8 @@ def claim(
             for choice in catalog.choices(problem.query, [entry.descriptor], target):
                 return Claim(node, entry.family.ops[_name(node)], choice, by_example=True)
     for family, problem in _posed_for_families(node) if built_in else ():
-        for choice in catalog.choices(problem.query, family.descriptors, target):
+        descriptors = [*(family.for_constants if constant else ()), *family.descriptors]
+        for choice in catalog.choices(problem.query, descriptors, target):
             return Claim(node, family.ops[_name(node)], choice, by_example=False)
     return None
 

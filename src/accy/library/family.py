@@ -102,6 +102,8 @@ class Family:
     """
     descriptors: Sequence[Descriptor] = ()
     """In order of preference. Where none answers, a composite is inlined."""
+    for_constants: Sequence[Descriptor] = ()
+    """Preferred where the op's last operand does not change. What they `materialize` from it is made once."""
 
 
 class Source(Protocol):

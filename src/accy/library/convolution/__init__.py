@@ -75,6 +75,11 @@ FAMILY = Family(
         Descriptor("fused_winograd", 1, _SINGLE, gpu_winograd.schedules, gpu_winograd.expand, _GPU),
         Descriptor("pointwise_convolution", 1, _FLOATS, plain.if_pointwise, plain.pointwise, _GPU),
     ],
+    [
+        Descriptor(
+            "prepared_winograd", 1, _FLOATS, cpu_winograd.if_worth_transforming, cpu_winograd.expand, _CPU
+        ),
+    ],
 )
 INPUT_GRADIENT = Family(
     "input gradient",

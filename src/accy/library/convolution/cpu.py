@@ -100,11 +100,11 @@ def flat_results(query: Convolution) -> tuple[Type, ...]:
     return (Type(query.dtype, (batch, channels, extents.size(places))),)
 
 
-def call(query: Convolution, instance: Instance, x: Node, w: Node) -> list[Node]:
+def call(query: Convolution, instance: Instance, x: Node, w: Node, *more: Node) -> list[Node]:
     """Runs a kernel that takes the groups as an axis, and each filter as a row."""
     x = build.reshape(x, (query.batch, query.groups, query.channels, *query.lengths))
     w = build.reshape(w, (query.groups, query.filters, query.channels * query.taps))
-    return build.results(p.custom_call(x, w, instance=instance))
+    return build.results(p.custom_call(x, w, *more, instance=instance))
 
 
 def expand(query: Convolution | Pool, schedule: Slabs, target: Target, x: Node, *w: Node) -> list[Node]:

@@ -28,20 +28,28 @@ from accy.library.matmul.cpu_tiles import (
     in_parallel,
     pack_transposing,
     steps,
+    stored,
     tile_shapes,
     tile_time,
 )
+from accy.tensor import build
+from accy.tensor import primitives as p
 from accy.tensor.node import Node
 from accy.tensor.windows import Window
 
 # In multiply-adds of one vector: transforming one into a term or back, and carrying a sum to the next slice.
 _TRANSFORM, _CARRY = 5, 3
 
+# Transformed filters are kept if they bring the time down to this share.
+_WORTH_A_COPY = 0.95
+
 
 @dataclass(frozen=True)
 class Terms:
     percent: int = 100
     """How much of the core's cache the terms and their sums may take."""
+    ready: bool = False
+    """Whether the filters come transformed."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +67,33 @@ def schedules(query: Convolution, target: Target) -> Iterator[Terms]:
         yield from (Terms(), Terms(50), Terms(150))
 
 
+def if_worth_transforming(query: Convolution, target: Target) -> Iterator[Terms]:
+    """For filters that are transformed once."""
+    if winograd.applies(query) and query.dtype == dtypes.widened(query.dtype):
+        time, blocks = _best(query, target, Terms(ready=True))
+        others = min(cpu.time(query, target), _best(query, target, Terms())[0])
+        if time < _WORTH_A_COPY * others and blocks.vectors * blocks.box.lanes <= estimate(query.filters):
+            yield Terms(ready=True)
+
+
 def expand(query: Convolution, schedule: Terms, target: Target, x: Node, w: Node) -> list[Node]:
     _, blocks = _best(query, target, schedule)
+    terms = [_transformed(query, w, blocks.vectors * blocks.box.lanes)] if schedule.ready else []
     reads = estimate(ceil_div(query.filters, blocks.filters)), estimate(extents.size(blocks.box.counts))
-    return cpu.call(query, Instance("winograd", _convolve, blocks, cpu.flat_results(query), reads), x, w)
+    instance = Instance(
+        "winograd", _convolve, blocks, cpu.flat_results(query), (*reads, *[math.inf] * len(terms))
+    )
+    return cpu.call(query, instance, x, w, *terms)
+
+
+def _transformed(query: Convolution, w: Node, wide: int) -> Node:
+    """By group, panel, term, channel, and filter within the panel."""
+    panels = ceil_div(query.filters, wide)
+    w = build.reshape(w, (query.groups, query.filters, query.channels, TAPS))
+    w = build.reshape(build.pad_axis(w, 1, 0, panels * wide), (query.groups, panels, wide, *w.shape[2:]))
+    w = p.materialize(build.transpose(w, (0, 1, 4, 3, 2)))
+    terms = winograd.FROM_WEIGHTS(lambda i, j: build.slice_axis(w, 2, 3 * i + j, 1))
+    return p.materialize(p.concatenate(*terms, axis=2))
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,9 +119,10 @@ def _best(query: Convolution, target: Target, schedule: Terms) -> tuple[float, B
                 min(channels + lanes - 1, (room - most * own) // (most + across * lanes)) // lanes * lanes
             )
             by_channels = turns * cpu.TURN + count * TERMS * _TRANSFORM
-            by_weights = TAPS * (cpu.TURN + cpu.FETCH) + TERMS * (
-                _TRANSFORM + tile_time((rows, across), count, across) / across
+            loading = (
+                TERMS * cpu.FETCH if schedule.ready else TAPS * (cpu.TURN + cpu.FETCH) + TERMS * _TRANSFORM
             )
+            by_weights = loading + TERMS * tile_time((rows, across), count, across) / across
             carries = _CARRY * -(-channels // max(1, deepest))
             by_filters = count * (TERMS * (_TRANSFORM + carries) + 4 * (2 * cpu.TURN + cpu.FETCH))
             each = -(-channels // lanes) * by_channels + vectors * (channels * by_weights + by_filters)
@@ -102,16 +134,17 @@ def _best(query: Convolution, target: Target, schedule: Terms) -> tuple[float, B
 
 
 @k.inline
-def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
+def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source, *ready: Source) -> None:
     query, box, lanes, dtype = blocks.query, blocks.box, blocks.box.lanes, dtypes.widened(x.dtype)
     volume = extents.size(winograd.squares(*(side.size for side in box.sides)))
     most = extents.bounds(volume)[1] + blocks.rows
     ahead = min(MOST_AHEAD, -(-blocks.channels * TAPS * blocks.rows // (lanes * estimate(volume))))
+    pace = -(-blocks.vectors * lanes // -(-estimate(volume) // blocks.rows))
     wide, pitch = blocks.vectors * lanes, k.lift(box.spans[-1])
 
     # Each term takes an odd number of vectors, which spreads the terms over the cache's sets.
     inputs = k.shared((TERMS, (most * blocks.channels // lanes | 1) * lanes), dtype)
-    weights = k.shared((TERMS, wide * blocks.channels + lanes), dtype)
+    room = k.shared((0 if ready else TERMS, wide * blocks.channels + lanes), dtype)
     sums = k.shared((TERMS, (most * blocks.filters // lanes | 1) * lanes), dtype)
     pixels = k.shared((box.plane + lanes, lanes), dtype)
     planes = k.shared((1, lanes, box.plane), dtype)
@@ -137,17 +170,24 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
             """Asks for a few cache lines of the next panel's weights."""
             later, f = divmod((panel + 1) * wide, panels * wide)
             step = (start + later * blocks.channels) * TAPS + turn * ahead * lanes
-            for i, line in itertools.product(k.unrolled(0, wide, TERMS), k.unrolled(ahead)):
+            for i, line in itertools.product(k.unrolled(0, wide, TERMS), k.unrolled(0 if ready else ahead)):
                 w.prefetch((group, top + f + i + term, step + line * lanes))
 
         for panel in range(panels):
-            _transform_weights(weights, wide, w, (group, top + panel * wide, start * TAPS), channels)
+            weights, first = room, (group, top // wide + panel, 0, start, 0)
+            if ready:
+                weights = stored(ready[0], first, 3).reshape(TERMS, query.channels * wide)
+            else:
+                _transform_weights(weights, wide, w, (group, top + panel * wide, start * TAPS), channels)
             for term in range(TERMS):
                 for row in range(0, count, blocks.rows):
                     tile, own = Tile(blocks.rows, blocks.vectors, lanes, dtype), _term(sums, term, wide)
                     look_ahead(panel, term, row // blocks.rows)
                     tile.load(own, panel * most + row, 0, resumes=start > 0)
                     for c in steps(channels):
+                        for j in k.unrolled(0, pace if ready else 0, lanes):  # A share of the next term.
+                            share = (row // blocks.rows * channels + c) * pace + j
+                            ready[0].prefetch((*first[:2], term + 1, start, share))
                         tile.add(
                             lambda i: inputs[term, (row + i) * blocks.channels + c],
                             lambda j: weights.vector((term, c * wide + j), lanes),

@@ -6,9 +6,12 @@ is one register tile: every vector loaded from `b` meets several rows, so the FM
 Packing is also where layouts, half types and prologues are dealt with, once for each element.
 """
 
+from __future__ import annotations
+
 import functools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from accy import kernel as k
@@ -17,7 +20,7 @@ from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul import cpu_pairs
+from accy.library.matmul import cpu_pairs, cpu_skinny
 from accy.library.matmul.cpu_tiles import (
     LAUNCH,
     MOST_AHEAD,
@@ -28,14 +31,27 @@ from accy.library.matmul.cpu_tiles import (
     pack_across,
     pack_transposing,
     pieces,
+    stored,
     tile_shapes,
 )
 from accy.library.matmul.query import BatchedProduct
+from accy.tensor import build
+from accy.tensor import primitives as p
+from accy.tensor.node import Node
 
 _SLICE_BYTES = 1280
 """Of one row of a strip. Longer slices save trips through the partial sums; shorter ones keep it in cache."""
 
 _MOST_ROWS = 1056
+
+# A constant `b` is worth a packed copy if it fills panels, and if packing would take 3% of a block's time.
+_LEAST_SIDE, _PACKING_SHOWS = 64, 384
+
+# With so few rows, `cpu_skinny` is as quick, and spreads better over many cores.
+_STREAMED_ROWS = 8
+
+# Its k is never split, so it is packed only where that seems at most this many times slower.
+_UNSPLIT = 1.4
 
 # What packing an element costs, in multiply-adds of one vector.
 _PACKING = 2
@@ -55,6 +71,8 @@ class Blocking:
     """The rows and vectors of the register tile; by default, those that waste the least."""
     slice_bytes: int = _SLICE_BYTES
     most_rows: int = _MOST_ROWS
+    share: int = 2
+    """A slice of `b` takes at most one part in so many of the core's cache."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,8 @@ class Tiles:
     """A block is `height` by `width`, and takes `depth` of k at a time."""
     paired: bool
     """Whether each step along k takes two elements in one word."""
+    packed: Extent | None = None
+    """If `b` comes as panels, how many columns they hold."""
 
     @property
     def columns(self) -> int:
@@ -94,16 +114,45 @@ def instance(query: BatchedProduct, target: Target, blocking: Blocking) -> Insta
     return Instance("matmul", _product, tiles, (query.result,), reads)
 
 
-def splits(query: BatchedProduct, target: Target) -> int:
-    def time(count: int) -> float:
-        part = BatchedProduct(
-            query.dtype, query.result_dtype, query.batch * count, query.m, query.n, query.k // count
-        )
-        joining = LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if count > 1 else 0
-        return _best_tiles(part, target, Blocking())[1] + joining
+def if_worth_packing(query: BatchedProduct, target: Target) -> Iterator[Blocking]:
+    """For a `b` that is packed once. Its panels do not depend on `m`, so that all lengths share one copy."""
+    m, tiles = estimate(query.m), _best_tiles(replace(query, m=_MOST_ROWS), target, Blocking())[0]
+    is_plain = query.dtype == dtypes.widened(query.dtype) and not any(cpu_skinny.tilings(query, target))
+    if (
+        not (is_plain or tiles.paired)
+        or m <= _STREAMED_ROWS
+        or min(estimate(query.n), estimate(query.k)) < _LEAST_SIDE
+    ):
+        return
+    usual, time = _best_tiles(query, target, Blocking())
+    if estimate(usual.height) <= _PACKING_SHOWS and time < _UNSPLIT * _time(
+        query, target, splits(query, target)
+    ):
+        rows = tiles.rows if cpu_pairs.has_matrices(query.dtype, target) else -(-m // -(-m // tiles.rows))
+        yield Blocking((rows, tiles.vectors), share=4)  # The next slice is fetched into the cache too.
 
-    splits = (n for n in (2, 4, 8, 16) if n <= target.cores and query.k % (64 * n) == 0)
-    return min((1, *splits), key=time)
+
+def prepacked(query: BatchedProduct, blocking: Blocking, target: Target, a: Node, b: Node) -> list[Node]:
+    plain = instance(query, target, blocking)
+    tiles = replace(plain.schedule, packed=query.n)
+    b = cpu_pairs.paired(b, 1, cpu_pairs.at_once(target)) if tiles.paired else b
+    count = ceil_div(query.n, tiles.columns)
+    b = build.reshape(build.pad_axis(b, 2, 0, count * tiles.columns), (*b.shape[:2], count, tiles.columns))
+    panels = p.materialize(build.transpose(b, (0, 2, 1, 3)))
+    return build.results(
+        p.custom_call(a, panels, instance=replace(plain, schedule=tiles, reads=(plain.reads[0], math.inf)))
+    )
+
+
+def splits(query: BatchedProduct, target: Target) -> int:
+    counts = (n for n in (2, 4, 8, 16) if n <= target.cores and query.k % (64 * n) == 0)
+    return min((1, *counts), key=functools.partial(_time, query, target))
+
+
+def _time(query: BatchedProduct, target: Target, parts: int) -> float:
+    part = replace(query, batch=query.batch * parts, k=query.k // parts)
+    joining = LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if parts > 1 else 0
+    return _best_tiles(part, target, Blocking())[1] + joining
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,8 +171,8 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
     columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
     slice_ = even(steps, -(-depth // deepest), lanes, deepest)
     tallest = blocking.most_rows // rows * rows
-    in_half_the_cache = target.shared_bytes // 2 // (extents.bounds(slice_)[1] * itemsize)
-    widest = min(1024, in_half_the_cache) // columns * columns
+    in_the_cache = target.shared_bytes // blocking.share // (extents.bounds(slice_)[1] * itemsize)
+    widest = min(1024, in_the_cache) // columns * columns
 
     def time(cuts: tuple[int, int]) -> float:
         height = estimate(even(m, cuts[0], rows, tallest))
@@ -141,20 +190,22 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
 
 @k.inline
 def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
-    dtype, lanes = dtypes.widened(a.dtype), tiles.lanes
+    dtype, lanes, ready = dtypes.widened(a.dtype), tiles.lanes, tiles.packed is not None
     if tiles.paired:
-        a, b = (cpu_pairs.Pairs(x, axis, cpu_pairs.at_once(k.target())) for x, axis in ((a, 2), (b, 1)))
-    (batch, m, depth), n, packed = a.extents, b.extents[2], dtypes.widened(a.dtype)
+        a = cpu_pairs.Pairs(a, 2, cpu_pairs.at_once(k.target()))
+        b = b if ready else cpu_pairs.Pairs(b, 1, a.unit)
+    (batch, m, depth), n, packed = a.extents, tiles.packed or b.extents[2], dtypes.widened(a.dtype)
     height, width, deepest = (extents.bounds(x)[1] for x in (tiles.height, tiles.width, tiles.depth))
     matrices = tiles.paired and cpu_pairs.at_once(k.target()) > 1
     slices, by_rows = pieces(depth, tiles.depth), matrices or is_row_major(a)
     band = min(height, _BAND_ROWS // tiles.rows * tiles.rows)
     rows_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.width)))
-    next_ahead = min(MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.height)))
+    next_ahead = min(0 if ready else MOST_AHEAD, -(-tiles.rows * tiles.columns // estimate(tiles.height)))
+    pace = -(-tiles.rows * tiles.columns // estimate(tiles.height))
     lines_ahead = min(tiles.rows * tiles.vectors, -(-tiles.rows * tiles.columns // estimate(tiles.depth)))
 
     # Rows are padded so that they do not fall into the same cache sets.
-    panels = k.shared((width // tiles.columns, deepest, tiles.columns), packed)
+    room = k.shared((0 if ready else width // tiles.columns, deepest, tiles.columns), packed)
     sums = k.shared((tiles.rows if k.index(slices) == 1 else height, width + lanes), dtype)
     if by_rows:
         strip = k.shared((tiles.rows, deepest + lanes), packed)
@@ -170,7 +221,10 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
         following = item, below * k.lift(tiles.depth), left + beside * k.lift(tiles.width)
         count_across = (columns - 1) // tiles.columns + 1
         from_b = lambda step, j: b[item, first + step, left + j]  # noqa: E731
-        if is_row_major(b):
+        panels = room
+        if ready:
+            panels = stored(b, (item, left // tiles.columns, first, 0), 3)
+        elif is_row_major(b):
             pack_across(panels, tiles.columns, from_b, length, columns)
         else:
             ahead = lambda step, j: b.prefetch((item, first + step, left + j))  # noqa: E731
@@ -209,6 +263,12 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                     if k.index(slices) != 1:
                         sums.prefetch((held + tiles.rows + i, j))
 
+            def fetch_next(panel: Scalar, step: Scalar, steps: int) -> None:
+                """Each step of each strip asks for an equal share of the same panel of the next slice."""
+                for j in k.unrolled(0, pace * steps if ready else 0, lanes):
+                    share = (row // tiles.rows * length + step) * pace + j
+                    b.prefetch((item, following[2] // tiles.columns + panel, following[1], share))
+
             def multiply(fma: Any) -> None:
                 for panel in range(count_across):
                     tile = cpu_pairs.tile_for(fma, tiles.rows, tiles.vectors, lanes, dtype)
@@ -216,9 +276,11 @@ def _product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                     for start in range(0, length, lanes):
                         look_ahead(panel, start)
                         if isinstance(tile, cpu_pairs.MatrixTile):
+                            fetch_next(panel, start, lanes)
                             fma(strip, (0, start), panels, (panel, start, 0))
                             continue
                         for step in range(start, start + min(lanes, length - start)):
+                            fetch_next(panel, step, 1)
                             tile.add(
                                 lambda i: (
                                     strip[i, step] if by_rows else strips[row % band // tiles.rows, step, i]

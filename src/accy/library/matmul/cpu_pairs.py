@@ -22,7 +22,10 @@ from accy.kernel.maths.floats import any_lane
 from accy.kernel.values import emit
 from accy.library.family import Source
 from accy.library.matmul.cpu_tiles import Tile
+from accy.tensor import build
+from accy.tensor import primitives as p
 from accy.tensor.build import replaced
+from accy.tensor.node import Node
 
 _LEAST_BITS = (127 - 56) << 7
 
@@ -55,6 +58,14 @@ def pair(low: k.Value, high: k.Value) -> k.Value:
     """Two bfloat16 numbers as one word."""
     low, high = (x.bitcast(dtypes.uint16).astype(dtypes.uint32) for x in (low, high))
     return low | high << 16
+
+
+def paired(x: Node, axis: int, unit: int) -> Node:
+    """The words that `Pairs` reads, as an array."""
+    half = unit * extents.ceil_div(x.shape[axis], 2 * unit)
+    x = build.convert(p.bitcast(build.pad_axis(x, axis, 0, 2 * half), dtype=dtypes.uint16), dtypes.uint32)
+    low, high = (build.slice_axis(x, axis, start, half) for start in (0, half))
+    return low + high * 2**16
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,13 @@ def pieces(total: Extent, size: Extent) -> Scalar:
     return 1 if extents.at_most(total, size) else k.lift(extents.maximum(ceil_div(total, size), 1))
 
 
+def stored(x: Source, corner: tuple[Scalar, ...], ndim: int) -> k.Buffer:
+    """The last axes of a dense operand, moved so that they start at `corner`."""
+    address = x.address(corner)
+    assert address is not None
+    return k.Buffer(address.memory, x.extents[-ndim:], address.offset)
+
+
 def is_row_major(x: Source) -> bool:
     _, down, across = strides(x)
     return down != 1 or across == 1
