@@ -154,16 +154,26 @@ def _product(strips: Strips, out: Sink, a: Source, b: Source) -> None:
     else:  # The tile lies the other way: its rows are columns of `b`.
         vectors, rows = best_shape(strips.width, usual, shapes)
     padded, passes = -(-tallest // rows) * rows, k.lift(ceil_div(m, rows))
-    few, sums = k.shared((padded, deepest + lanes), dtype), k.shared((padded, widest + 5 * lanes), dtype)
+    turned, zeros = usual > _ONE_TILE and not cpu_tiles.is_row_major(a), k.pack([k.convert(0, dtype)] * lanes)
+    few, sums = (
+        k.shared((padded + turned * lanes, deepest + lanes), dtype),
+        k.shared((padded, widest + 5 * lanes), dtype),
+    )
 
     item, across = k.blocks(batch, ceil_div(n, strips.width))
     left, columns = k.piece(across, strips.width, n)
     for number in range(pieces(depth, strips.depth)):
         first, length = k.piece(number, strips.depth, depth)
-        for i in range(passes * rows):  # Rows past the edge repeat the last one, and each ends in zeros.
-            few[i, length // lanes * lanes] = k.pack([k.convert(0, dtype)] * lanes)
+        from_a = lambda i, step: a[item, i, first + step]  # noqa: E731
+        if turned:
+            cpu_tiles.pack_transposing(few.reshape(1, *few.shape), deepest, from_a, k.lift(m), length, lanes)
+        for i in range(0 if turned else k.lift(m)):
             for step in k.vectorized(length, lanes):
-                few[i, step] = a[item, min(i, k.lift(m) - 1), first + step]
+                few[i, step] = from_a(i, step)
+        for i in range(passes * rows):  # Each row ends in zeros, and those past the edge hold nothing else.
+            for step in range(0, 0 if i < k.lift(m) else length, lanes):
+                few[i, step] = zeros
+            few[i, length] = zeros
         part = _Part(b, item, first, left, length, columns)
         multiply = functools.partial(_add_rows, strips.streams) if by_rows else _add_dots
         multiply((rows, vectors, lanes), sums, few, passes, part, number > 0)
