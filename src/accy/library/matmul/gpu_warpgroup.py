@@ -209,6 +209,9 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
                     matrix.await_phase(empty.address(stage), lap - 1)
                     along_k = start + step * tiling.depth
                     ring.fetch(tiles, stage, full.address(stage), member, batch, first, along_k)
+            for _ in range(stages if together > 1 else 0):  # Gates must outlast the others' arrivals.
+                lap, stage = cursor.advance()
+                matrix.await_phase(empty.address(stage), lap - 1)
 
     def release(stage: k.Scalar) -> None:
         if thread % WARP < together:
@@ -271,5 +274,3 @@ def product(tiling: WarpgroupTiling, result: DType, out: Sink, a: Factor, b: Fac
             spare = (each - _PRODUCER_REGISTERS) * WARPGROUP // consumers
             matrix.keep_registers(each + spare // 8 * 8, more=True)
         consume(k.assume(thread, 0, consumers - 1))
-    if together > 1:
-        matrix.cluster_barrier(together)  # A block's gates must outlast the others' arrivals.
