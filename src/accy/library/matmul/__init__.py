@@ -136,4 +136,5 @@ FAMILY = Family(
         _descriptor("packed_product", 1, cpu),
         Descriptor("tiled_product", 2, dtypes.NUMBERS, gpu.schedules, gpu.expand, ["gpu"], _EXAMPLE),
     ],
+    [Descriptor("prepacked_product", 1, dtypes.FLOATS, cpu.if_worth_packing, cpu.prepacked, ["cpu"])],
 )
