@@ -162,7 +162,7 @@ def test_constants_are_read(steps):
 
 
 @both_ways
-@pytest.mark.parametrize("count", [0, 3, 150])
+@pytest.mark.parametrize("count", [0, 3, 150, 1100])
 def test_repeat_counts(steps, host, count):
     function = steps.load(steps.copy(), Repeat(I, count, (steps.update(-1, I * I),)), host=host)
     for start in (1, 2):
@@ -175,8 +175,8 @@ def test_repeat_counts(steps, host, count):
 @both_ways
 def test_nested_loops_start_afresh(steps, host):
     inner = Repeat(J, N, (steps.update(1, I * J), steps.update(1, 1)))
-    function = steps.load(steps.copy(), Repeat(I, 3, (inner,)), host=host)
-    assert function([0] * 70) == [sum(i * j + 1 for i in range(3) for j in range(70))] * 70
+    function = steps.load(steps.copy(), Repeat(I, 8, (inner,)), host=host)
+    assert function([0] * 70) == [sum(i * j + 1 for i in range(8) for j in range(70))] * 70
 
 
 @both_ways

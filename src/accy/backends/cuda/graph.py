@@ -6,6 +6,7 @@ from a table, which is uploaded when it changes. A loop's counter lives on the c
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 # A turn of a conditional node costs as much as several small kernels, so a Repeat's body is written out
 # until a turn has about this many.
 _KERNELS_PER_TURN = 64
+_MOST_WRITTEN_OUT = 1024
+"""A plan of no more launches than this in all has its Repeats written out whole."""
 
 
 class Graph:
@@ -75,6 +78,8 @@ class _Builder:
         self, device: CudaDevice, layout: Layout, table: int, kept: list[object], graph: Any
     ) -> None:
         self.device, self.layout, self.table, self.kept, self.graph = device, layout, table, kept, graph
+        # In a graph with conditional nodes, programmatic edges have made compute-sanitizer fault.
+        self.is_straight = _is_straight(layout)
         self.waiting: list[tuple[Function, int, list[int | Entry], list[Access]]] = []
         self.last: list[Any] = []
         """The nodes that nothing depends on yet."""
@@ -114,7 +119,7 @@ class _Builder:
         count, inner = self.layout.evaluate(step.count), list(walk(step.body))
         flat = all(isinstance(each, Launch) for each in inner)
         copies = max(1, _KERNELS_PER_TURN // max(1, len(inner))) if flat else 1
-        looped = count - count % copies if count >= 2 * copies else 0
+        looped = count - count % copies if count >= 2 * copies and not self.is_straight else 0
         if looped:
             handle, words = self.new_handle(), self.device.memory.allocate(WORD * copies)
             self.kept.append(words)
@@ -156,15 +161,18 @@ class _Builder:
         self.waiting = []
 
     def kernel(self, function: Function, blocks: int, words: Sequence[int | Entry], after: list[Any]) -> Any:
-        """With no kernels to come `after`, it follows the `last` nodes. Those may be conditional, and only
-        an edge between two kernels can be programmatic."""
+        """With no kernels to come `after`, it follows the `last` nodes, which may not be kernels."""
         final = [self.table + WORD * word.number + 1 if isinstance(word, Entry) else word for word in words]
         parameters = Parameters(function, blocks, final, self.device.memory)
         self.kept.append(parameters)
         node = filled(cuda.CUgraphNodeParams(), type=cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL)
         filled(node.kernel, func=function.handle, kernelParams=parameters.address)
         with_geometry(node.kernel, function, blocks)
-        edges = [_programmatic_edge()] * len(after) if function.starts_early and after else None
+        edges = (
+            [_programmatic_edge()] * len(after)
+            if function.starts_early and self.is_straight and after
+            else None
+        )
         after = after or self.last
         return checked(cuda.cuGraphAddNode(self.graph, after, edges, len(after), node))
 
@@ -177,6 +185,20 @@ class _Builder:
         node.conditional.type = getattr(cuda.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
         self.last = [checked(cuda.cuGraphAddNode(self.graph, self.last, None, len(self.last), node))]
         return [self.inside(graph) for graph in node.conditional.phGraph_out]
+
+
+def _is_straight(layout: Layout) -> bool:
+    """Whether the graph can do without conditional nodes."""
+
+    def launches(steps: Sequence[Step]) -> float:
+        def each(step: Step) -> float:
+            if isinstance(step, Repeat):
+                return max(1, layout.evaluate(step.count)) * max(1, launches(step.body))
+            return 1 if isinstance(step, Launch) else math.inf
+
+        return sum(map(each, steps))
+
+    return launches(layout.plan.steps) <= max(_MOST_WRITTEN_OUT, len(layout.plan.steps))
 
 
 def _programmatic_edge() -> Any:
