@@ -49,6 +49,42 @@ def test_under_torch_compile(place, backend, thorough):
         close(torch.autograd.grad(compiled(rows, w), w), torch.autograd.grad(loss(rows, w), w))
 
 
+def test_torch_compile_tells_wrapped_functions_apart():
+    ops, x = [accy.torch.wrap(lambda x, n=n: x + n) for n in range(10)], torch.zeros(2)
+    apply = torch.compile(lambda op, x: op(x), backend="eager", fullgraph=True)
+    for n, op in enumerate(ops):
+        close(torch.compile(op, backend="eager", fullgraph=True)(x), x + n)
+    for n, op in enumerate(ops[:3]):
+        close(apply(op, x), x + n)
+
+
+def test_static_ints_may_change_under_torch_compile():
+    op = accy.torch.wrap(lambda x, shape, axis: x.reshape(shape).sum(axis))
+    compiled = torch.compile(lambda x, n: op(x, (-1, x.shape[0]), n), backend="eager", fullgraph=True)
+    for rows, axis in ((2, 0), (3, 1), (4, 0)):
+        x = torch.arange(2.0 * rows).reshape(rows, 2)
+        close(compiled(x, axis), x.reshape(-1, rows).sum(axis))
+
+
+def test_the_backward_pass_has_the_settings_of_the_forward_one():
+    op, x = accy.torch.wrap(lambda x: x * (accy.ones(()) / 3)), torch.ones((), dtype=torch.float64)
+    assert op(x.requires_grad_()).item() != 1 / 3
+    with accy.default_dtype(accy.float64):
+        y = op(x)
+    assert torch.autograd.grad(y, x)[0].item() == y.item() == 1 / 3
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_it_cannot_take_is_refused():
+    op, x = accy.torch.wrap(lambda x, other=None: x * x), torch.ones(2)
+    with pytest.raises(TypeError, match="forward mode"):
+        torch.func.jvp(op, (x,), (x,))
+    with pytest.raises(TypeError, match=r"tensors and hashable values.*ndarray"):
+        op(x, x.numpy())
+    with pytest.raises(TypeError, match="to_dense"):
+        op(x.to_sparse())
+
+
 def test_a_kernel(place):
     @k.define
     def axpy(out: k.Out, a: float, x: k.In, y: k.In):

@@ -6,7 +6,9 @@ wrapped function, so derivatives of any order work.
 
 from __future__ import annotations
 
+import enum
 import functools
+import operator
 import sys
 import uuid
 import weakref
@@ -14,15 +16,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 import accy
-from accy.array import pytree, tracing
-from accy.array.context import as_device, as_dtype
+from accy.array import context, pytree, tracing
+from accy.array.context import Context, as_device, as_dtype
 from accy.array.core import Array, Form
 from accy.array.dispatch import frozen
 from accy.backends.device import Device, Storage
 from accy.base import dtypes
-from accy.base.errors import DeviceError, DTypeError
+from accy.base.errors import DeviceError, DTypeError, TracingError
 from accy.transforms.flags import merge, pick, spread
 
 __all__ = ["wrap"]
@@ -30,10 +33,14 @@ __all__ = ["wrap"]
 _UNSHARED = 2
 """What `sys.getrefcount` gives for a Storage that only one Array holds."""
 
-_TENSOR, _FLOAT = "<a tensor>", "<a float>"
-"""These stand for the run-time arguments among the static ones."""
+_named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
-_functions: weakref.WeakValueDictionary[str, _Function] = weakref.WeakValueDictionary()
+
+class _Given(enum.Enum):
+    """These stand for the run-time arguments among the static ones."""
+
+    TENSOR = enum.auto()
+    FLOAT = enum.auto()
 
 
 def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,45 +49,90 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     Python floats are run-time arguments, and each new value of any other costs a compile. A kernel is called
     as `accy.launch` calls it, with a `spec` or a tensor for its result first.
     """
-    target = (
-        functools.partial(accy.launch, function) if isinstance(function, accy.kernel.Definition) else function
-    )
-    tracing.require_function(target, "wrap")
-    variants: dict[Any, _Function] = {}
+    wrapped = _Wrapped(function)
+    name = wrapped.name
 
-    @torch.compiler.assume_constant_result
-    def name_for(keywords: tuple[str, ...], *given: Any) -> str:
-        key = frozen((keywords, given))
-        if key not in variants:
-            variants[key] = _Function(functools.partial(_applied, target, keywords, given))
-        return variants[key].name
-
-    @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
-        kinds = [
-            _TENSOR if isinstance(x, torch.Tensor) else _FLOAT if isinstance(x, float) else x for x in values
-        ]
-        tensors, floats = ([x for x in values if isinstance(x, kind)] for kind in (torch.Tensor, float))
-        results = _call(name_for(tuple(kwargs), *kinds), tensors, floats)
+        tensors = [x for x in values if isinstance(x, torch.Tensor)]
+        floats = [x for x in values if isinstance(x, float)]
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise TracingError("PyTorch's forward mode would skip a wrapped function; use accy.jvp inside it")
+        results = _call(_variant_name(name, tuple(kwargs), *map(_kind, values)), tensors, floats)
         return results[0] if len(results) == 1 else tuple(results)
 
-    return call
+    call._wrapped = wrapped  # type: ignore[attr-defined]  # It lives as long as `call`.
+    call.__code__ = call.__code__.replace()  # torch.compile allows each code object only a few compiles.
+    return functools.update_wrapper(call, function, updated=())
 
 
-def _applied(
-    function: Any, keywords: Sequence[str], given: Sequence[Any], arrays: list, floats: list
-) -> list[Array]:
-    remaining = {_TENSOR: iter(arrays), _FLOAT: iter(floats)}
-    values = [next(remaining[x]) if isinstance(x, str) and x in remaining else x for x in given]
-    if any(isinstance(leaf, torch.Tensor) for leaf in pytree.leaves(given)):
-        raise DTypeError("a wrapped function takes each tensor as an argument of its own, not in a container")
-    count = len(values) - len(keywords)
-    results = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
-    results = list(results) if isinstance(results, tuple | list) else [results]
-    if not all(isinstance(y, Array) for y in results):
-        raise DTypeError(f"a wrapped function must return an array or a tuple of them, but got {results!r}")
-    return results
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return _Given.TENSOR
+    return _Given.FLOAT if isinstance(argument, float) else _fixed(argument)
+
+
+def _fixed(static: Any) -> Any:
+    """Under torch.compile an int that has changed is a symbol, until its value is asked for."""
+    if type(static) in (tuple, torch.Size):
+        return tuple(map(_fixed, static))
+    return operator.index(static) if type(static) is int else static
+
+
+@torch.compiler.assume_constant_result
+def _variant_name(name: str, keywords: tuple[str, ...], *kinds: Any) -> str:
+    """torch.compile tells its calls apart by their arguments alone, so it must close over nothing."""
+    return _named[name].variant(keywords, kinds).name
+
+
+def _registered(owner: Any) -> str:
+    """A name that lasts as long as `owner`. PyTorch's disk cache must not meet it in another process."""
+    name = uuid.uuid4().hex
+    _named[name] = owner
+    return name
+
+
+class _Wrapped:
+    """A user's function, which has a variant for each choice of static arguments and settings."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if isinstance(function, accy.kernel.Definition):
+            function = functools.partial(accy.launch, function)
+        tracing.require_function(function, "wrap")
+        self.function, self.name = function, _registered(self)
+        self.variants: dict[Any, _Function] = {}
+
+    def variant(self, keywords: tuple[str, ...], kinds: tuple[Any, ...]) -> _Function:
+        settings = context.current()
+        key = settings.dtype, settings.tf32, keywords, frozen(kinds)
+        try:
+            is_new = key not in self.variants
+        except TypeError as error:
+            raise DTypeError(f"a wrapped function takes tensors and hashable values: {error}") from None
+        if is_new:
+            self.variants.setdefault(
+                key, _Function(functools.partial(self._applied, settings, keywords, kinds))
+            )
+        return self.variants[key]
+
+    def _applied(
+        self, settings: Context, keywords: Sequence[str], kinds: Sequence[Any], arrays: list, floats: list
+    ) -> list[Array]:
+        if any(isinstance(leaf, torch.Tensor) for leaf in pytree.leaves(kinds)):
+            raise DTypeError(
+                "a wrapped function takes each tensor as an argument of its own, not in a container"
+            )
+        remaining = {_Given.TENSOR: iter(arrays), _Given.FLOAT: iter(floats)}
+        values = [next(remaining[x]) if isinstance(x, _Given) else x for x in kinds]
+        count = len(values) - len(keywords)
+        with context.changed(dtype=settings.dtype, tf32=settings.tf32):  # For the backward pass comes later.
+            results = self.function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        results = list(results) if isinstance(results, tuple | list) else [results]
+        if not all(isinstance(y, Array) for y in results):
+            raise DTypeError(
+                f"a wrapped function must return an array or a tuple of them, but got {results!r}"
+            )
+        return results
 
 
 class _Function:
@@ -88,9 +140,8 @@ class _Function:
 
     def __init__(self, flat: Callable[[list, list], list[Array]]) -> None:
         self.flat, self.jitted = flat, accy.jit(flat)
-        self.name = uuid.uuid4().hex  # PyTorch's disk cache must not take it for another process's function.
+        self.name = _registered(self)
         self.pullback = functools.cache(self._pullback)
-        _functions[self.name] = self
 
     def _pullback(self, wanted: tuple[bool, ...]) -> _Function:
         """From the arguments and the float results' cotangents to those of the `wanted` arguments."""
@@ -120,6 +171,8 @@ def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     found = {x.device for x in tensors} or {torch.device("cpu")}
     if len(found) > 1 or next(iter(found)).type not in ("cpu", "cuda"):
         raise DeviceError(f"the tensors must all be on the CPU or on one CUDA card, but are on {found}")
+    if any(x.layout != torch.strided for x in tensors):
+        raise DTypeError("a wrapped function takes dense tensors; call to_dense() on a sparse one")
     return found.pop()
 
 
@@ -134,7 +187,7 @@ def _call(name: str, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -
     if stream:  # accy's stream keeps its order with the default one by itself.
         device.order_after(stream)
     with accy.default_device(device):
-        results = _functions[name].jitted(arrays, list(floats))
+        results = _named[name].jitted(arrays, list(floats))
     if getattr(device, "unread", None):  # Nothing later would raise a failed check.
         device.synchronize()
     if stream:
@@ -171,7 +224,7 @@ def _tensor(y: Array, device: Any, stream: int) -> torch.Tensor:
 @_call.register_fake
 def _(name: str, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> list[torch.Tensor]:
     specs = [Form.of(_dtype_of(x), tuple(map(int, x.shape))) for x in tensors]
-    forms = tracing.trace(_functions[name].flat, specs, [0.0] * len(floats)).forms
+    forms = tracing.trace(_named[name].flat, specs, [0.0] * len(floats)).forms
     return [
         torch.empty(y.shape, dtype=getattr(torch, str(y.dtype)), device=_device_of(tensors)) for y in forms
     ]
@@ -179,7 +232,7 @@ def _(name: str, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> li
 
 def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
     name, tensors, ctx.floats = inputs
-    ctx.function, ctx.wanted = _functions[name], tuple(x.requires_grad for x in tensors)
+    ctx.function, ctx.wanted = _named[name], tuple(x.requires_grad for x in tensors)
     ctx.smooth = [y.is_floating_point() for y in output]
     ctx.save_for_backward(*tensors)
 
