@@ -64,6 +64,7 @@ def check_trees_dtypes_and_names():
     total = d.all_reduce(tree)
     assert (total["count"], total["rest"][0], total["half"].dtype) == (n * (n + 1) // 2, n, accy.bfloat16)
     assert_array_equal(total["half"].astype(float), [n / 2] * 3)
+    assert [d.all_reduce(x, "mean") for x in (np.uint8(200), np.int64(2**62))] == [200, 2**62]
     assert np.isnan(d.all_reduce(np.nan if me == n - 1 else 1.0, "max"))
     x = accy.asarray(everyones(2, 3)[me]).named("a", "b")
     x = accy.permute_dims(x, ("b", "a")) if me % 2 else x
@@ -129,7 +130,12 @@ def test_the_examples_match_one_process(example):
 
 @pytest.mark.parametrize(
     ("mishap", "message"),
-    [("raise KeyError('lost')", "KeyError: 'lost'"), ("sys.exit(0)", "rank 1 has ended")],
+    [
+        ("raise KeyError('lost')", "KeyError: 'lost'"),
+        ("sys.exit(0)", "rank 1 has ended"),
+        ("d.all_reduce([1.0, 2.0])", "has a sum of 2 float32"),
+        ("d.shift(1.0)", "has a shift(1) of 1 float32"),
+    ],
 )
 def test_one_rank_cannot_leave_the_others_waiting(mishap, message):
     finished = launched(

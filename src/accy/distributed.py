@@ -108,7 +108,7 @@ def _position(x: Array, axis: int | str, spare: int = 0) -> int:
     if x.names or isinstance(axis, str):
         named.position(x, axis)
         return sorted(x.names or ()).index(str(axis))
-    if not -x.ndim - spare <= axis < x.ndim + spare:
+    if not -x.ndim - spare <= operator.index(axis) < x.ndim + spare:
         raise AxisError(f"{x._form} has no axis {axis}")
     return axis % (x.ndim + spare)
 
@@ -137,7 +137,11 @@ def _all_reduce(arrays: Sequence[Array], op: str) -> list[Array]:
     def combined(x: Array) -> Array:
         if op in _BY_GATHERING:
             return _BY_GATHERING[op](_gathered(x), axis=0)[None]
-        return _rounded(_summed(x, "sum") / size() if op == "mean" else _summed(x, "sum"), x)
+        if op == "sum":
+            return _rounded(_summed(x, "sum"), x)
+        if x.dtype in dtypes.FLOATS:
+            return _rounded(_summed(x, "sum") / size(), x)
+        return (_summed(x.astype(dtypes.float64), "sum") / size()).astype(float)  # A sum of ints may wrap.
 
     return _alike(arrays, combined)
 

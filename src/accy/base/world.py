@@ -20,6 +20,9 @@ TRANSPOSES = {"sum": "sum", "gather": "scatter", "broadcast": "collect", "shift"
 TRANSPOSES |= {back: kind for kind, back in TRANSPOSES.items()}
 """The kinds of exchange. All are linear, and each has another as its transpose."""
 
+_DATA, _DESCRIPTION = 0, 1
+"""The tags of messages between two ranks."""
+
 # Where launchers put a process's number on its host and how many share that: MPICH's, Open MPI's and Slurm's.
 _LAUNCHERS = (
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
@@ -83,15 +86,28 @@ class _Job(World):
             self.ended.append(which - 1)
         raise DeviceError(f"rank {self.ended[-1]} has ended while rank {self.rank} waits for it")
 
-    def exchange(self, x: np.ndarray, kind: str, **options: Any) -> None:
+    def exchange(self, x: np.ndarray, kind: str, peer: int | None) -> None:
         """An exception could not pass through compiled code, and would leave the other ranks waiting."""
         try:
             with self.lock:
                 self.exchanges += 1
-                getattr(self, kind.replace(" ", "_"))(x, **options)
+                self.agree(_description(kind, peer, x.size, x.dtype))
+                getattr(self, kind.replace(" ", "_"))(*[x] if peer is None else [x, peer])
         except BaseException:
             traceback.print_exc()
             self.abort()
+
+    def agree(self, own: bytes) -> None:
+        """MPI would mix unlike arrays, or wait for ever. If any two ranks differ, so do two neighbours."""
+        before, theirs = (self.rank - 1) % self.size, bytearray(len(own))
+        sent = self.ranks.Isend(own, (self.rank + 1) % self.size, _DESCRIPTION)
+        self.wait(self.ranks.Irecv(theirs, before, _DESCRIPTION))
+        self.wait(sent)
+        if theirs != own:
+            raise DeviceError(
+                f"every rank must make the same calls, but rank {self.rank} has a {own.decode().rstrip()} "
+                f"where rank {before} has a {theirs.decode().rstrip()}"
+            )
 
     def sum(self, x: np.ndarray) -> None:
         """Every rank gets the sum."""
@@ -120,12 +136,18 @@ class _Job(World):
     def shift(self, x: np.ndarray, peer: int) -> None:
         """Each rank sends its array `peer` ranks on, round a ring."""
         outgoing = _bytes(x).copy()
-        sent = self.ranks.Isend(outgoing, (self.rank + peer) % self.size)
-        self.wait(self.ranks.Irecv(_bytes(x), (self.rank - peer) % self.size))
+        sent = self.ranks.Isend(outgoing, (self.rank + peer) % self.size, _DATA)
+        self.wait(self.ranks.Irecv(_bytes(x), (self.rank - peer) % self.size, _DATA))
         self.wait(sent)
 
     def shift_back(self, x: np.ndarray, peer: int) -> None:
         self.shift(x, -peer)
+
+
+@functools.lru_cache(1024)
+def _description(kind: str, peer: int | None, count: int, dtype: np.dtype) -> bytes:
+    """All have one length."""
+    return f"{kind}{'' if peer is None else f'({peer})'} of {count} {dtype}".ljust(64).encode()
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:
@@ -137,10 +159,8 @@ def world() -> World:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # The second is for a missing MPI library.
-        if (
-            on_this_host()[1] > 1
-            or int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1) > 1
-        ):
+        launched = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)
+        if max(launched, on_this_host()[1]) > 1:
             raise DeviceError(
                 f"a job of several ranks needs MPI: pip install 'accy[mpi]' ({error})"
             ) from None
@@ -152,4 +172,4 @@ def exchange(x: np.ndarray, kind: str, peer: int | None) -> None:
     """Only a world of several ranks has exchanges."""
     job = world()
     assert isinstance(job, _Job)
-    job.exchange(x, kind, **{} if peer is None else {"peer": peer})
+    job.exchange(x, kind, peer)
