@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -110,3 +111,17 @@ def test_a_function_that_keeps_compiling_warns_once():
         for n in range(25):
             step(0.5 * n, {"x": np.ones(n, np.float32)})
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_recompiles_are_noticed_when_the_arguments_look_the_same():
+    Scaled = accy.tree.register_dataclass(dataclasses.make_dataclass("Scaled", ["x", "scale"]), ["x"])
+    by_tuple, by_field = accy.jit(lambda x, axes: x, static_argnums=1), accy.jit(lambda s: s.x)
+    with pytest.warns(RuntimeWarning, match=r"argument axes changed from \(0, .* to another"):
+        [by_tuple(1.0, (0,) * 9 + (n,)) for n in range(10)]
+    with pytest.warns(RuntimeWarning, match="static field"):
+        [by_field(Scaled(1.0, n)) for n in range(10)]
+
+
+def test_a_kernel_that_is_not_there_is_named():
+    with pytest.raises(IndexError, match="no kernel 3 among the 1"):
+        accy.explain(accy.exp, 1.0).stage("kernels", 3)

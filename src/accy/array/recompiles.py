@@ -4,20 +4,23 @@ import inspect
 import reprlib
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from accy.array import pytree
-from accy.array.dispatch import Signature
+from accy.array.dispatch import Key, Signature, frozen
 from accy.base.location import users_line
 
 SUSPICIOUS = 10
 """The compile at which a function warns."""
 
+Seen: TypeAlias = dict[tuple[Any, ...], tuple[Key, str]]
+"""The key and the text of each leaf and static argument of a call, by its path."""
+
 
 class Recompiles:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._count = function, 0
-        self._latest: dict[tuple[Any, ...], str] = {}
+        self._latest: Seen = {}
 
     def note(self, structure: pytree.Structure, leaves: Sequence[Signature], static: dict[Any, Any]) -> None:
         """Counts a compile. `structure` is that of the pair of positional and keyword arguments."""
@@ -25,19 +28,25 @@ class Recompiles:
         if self._count not in (SUSPICIOUS - 1, SUSPICIOUS):
             return
         pairs = zip(structure.paths(), leaves, strict=True)
-        now = {path[1:]: getattr(x, "__name__", None) or str(x) for path, x in pairs}
-        now |= {(at,): reprlib.repr(x) for at, x in static.items()}
+        texts = {path[1:]: getattr(x, "__name__", None) or str(x) for path, x in pairs}
+        now: Seen = {path: (text, text) for path, text in texts.items()}
+        now |= {(at,): (frozen(x), reprlib.repr(x)) for at, x in static.items()}
         before, self._latest = self._latest, now
-        changed = [path for path in before | now if before.get(path) != now.get(path)]
-        if self._count == SUSPICIOUS and changed:
-            old, new = (arguments.get(changed[0], "absent") for arguments in (before, now))
+        if self._count == SUSPICIOUS:
             name = getattr(self._function, "__name__", "a jitted function")
-            message = (
-                f"{name} has been compiled {SUSPICIOUS} times, last because {self._spelled(*changed[0])} "
-                f"changed from {old} to {new}. With jit(dynamic=True) new lengths cost no compile, and nor "
-                "do new values of an argument that is not static"
-            )
+            message = f"{name} has been compiled {SUSPICIOUS} times, last because {self._change(before, now)}"
             warnings.warn_explicit(message, RuntimeWarning, *users_line())
+
+    def _change(self, before: Seen, now: Seen) -> str:
+        for path in before | now:
+            (old_key, old), (new_key, new) = (seen.get(path, (None, "absent")) for seen in (before, now))
+            if old_key != new_key:
+                return (
+                    f"{self._spelled(*path)} changed from {old} to {'another ' * (old == new)}{new}. With "
+                    "jit(dynamic=True) new lengths cost no compile, and nor do new values of an argument "
+                    "that is not static"
+                )
+        return "a container, a dataclass's static field, the device or a setting such as precision changed"
 
     def _spelled(self, argument: int | str, *path: Any) -> str:
         parameters = inspect.signature(self._function).parameters.values()

@@ -78,8 +78,9 @@ class _Marker(Rewriter):
             steps = holder.node.params["length"] if holder.node.op == "scan" else 1
             origin.repeats = holder.repeats * extents.estimate(steps)
             origin.within = holder.within or (holder if _is_library_op(holder.node) else None)
-        for earlier in filter(None, map(self.marks.pop, node.operands, [None] * len(operands))):
-            earlier.heir = origin
+        for operand in node.operands:
+            if earlier := self.marks.pop(operand, None):
+                earlier.heir = origin
         self.origins.append(origin)
         self.holder = origin
         with inheriting(origin):

@@ -19,7 +19,7 @@ from rich.text import Text
 
 from accy.backends.plan import Launch
 from accy.base import extents
-from accy.base.errors import TracingError
+from accy.base.errors import IndexingError, TracingError
 from accy.base.location import Location
 from accy.inspection.build import Build
 from accy.inspection.timing import Timing, copy_rate, peak_rate
@@ -28,16 +28,13 @@ from accy.inspection.work import Work, work_of
 _MOST_ROWS = 60
 _MOST_NAMES = 8
 _NOTEBOOK_COLUMNS = 130
+_PREFIXES = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1, "m": 1e-3, "µ": 1e-6, "n": 1e-9, "p": 1e-12}
 
 
 def _scaled(number: float, unit: str) -> str:
-    prefixes = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1} | (
-        {"m": 1e-3, "µ": 1e-6} if unit == "s" else {}
-    )
-    prefix, scale = next(
-        (pair for pair in prefixes.items() if number >= 0.9995 * pair[1]), [*prefixes.items()][-1]
-    )
-    return f"{number / scale:.3g} {prefix}{unit}".rstrip()
+    """Three digits, with the largest prefix that they reach once rounded."""
+    prefix = next((prefix for prefix, scale in _PREFIXES.items() if number >= 0.9995 * scale), "")
+    return f"{number / _PREFIXES[prefix]:.3g} {prefix}{unit}".rstrip()
 
 
 def _some(names: Sequence[str], separator: str, most: int) -> str:
@@ -69,7 +66,7 @@ class _Report:
 
     def _table(self, title: str, extra: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
         table = Table(
-            title=Text(title),
+            title=Text(f"{self._build.name} on {self._build.device.name}: {title}"),
             box=box.SIMPLE_HEAD,
             title_justify="left",
             caption_justify="left",
@@ -132,7 +129,11 @@ class Explanation(_Report):
         """
         if name in self._build.stages:
             return str(self._build.stages[name])
-        launches = list(self._work) if kernel is None else [list(self._work)[kernel]]
+        launches = list(self._work)
+        if kernel is not None:
+            if not -len(launches) <= kernel < len(launches):
+                raise IndexingError(f"there is no kernel {kernel} among the {len(launches)} of this function")
+            launches = [launches[kernel]]
         texts = []
         for each in dict.fromkeys(launch.kernel for launch in launches):
             listing = {"kernels": str(each)} | ({} if name == "kernels" else self._build.device.listing(each))
@@ -144,18 +145,13 @@ class Explanation(_Report):
         return "\n\n".join(texts)
 
     def __rich__(self) -> Group:
-        floors = map(self.floor, self.kernels)
-        rows = [
-            [*_cells(n, work), _scaled(seconds, "s"), bound]
-            for (n, work), (seconds, bound) in zip(enumerate(self.kernels), floors, strict=True)
-        ]
-        title = f"{self._build.name} on {self._build.device.name}: {len(rows)} kernel" + "s" * (
-            len(rows) != 1
-        )
-        parts = ", ".join(f"{_scaled(size, 'B')} of {name}" for name, size in self.memory.items() if size)
-        chosen = defaultdict(list)
+        rows, chosen = [], defaultdict(list)
         for number, work in enumerate(self.kernels):
+            seconds, bound = self.floor(work)
+            rows.append([*_cells(number, work), _scaled(seconds, "s"), bound])
             chosen[work.choice].append(str(number))
+        title = "1 kernel" if len(rows) == 1 else f"{len(rows)} kernels"
+        parts = ", ".join(f"{_scaled(size, 'B')} of {name}" for name, size in self.memory.items() if size)
         notes = [
             f"kernel {_some(numbers, ', ', 4)} is {choice}" for choice, numbers in chosen.items() if choice
         ]
@@ -229,5 +225,5 @@ class Profile(_Report):
                 [f"{row.seconds / total:.0%}", f"{floor / row.seconds:.0%} of {bound}"] if row.seconds else []
             )
             rows.append([*_cells(number, row), _scaled(row.seconds, "s"), *used])
-        title = f"{self._build.name} on {self._build.device.name}: {_scaled(self.seconds, 's')} a call"
+        title = f"{_scaled(self.seconds, 's')} a call"
         return Group(self._table(title, ("time", "share", "of the limit"), rows))

@@ -121,7 +121,12 @@ def _rate(function: Callable[..., Array], shape: tuple[int, ...], dtype: DType, 
     with context.changed(device=device, tf32=False, watch=None):
         x, jitted = accy.random.uniform(accy.random.key(0), shape).astype(dtype), accy.jit(function)
         calls = 8 if device.target.gpu else 1  # Enough to hide the wait.
-        return calls / _best(lambda _: any(jitted(x) is None for _ in range(calls)), device, list)
+
+        def run(_: list) -> None:
+            for _call in range(calls):
+                jitted(x)
+
+        return calls / _best(run, device, list)
 
 
 @functools.cache
