@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +72,19 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     with pytest.raises(FileNotFoundError):
         accy.tree.save(tmp_path / "missing" / "x", [1])
     assert accy.tree.load(tmp_path / "x") == [1]
+
+
+def test_a_save_keeps_links_permissions_and_what_is_not_a_file(tmp_path):
+    private, link, pipe = (tmp_path / name for name in ("private", "latest", "pipe"))
+    private.touch(0o600)
+    link.symlink_to(private)
+    accy.tree.save(link, [2])
+    assert (link.is_symlink(), private.stat().st_mode & 0o777, accy.tree.load(private)) == (True, 0o600, [2])
+    os.mkfifo(pipe)
+    for path in (pipe, tmp_path):
+        with pytest.raises(ValueError, match="folder or a device"):
+            accy.tree.save(path, [2])
+    assert pipe.is_fifo()
 
 
 @pytest.mark.parametrize(

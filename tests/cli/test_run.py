@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,6 +9,7 @@ import accy
 from accy.cli import app
 
 X = np.arange(6.0).reshape(3, 2)
+EXTRA = "--input extra.gain=two.npy --input extra.at=two.npy"
 
 
 def run(line):
@@ -24,6 +27,8 @@ def files(tmp_path, monkeypatch):
     accy.trace(model, rows, {"gain": 1.0, "at": accy.spec(accy.int8, ())}).save("model")
     for name, x in {"x": np.asfortranarray(X.astype(">f8")), "two": 2, "big": 300, "objects": [None]}.items():
         np.save(name, x)
+    np.save("complex", 1j * X)
+    Path("torn.npy").write_bytes(Path("x.npy").read_bytes().replace(b"}", b" ", 1))
 
 
 def test_inspect_names_the_inputs_and_outputs():
@@ -43,6 +48,19 @@ def test_run_writes_or_prints_the_results():
     assert "file: [12. 18.]" in run(line).output
 
 
+def test_names_and_paths_may_hold_an_equals_sign():
+    accy.trace(lambda d: d["lr"] - d["lr=1"], {"lr": 1, "lr=1": 1}).save("model")
+    np.save("n=5", 5)
+    assert run("run model --input d.lr=n=5.npy --input d.lr=1=two.npy").output == "result: 3\n"
+
+
+def test_export_replaces_only_a_loader_of_its_own():
+    assert [run("export model").exit_code for _ in range(2)] == [0, 0]
+    Path("model.mjs").write_text("// The user's script.")
+    assert "choose an --output" in run("export model").output
+    assert Path("model.mjs").read_text() == "// The user's script."
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -54,6 +72,13 @@ def test_run_writes_or_prints_the_results():
         ("run model --input x=x.npy --input extra.gain=two.npy --input extra.at=big.npy", "cannot hold"),
         ("run model --input x=model --input extra.gain=two.npy --input extra.at=two.npy", "not a .npy file"),
         ("run model --input x=objects.npy --input extra.gain=two.npy --input extra.at=two.npy", "not a .npy"),
+        (f"run model --input x=torn.npy {EXTRA}", "torn.npy is not a .npy"),
+        (f"run model --input x=complex.npy {EXTRA}", "complex.npy is not a .npy"),
+        (f"run model --input x=x.npy --input x=x.npy {EXTRA}", "takes --input"),
+        (f"run model --input x=x.npy {EXTRA} --output ./model", "other than those that are read"),
+        (f"run model --input x=x.npy {EXTRA} --output out.npy", "must be a .npz file"),
+        (f"run model --input x=x.npy {EXTRA} --output .", "is a folder"),
+        ("export model --output .", "is a folder"),
         ("run x.npy", "not a whole safetensors file"),
         ("inspect missing", "No such file"),
     ],

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,21 +34,27 @@ _SEQUENCES = {"list": list, "tuple": tuple, "collections.deque": collections.deq
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`. So that appears whole or not at all."""
-    path = Path(path)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """A file to write, which then takes the place of `path`. So that appears whole or not at all.
+
+    As when a file is opened for writing, a link is followed and the old file's permissions stay.
+    """
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise FileError(f"{path} is a folder or a device, so it cannot be replaced; name a file")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch(exist_ok=False)
     except OSError as error:  # The folder is missing or read-only.
         error.filename = str(path)
         raise
     try:
-        usual = partial.stat().st_mode
+        mode = (target if target.exists() else partial).stat().st_mode
+        partial.chmod(0o600)
         yield partial
-        partial.chmod(usual)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.chmod(mode)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -84,38 +90,54 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     def leaf(x: Any, at: tuple[Any, ...]) -> Record:
         require_operand(x, "a saved tree must hold arrays, numbers or strings")
-        key = _key(at)
-        while key in arrays or key == "__metadata__":  # Different paths can spell the same.
-            key += "'"
+        key = unique(_key(at), arrays, ["__metadata__"])  # Different paths can spell the same.
         arrays[key] = np.asarray(to_host(x), order="C")
         return {"array": key, "names": getattr(x, "names", None) if isinstance(x, Array) else None}
 
     write_file(path, arrays, {_OUTLINE: json.dumps(outline_of(tree, leaf))})
 
 
+def unique(name: str, *taken: Container[str]) -> str:
+    """`name`, with as many primes after it as it needs to be new."""
+    while any(name in names for names in taken):
+        name += "'"
+    return name
+
+
 def _key(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
+def _marked(value: Any) -> Record:
+    return {"text": str(value)}
+
+
 def outline_of(
-    tree: Any, leaf: Callable[[Any, tuple[Any, ...]], Record], path: tuple[Any, ...] = ()
+    tree: Any,
+    leaf: Callable[[Any, tuple[Any, ...]], Record],
+    other: Callable[[Any], Record] = _marked,
+    path: tuple[Any, ...] = (),
 ) -> Record:
-    """Describes `tree` for JSON. `leaf` describes each leaf that JSON cannot hold, given its path too."""
+    """Describes `tree` for JSON.
+
+    `leaf` describes each leaf that JSON cannot hold, given its path too, and `other` each such static value.
+    """
     children, structure = pytree.children(tree)
     if tree is None or isinstance(tree, int | float | str):
         return {"value": tree}
     if structure.is_leaf():
         return leaf(tree, path)
     items = {
-        key: outline_of(x, leaf, (*path, key)) for key, x in zip(structure.entries(), children, strict=True)
+        key: outline_of(x, leaf, other, (*path, key))
+        for key, x in zip(structure.entries(), children, strict=True)
     }
     kind = type(tree)
     meta = pytree.registered[kind].meta if kind in pytree.registered else ()
     return {
         "type": _name(kind),
         "fields": getattr(tree, "_fields", None),
-        "items": [[_plain(key), items[key]] for key in (tree if isinstance(tree, dict) else items)],
-        "meta": {field: _plain(getattr(tree, field)) for field in meta},
+        "items": [[_plain(key, other), items[key]] for key in (tree if isinstance(tree, dict) else items)],
+        "meta": {field: _plain(getattr(tree, field), other) for field in meta},
     }
 
 
@@ -123,11 +145,11 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
-def _plain(value: Any) -> Any:
-    """A static value for JSON. One that JSON cannot hold is marked with its text."""
+def _plain(value: Any, other: Callable[[Any], Record] = _marked) -> Record:
+    """A static value for JSON."""
     if type(value) is tuple:
-        return list(map(_plain, value))
-    return value if value is None or type(value) in (bool, int, float, str) else {"text": str(value)}
+        return [_plain(x, other) for x in value]
+    return value if value is None or type(value) in (bool, int, float, str) else other(value)
 
 
 def _static(value: Any) -> Any:

@@ -5,7 +5,7 @@ A reader may raise any of MALFORMED for a record that makes no sense.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from accy.base import dtypes, extents
@@ -58,13 +58,9 @@ def write_number(x: bool | int | float) -> Record:
 
 
 def read_number(record: Record) -> bool | int | float:
-    return (
-        float.fromhex(record)
-        if type(record) is str
-        else record
-        if type(record) is bool
-        else expect(record, int)
-    )
+    if type(record) is str:
+        return float.fromhex(record)
+    return record if type(record) is bool else expect(record, int)
 
 
 def write_extent(e: Extent, name: Callable[[Atom], str] = lambda atom: atom.text) -> Record:
@@ -78,10 +74,11 @@ def write_extent(e: Extent, name: Callable[[Atom], str] = lambda atom: atom.text
             return name(atom)
         return [atom.kind, write_extent(atom.a, name), write_extent(atom.b, name)]
 
-    if isinstance(e, int):
-        return e
-    terms = ([c] * (c != 1 or not atoms) + [*map(factor, atoms)] for atoms, c in extents.ordered_terms(e))
-    return joined("+", [joined("*", term) for term in terms])
+    def term(atoms: Iterable[Atom], coefficient: int) -> Record:
+        factors = [*map(factor, atoms)]
+        return joined("*", factors if factors and coefficient == 1 else [coefficient, *factors])
+
+    return e if isinstance(e, int) else joined("+", [term(*x) for x in extents.ordered_terms(e)])
 
 
 def read_extent(record: Record, symbols: Mapping[str, Extent]) -> Extent:

@@ -26,15 +26,17 @@ def export(
 ) -> None:
     """Compile a saved program for hosts that have no Python. The loader is a .mjs file beside the output."""
     with reporting():
-        path = output or file.with_suffix(".wasm")
-        content, loader = to_wasm(accy.load(file)), path.with_suffix(".mjs")
+        program, path = accy.load(file), output or file.with_suffix(".wasm")
+        loader = path.parent / f"{path.stem}.mjs"
+        script = resources.files("accy.backends.wasm").joinpath("loader.js").read_bytes()
         if len({x.resolve() for x in (file, path, loader)}) < 3:
             raise FileError(f"{file}, {path} and {loader} must be three different files; choose an --output")
-        script = resources.files("accy.backends.wasm").joinpath("loader.js").read_text("utf-8")
-        script = script.replace("MODULE_FILE", json.dumps(urllib.parse.quote(path.name)))
-        for to, written in ((path, content), (loader, script.encode())):
+        if loader.exists() and not loader.read_bytes().startswith(script.splitlines()[0]):
+            raise FileError(f"{loader} is in the way, and is not a loader; move it, or choose an --output")
+        script = script.replace(b"MODULE_FILE", json.dumps(urllib.parse.quote(path.name)).encode())
+        for to, content in ((path, to_wasm(program)), (loader, script)):
             with replacing(to) as partial:
-                partial.write_bytes(written)
+                partial.write_bytes(content)
     print(f"wrote {path} and {loader}")
 
 

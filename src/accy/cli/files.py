@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from accy.array import pytree
+from accy.array.saving import unique
 from accy.array.transforms.program import Program
 from accy.base.errors import AccyError
 
@@ -19,9 +20,7 @@ def labelled(tree: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for accessor, leaf in zip(structure.accessors(), leaves, strict=True):
         name = ".".join(str(getattr(step, "field", step.entry)) for step in accessor) or "result"
-        while name in found:
-            name += "'"
-        found[name] = leaf
+        found[unique(name, found)] = leaf
     return found
 
 

@@ -23,8 +23,10 @@ def info() -> None:
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             print(f"  {package} {importlib.metadata.version(package)}")
+    with reporting():
+        found = [name for name in accy.devices() if name != "reference"]
     print("devices:")
-    for name in dict.fromkeys([*accy.devices()[:-1], "cuda", "webgpu"]):
+    for name in dict.fromkeys([*found, "cuda", "webgpu"]):
         try:
             target = get_device(name).target
         except DeviceError as error:

@@ -248,3 +248,21 @@ def test_any_change_gives_a_program_or_an_error(tmp_path, thorough, name, argume
         except AccyError as error:
             outcomes[type(error)] += 1
     assert outcomes[FileError] and (outcomes["loaded"] or name == "library")
+
+
+def test_arguments_keep_their_names(tmp_path):
+    accy.trace(lambda self, args0, *args: self - args0 * args[0], X, X, X).save(tmp_path / "f")
+    loaded = accy.load(tmp_path / "f")
+    assert list(loaded.arguments) == ["self", "args0", "args0'"]
+    for call in (loaded, loaded.compile()):
+        assert_allclose(call(**{"args0'": X, "args0": 0 * X + 2, "self": 3 * X}), X, atol=1e-6)
+    with pytest.raises(TypeError, match=r"takes \('self'.*1 by position and \('other',\)"):
+        loaded(X, other=X)
+    with pytest.raises(TypeError, match="y by keyword"):
+        accy.trace(lambda x, y: x + y, X, y=X)
+
+
+def test_a_key_that_is_an_object_is_refused(tmp_path):
+    with pytest.raises(FileError, match=r"cannot be saved: keys and static fields.*Path"):
+        accy.trace(lambda x: {Path("a"): x}, X).save(tmp_path / "f")
+    assert not any(tmp_path.iterdir())

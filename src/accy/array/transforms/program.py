@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from accy.array import context, pytree, tracing
+from accy.array import context, pytree, saving, tracing
 from accy.array.context import Guards, Trace, as_device
 from accy.array.core import Array, Form, common_device, form_of, moved, node_of, wrap
 from accy.array.functions.products import trace_sum
@@ -33,8 +33,13 @@ def trace(function: Any, *examples: Any, **options: Any) -> Any:
 
     Given an array instead, it is NumPy's `trace`: the sum of a diagonal.
     """
-    if options or not callable(function):
+    if not callable(function):
         return trace_sum(function, *examples, **options)
+    if options:
+        raise TracingError(
+            f"trace takes its examples by position, but got {', '.join(options)} by keyword. "
+            "To fix an argument, bind it with functools.partial"
+        )
     inputs = Layout(pytree.flatten(examples)[1], tuple(map(form_of, pytree.leaves(examples))))
     own = Trace(assumes=True)
     with context.changed(trace=context.current().trace or own):
@@ -45,11 +50,11 @@ def trace(function: Any, *examples: Any, **options: Any) -> Any:
 
 def _names(function: Callable[..., Any], count: int) -> tuple[str, ...]:
     """Those that `*args` takes are args0, args1 and so on."""
-    bound = inspect.signature(function).bind_partial(*[None] * count).arguments
-    found = (
-        [name] if rest is None else [f"{name}{n}" for n in range(len(rest))] for name, rest in bound.items()
-    )
-    return tuple(name for names in found for name in names)
+    names: list[str] = []
+    for name, rest in inspect.signature(function).bind_partial(*[None] * count).arguments.items():
+        for new in [name] if rest is None else [f"{name}{n}" for n in range(len(rest))]:
+            names.append(saving.unique(new, names))
+    return tuple(names)
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -84,8 +89,8 @@ class Program:
     def __repr__(self) -> str:
         return str(self._recorded.program)
 
-    def __call__(self, *args: Any) -> Any:
-        return self._run(None, *args)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(None, *args, **kwargs)
 
     def compile(self, device: Device | str = "cpu") -> Callable[..., Any]:
         """Compiles for `device` now. The function that this returns moves its arguments there."""
@@ -124,7 +129,14 @@ class Program:
             self, _recorded=dataclasses.replace(recorded, program=program, captured=closure)
         )
 
-    def _run(self, device: Device | None, *args: Any) -> Any:
+    def _run(self, device: Device | None, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            rest = self._names[len(args) :]
+            if set(kwargs) != set(rest):
+                raise TracingError(
+                    f"the program takes {self._names}, but got {len(args)} by position and {tuple(kwargs)}"
+                )
+            return self._run(device, *args, *(kwargs[name] for name in rest))
         try:
             leaves = self._inputs.structure.flatten_up_to(args)  # Any kind of dict will do for another.
         except ValueError:

@@ -42,25 +42,13 @@ Parts = tuple[Traced, Layout, Guards, tuple[str, ...]]
 
 
 def save(path: Path, recorded: Traced, inputs: Layout, guards: Guards, names: Sequence[str]) -> None:
-    writer = _Writer()
+    refusal, writer = "the program cannot be saved", _Writer()
     try:
-        with context.changed(trace=context.current().trace or Trace()):
-            writer.program(recorded.program)
+        text = json.dumps(writer.function(recorded, inputs, guards, names), separators=(",", ":"))
     except graph.UnsavableError as error:
-        raise FileError(f"the program cannot be saved: {error}") from None
-    saved = {
-        "names": names,
-        "arguments": writer.layout(inputs),
-        "results": writer.layout(results_of(recorded)),
-        "constants": [writer.value(to_numpy(x)) for x in recorded.captured],
-        "guards": [[writer.extent(e), strict, outcome] for (e, strict), outcome in guards.items()],
-        "programs": writer.programs,
-        "symbols": sorted(writer.symbols),
-        "lines": [[os.path.basename(file), line] for file, line in writer.lines],
-    }
-    text = json.dumps(saved, separators=(",", ":"))
+        raise FileError(f"{refusal}: {error}") from None
     arrays = {str(number): np.asarray(x, order="C") for number, x in enumerate(writer.arrays)}
-    _rebuilt(path, text, arrays)  # What could not be loaded, for being past a limit, is not written.
+    _rebuilt(text, arrays, refusal)  # What could not be loaded, for being past a limit, is not written.
     saving.write_file(path, arrays, {_VERSION: str(VERSION), _GRAPH: text, _CHECKSUM: checksum(text, arrays)})
 
 
@@ -68,7 +56,7 @@ def load(path: Path) -> Parts:
     arrays, metadata = saving.read_file(path, lambda metadata: _require_program(path, metadata))
     if checksum(metadata[_GRAPH], arrays) != metadata.get(_CHECKSUM):
         raise FileError(f"{path} has been altered or damaged: its checksum does not match")
-    recorded, *rest = _rebuilt(path, metadata[_GRAPH], arrays)
+    recorded, *rest = _rebuilt(metadata[_GRAPH], arrays, f"{path} does not hold a valid program")
     constants: list[Any] = recorded.captured
     return dataclasses.replace(recorded, captured=[from_numpy(x, "cpu") for x in constants]), *rest  # type: ignore[return-value]
 
@@ -88,7 +76,7 @@ def checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _rebuilt(path: Path, text: str, arrays: dict[str, np.ndarray]) -> Parts:
+def _rebuilt(text: str, arrays: dict[str, np.ndarray], refusal: str) -> Parts:
     """The constants are still NumPy arrays."""
     try:
         if len(text) > MOST_CHARACTERS:
@@ -103,7 +91,7 @@ def _rebuilt(path: Path, text: str, arrays: dict[str, np.ndarray]) -> Parts:
         return reader.function(saved)
     except (AccyError, *records.MALFORMED) as error:
         cause = error.args[0] if isinstance(error, AccyError) else f"{type(error).__name__}: {error}"
-        raise FileError(f"{path} does not hold a valid program: {cause}") from error
+        raise FileError(f"{refusal}: {cause}") from error
 
 
 def _require_shallow(saved: Record) -> None:
@@ -118,6 +106,20 @@ def _require_shallow(saved: Record) -> None:
 class _Writer(graph.Writer):
     within_rule = False
 
+    def function(self, recorded: Traced, inputs: Layout, guards: Guards, names: Sequence[str]) -> Record:
+        with context.changed(trace=context.current().trace or Trace()):
+            self.program(recorded.program)
+        return {
+            "names": names,
+            "arguments": self.layout(inputs),
+            "results": self.layout(results_of(recorded)),
+            "constants": [self.value(to_numpy(x)) for x in recorded.captured],
+            "guards": [[self.extent(e), strict, outcome] for (e, strict), outcome in guards.items()],
+            "programs": self.programs,
+            "symbols": sorted(self.symbols),
+            "lines": [[os.path.basename(file), line] for file, line in self.lines],
+        }
+
     def layout(self, layout: Layout) -> Record:
         def leaf(x: Form, _: Any) -> Record:
             return {
@@ -127,7 +129,12 @@ class _Writer(graph.Writer):
                 "weak": x.weak,
             }
 
-        return saving.outline_of(layout.example, leaf)
+        def refuse(x: Any) -> NoReturn:
+            raise graph.UnsavableError(
+                f"keys and static fields must be Python numbers, strings or tuples of them, but one is {x!r}"
+            )
+
+        return saving.outline_of(layout.example, leaf, refuse)
 
     def params(self, node: Node) -> Record:
         if node.op != "custom_call":
@@ -161,17 +168,11 @@ class _Reader(graph.Reader):
     def function(self, saved: Record) -> Parts:
         for program in saved["programs"]:
             self.add(program)
-        program, inputs, outputs = (
-            self.programs[-1],
-            self.layout(saved["arguments"]),
-            self.layout(saved["results"]),
-        )
+        program = self.programs[-1]
+        inputs, outputs = self.layout(saved["arguments"]), self.layout(saved["results"])
         constants: list[Any] = [expect(self.value(x), np.ndarray) for x in saved["constants"]]
-        given = [*(x.type for x in inputs.forms), *(Type(x.dtype, x.shape) for x in constants)]
-        if (tuple(given), tuple(x.type for x in outputs.forms)) != (
-            program.parameter_types,
-            program.result_types,
-        ):
+        given = (*(x.type for x in inputs.forms), *(Type(x.dtype, x.shape) for x in constants))
+        if given != program.parameter_types or tuple(x.type for x in outputs.forms) != program.result_types:
             raise ValueError("its arguments and results are not those of its graph")
         if not {n for x in given for n in x.shape if isinstance(n, Expr)}.issuperset(self.symbols.values()):
             raise ValueError("it has a symbol that is not the length of any argument")

@@ -47,18 +47,16 @@ def build(plan: Plan, argument_bytes: Sequence[Extent], fixed: Sequence[np.ndarr
         emitter = CpuEmitter(TARGET, MACHINE.triple)
         emitter.arithmetic = WasmArithmetic(emitter.code, TARGET.features)
         text, needed = emitter.module(kernel)
-        names[kernel], scratch_bytes = (
-            texts.setdefault(text, f"@kernel{len(texts)}"),
-            max(scratch_bytes, needed),
-        )
+        names[kernel] = texts.setdefault(text, f"@kernel{len(texts)}")
+        scratch_bytes = max(scratch_bytes, needed)
 
     stored = [*plan.constants, *fixed]
+    arguments = [Slot("argument", n) for n in range(plan.arguments)]
+    given = arguments[: len(argument_bytes)]
     slots = [
         *(Slot("constant", n) for n in range(len(plan.constants))),
-        *(
-            Slot("argument", n)
-            for n in (*range(len(argument_bytes), plan.arguments), *range(len(argument_bytes)))
-        ),
+        *arguments[len(argument_bytes) :],
+        *given,
         *(Slot("output", n) for n in range(len(plan.output_bytes))),
         Slot("arena", 0),
     ]
@@ -78,7 +76,7 @@ def build(plan: Plan, argument_bytes: Sequence[Extent], fixed: Sequence[np.ndarr
     return Module(
         MACHINE.compile("\n".join([*(line for line in lines if line not in declarations), *declarations])),
         b"".join(x.tobytes() + bytes(-x.nbytes % ALIGNMENT) for x in stored),
-        [addresses[Slot("argument", n)] for n in range(len(argument_bytes))],
+        [addresses[slot] for slot in given],
         [addresses[slot] for slot in plan.results],
         scratch + scratch_bytes,
     )
