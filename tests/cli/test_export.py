@@ -63,6 +63,12 @@ def test_saved_programs_run(name, arguments):
         assert_allclose(got, wanted, rtol=2e-5, atol=2e-6)
 
 
+def test_a_length_of_zero_launches_nothing():
+    program = accy.trace(lambda x: (accy.sort(x, axis=0), (2 * x).sum(0)), accy.spec(accy.float32, ("n", 3)))
+    ordered, total = Host(to_wasm(program))(np.ones((0, 3), np.float32))
+    assert (ordered.shape, total.tolist()) == ((0, 3), [0, 0, 0])
+
+
 def test_a_print_is_refused():
     with pytest.raises(RuntimeError, match="debug_print"):
         to_wasm(accy.trace(lambda x: accy.debug_print("{}", x), 1.0))
@@ -76,6 +82,7 @@ const attempt = (inputs) => {
 };
 const x = { data: [1, 2, 3, 4, 5, 6], shape: [3, 2] };
 const calls = [{ x, at: 2 }, { x, at: 3 }, { x, at: 0.5 }, { x }, { x: x.data, at: 0 }];
+calls.push({ x: { data: [[1], [2, 3]], shape: [1, 2] }, at: 0 }, { x: { shape: [3, 2] }, at: 0 });
 console.log(JSON.stringify(calls.map(attempt)));
 """
 
@@ -89,7 +96,13 @@ def test_the_loader_runs_in_node(tmp_path):
     command = ["node", "--input-type=module", "-e", SCRIPT, path.with_suffix(".mjs").as_uri()]
     good, *errors = json.loads(subprocess.check_output(command))
     assert good == [[[1, 2, 3, 3, 4, 7, 5, 6, 11], [3, 3]], [[5, 6], [2]]]
-    for error, cause in zip(
-        errors, ("test_export.py", "cannot hold", "missing", "must have the shape"), strict=True
-    ):
+    causes = (
+        "test_export.py",
+        "cannot hold",
+        "missing",
+        "must have the shape",
+        "of numbers",
+        "must be a number",
+    )
+    for error, cause in zip(errors, causes, strict=True):
         assert cause in error

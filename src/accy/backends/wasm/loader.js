@@ -26,6 +26,9 @@ function elements({ name, dtype }, data) {
   const Kind = ARRAYS[dtype];
   if (data instanceof Kind) return data;
   if (dtype.endsWith("float16")) throw new TypeError(`${name} needs a Uint16Array with the bits of ${dtype}`);
+  if (!Array.from(data).every((x) => ["number", "bigint", "boolean"].includes(typeof x))) {
+    throw new TypeError(`${name} must be a flat array of numbers; give the lengths of its axes as {data, shape}`);
+  }
   const converted = Kind.from(data, dtype.endsWith("int64") ? BigInt : Number);
   if (!dtype.startsWith("float") && converted.some((x, i) => x != data[i] || (dtype === "bool" && x > 1))) {
     throw new RangeError(`${name} has a value that ${dtype} cannot hold`);
@@ -60,6 +63,7 @@ export default async function load(bytes) {
       const x = given[input.name];
       if (x == null) throw new TypeError(`the input ${input.name} is missing`);
       const { data, shape } = typeof x !== "object" ? { data: [x], shape: [] } : x.shape ? x : { data: x, shape: [x.length] };
+      if (data?.length == null) throw new TypeError(`${input.name} must be a number, a flat array or {data, shape}`);
       if (!shape.every((n) => Number.isSafeInteger(n) && n >= 0) || data.length !== count(shape)) {
         throw new RangeError(`${input.name} has ${data.length} elements, but the shape [${shape}]`);
       }

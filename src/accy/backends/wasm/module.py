@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accy.backends.cpu.emitter import CpuEmitter
-from accy.backends.llvm.code import I64, VOID, Value
+from accy.backends.llvm.code import I64, Value
 from accy.backends.llvm.machine import Machine
 from accy.backends.llvm.steps import Steps
 from accy.backends.plan import ALIGNMENT, HostCall, Launch, Plan, Slot, walk
@@ -119,7 +119,7 @@ class _Driver(Steps):
     def call(self, step: Launch | HostCall) -> None:
         if isinstance(step, HostCall):
             raise DeviceError("a WebAssembly module cannot call Python; remove the program's debug_print")
-        given = (
-            f"{self.arguments}, i64 0, {self.indices.value(step.kernel.blocks)}, {self.pointer(self.scratch)}"
-        )
-        self.code.effect(VOID, f"call void {self.names[step.kernel]}({given})")
+        blocks = self.indices.value(step.kernel.blocks)
+        given = f"{self.arguments}, i64 0, {blocks}, {self.pointer(self.scratch)}"
+        is_needed = self.code.binary("icmp sgt", blocks, 0)  # A kernel assumes that it has a block.
+        self.code.branch(is_needed, lambda: self.code.line(f"call void {self.names[step.kernel]}({given})"))
