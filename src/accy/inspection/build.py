@@ -11,7 +11,7 @@ from typing import Any
 
 from accy.array import context, tracing
 from accy.array.context import Trace, as_device, current
-from accy.array.core import common_device
+from accy.array.core import common_device, moved
 from accy.array.jit import flat_call
 from accy.backends.reference import ReferenceDevice
 from accy.base import dtypes, extents
@@ -111,8 +111,12 @@ class Build:
             raise DeviceError("the reference device has no kernels to explain or profile")
         self.name = getattr(function, "__name__", type(function).__name__)
         self.arguments = [*leaves, *recorded.captured]
+        closure = [moved(x, self.device)._data for x in recorded.captured]
+        self.constants = tracing.constants_among(recorded.program, closure)
         marker = _Marker()
         self.program, self.origins = marker.rewrite(recorded.program), marker.origins
         self.stages: dict[str, Program] = {}
         with context.changed(device=self.device):
-            self.plan = plan_program(self.program, self.device.target, self.donated, self.stages)
+            self.plan = plan_program(
+                self.program, self.device.target, self.donated, self.stages, self.constants
+            )

@@ -111,7 +111,8 @@ class Explanation(_Report):
         plan, given = self._build.plan, self._build.program.parameter_types
         sizes = {
             "arguments": sum(x.nbytes for x in given),
-            "constants": sum(x.nbytes for x in plan.constants),
+            "constants": sum(x.nbytes for x in plan.constants)
+            + sum(sum(x.plan.output_bytes) for x in plan.preparations),
             "intermediates": plan.arena_bytes,
             "results": sum(plan.output_bytes),
         }

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import accy
 from accy.array import context
 from accy.array.core import Array, Form, copied, form_of, from_numpy, moved, to_host
+from accy.backends import prepared
 from accy.backends.device import Device, Stopwatch
 from accy.backends.plan import HostCall, Launch, Step, bodies
 from accy.base import dtypes
@@ -68,8 +69,9 @@ def timed(build: Build) -> Timing:
 
     arguments = [_concrete(x, device) for x in build.arguments]
     empty_laps = [step for _ in range(_EMPTY_LAPS) for step in lap(None)]
-    plain = device.load(build.plan)
-    stepped = device.load(dataclasses.replace(build.plan, steps=(*empty_laps, *watched(build.plan.steps))))
+    plain = prepared.load(build.plan, device, build.constants)
+    with_laps = dataclasses.replace(build.plan, steps=(*empty_laps, *watched(build.plan.steps)))
+    stepped = prepared.load(with_laps, device, build.constants)
 
     def storages() -> list:
         return [(copied(x) if at in build.donated else x)._data for at, x in enumerate(arguments)]

@@ -94,8 +94,9 @@ class Program:
 
     def compile(self, device: Device | str = "cpu") -> Callable[..., Any]:
         """Compiles for `device` now. The function that this returns moves its arguments there."""
-        tracing.executable_for(self._recorded.program, as_device(device))
-        return functools.partial(self._run, as_device(device))
+        device = as_device(device)
+        tracing.executable_for(self._recorded.program, device, [x._data for x in self._constants_on(device)])
+        return functools.partial(self._run, device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its constants to one file for `accy.load`, whole or not at all."""
@@ -138,7 +139,7 @@ class Program:
                 )
             return self._run(device, *args, *(kwargs[name] for name in rest))
         try:
-            leaves = self._inputs.structure.flatten_up_to(args)  # Any kind of dict will do for another.
+            leaves: list[Any] = self._inputs.structure.flatten_up_to(args)  # Any kind of dict will do.
         except ValueError:
             self._inputs.require_structure(args, "the arguments of this program")
             raise
@@ -148,12 +149,15 @@ class Program:
             device = as_device(
                 device or common_device(operands) or context.current().device or common_device(constants[:1])
             )
-            if device not in self._moved:
-                self._moved[device] = [moved(x, device) for x in constants]
-            constants = self._moved[device]
+            constants = self._constants_on(device)
         return self._recorded.unflatten(
-            tracing.apply(self._recorded.program, operands + constants, device, self._guards)
+            tracing.apply(self._recorded.program, operands + constants, device, self._guards, len(constants))
         )
+
+    def _constants_on(self, device: Device) -> list[Array]:
+        if device not in self._moved:
+            self._moved[device] = [moved(x, device) for x in self._recorded.captured]
+        return self._moved[device]
 
     @staticmethod
     def _arranged(x: Any, form: Form) -> Any:
