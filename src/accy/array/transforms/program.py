@@ -139,7 +139,8 @@ class Program:
                 )
             return self._run(device, *args, *(kwargs[name] for name in rest))
         try:
-            leaves: list[Any] = self._inputs.structure.flatten_up_to(args)  # Any kind of dict will do.
+            # Any kind of dict will do for another.
+            leaves: list[Any] = self._inputs.structure.flatten_up_to(args)  # type: ignore[arg-type]
         except ValueError:
             self._inputs.require_structure(args, "the arguments of this program")
             raise
