@@ -17,6 +17,8 @@ from benchmarks.worker import Floor, Prepared, Worker, WorkerError
 
 # Relative to an element's size plus the result's typical size. The float32 figure fails a TF32 product.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+# These never give a card's memory back, so their processes end after a large row.
+HOARDERS, _LARGE_BYTES = ("jax", "torch.graphs"), 2**29
 ROUNDS = 3  # Libraries take turns, so that a slow spell of the machine falls on them all.
 
 
@@ -68,6 +70,8 @@ class Crew:
         for library, worker in team.items():
             with contextlib.suppress(WorkerError):
                 worker.ask("release")
+            if self.settings.device != "cpu" and library in HOARDERS and row.bytes > _LARGE_BYTES:
+                worker.close()
             self.idle[library].append(worker)
         return row
 

@@ -252,7 +252,7 @@ SEARCH = {
     "large": (1_000_000,),
     "large_on_gpu": (4_000_000,),
     "libraries": ("accy", "numpy", "numba"),
-    "libraries_on_gpu": ("accy", "numpy"),
+    "libraries_on_gpu": ("accy",),  # CuPy's tree takes memory for every pair. SciPy still gives the answer.
 }
 
 
@@ -263,9 +263,9 @@ def scattered_points(lib, count):
 
 
 def tree_of(lib, points, **options):
-    if lib.device != "cpu":
-        return importlib.import_module("cupyx.scipy.spatial").KDTree(points, **options)
-    return importlib.import_module("scipy.spatial").KDTree(points, balanced_tree=False, **options)
+    return importlib.import_module("scipy.spatial").KDTree(
+        lib.download(points), balanced_tree=False, **options
+    )
 
 
 def cell_list(lib, most):
@@ -317,10 +317,8 @@ def counted(lib, points, box):
         return None if box else Work(lambda: search(points)[1])
 
     def by_tree(points):
-        options = {"workers": -1} if lib.device == "cpu" else {}
-        return (
-            tree_of(lib, points, boxsize=box).query_ball_point(points, 1.0, return_length=True, **options) - 1
-        )
+        tree = tree_of(lib, points, boxsize=box)
+        return tree.query_ball_point(tree.data, 1.0, return_length=True, workers=-1) - 1
 
     return lib.work(
         points, accy=lambda points: lib.xp.spatial.neighbor_count(points, 1.0, box=box), numpy=by_tree
@@ -345,10 +343,9 @@ def neighbor_lists(lib, count):
         return Work(lambda: search(points))
 
     def by_tree(points):
-        options = {"workers": -1} if lib.device == "cpu" else {}
-        _, found = tree_of(lib, points).query(points, MOST + 1, distance_upper_bound=1 + 1e-6, **options)
-        own = xp.arange(count)[:, None]
-        found = xp.sort(xp.where(found == own, count, found))[:, :MOST]
-        return xp.where(found < count, found, own), (found < count).sum(1)
+        tree, own = tree_of(lib, points), np.arange(count)[:, None]
+        _, found = tree.query(tree.data, MOST + 1, distance_upper_bound=1 + 1e-6, workers=-1)
+        found = np.sort(np.where(found == own, count, found))[:, :MOST]
+        return np.where(found < count, found, own), (found < count).sum(1)
 
     return lib.work(points, accy=lambda points: xp.spatial.neighbors(points, 1.0, MOST), numpy=by_tree)

@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import pickle
+import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def cached_plan(
 
 @functools.cache
 def _source() -> str:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(sys.modules["accy"].__version__.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
