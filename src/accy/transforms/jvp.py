@@ -177,8 +177,8 @@ class Forward(Lifting):
             return self.run(definition, operands)
         if any(self.lifted(operands[len(operands) - attributes.get("closed", 0) :])):
             raise TracingError(
-                f"{attributes['name']} has a custom derivative, and closes over a value that is being "
-                "differentiated; pass that value as an argument"
+                f"{attributes['name']} closes over a value that is being differentiated; "
+                "pass that value as an argument"
             )
         return self.unpack(self.by_rule(node, operands), floats(definition.results))
 

@@ -112,3 +112,15 @@ def test_checkpoint_keeps_only_its_arguments():
     assert_allclose(frugal(X), plain(X), rtol=1e-5)
     assert [str(program).count("float32[11, 3] = projection") for program in (plain, frugal)] == [3, 1]
     assert_allclose(accy.hessian(loss(accy.checkpoint(layer)))(X), accy.hessian(loss(layer))(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["attention", "sort", "cholesky", "checkpoint", "stop_gradient"])
+def test_a_function_may_have_the_name_of_a_library_op(name):
+    def double(x):
+        return 2 * x
+
+    double.__name__ = name
+    f, x = accy.custom_vjp(double), accy.ones((3, 3))
+    f.defvjp(lambda x: (f(x), None), lambda _, cotangent: (5 * cotangent,))
+    value, gradient = accy.jit(accy.value_and_grad(lambda x: f(x).sum()))(x)
+    assert (value, gradient.tolist()) == (18, [[5] * 3] * 3)

@@ -124,7 +124,7 @@ class _Custom:
             str(getattr(rule, "__module__", "")).startswith("accy.") for rule in self._rules or [None]
         )
         attributes = {
-            "name": self._name,
+            "name": f"{self._name} with custom_{self.kind}",  # Unlike the name of any op that accy knows.
             "closed": len(site.closed),
             self.kind: rules.Rule(programs, built_in),
         }
