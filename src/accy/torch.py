@@ -22,7 +22,7 @@ import accy
 from accy.array import context, pytree, tracing
 from accy.array.context import Context, as_device, as_dtype
 from accy.array.core import Array, Form
-from accy.array.dispatch import frozen
+from accy.array.keys import frozen
 from accy.backends.device import Device, Storage
 from accy.base import dtypes
 from accy.base.errors import DeviceError, DTypeError, TracingError

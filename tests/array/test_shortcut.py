@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import functools
 import gc
 import sys
@@ -123,3 +125,20 @@ def test_tiny_results_are_aligned_for_streaming_stores():
     """Code for symbolic lengths may be scheduled for large arrays, and then be called on tiny ones."""
     double = accy.jit(lambda x: 2 * x)
     assert {double(accy.ones(16))._data.address % 64 for _ in range(20)} == {0}
+
+
+def test_warm_calls_rebuild_every_kind_of_container():
+    Pair = collections.namedtuple("Pair", "a b")
+    Scaled = accy.tree.register_dataclass(dataclasses.make_dataclass("Scaled", ["scale", "x"]), ["x"])
+    a, b, c = map(accy.asarray, (1, 2, 3))
+    identity = accy.jit(lambda tree: tree)
+    for tree in [
+        {"z": a, "'\n": {2: b, (1,): None}, "": {}},
+        [Pair(b, (a,)), Scaled(("s", 1), c), (), []],
+        (collections.OrderedDict(z=a, a=b), collections.deque([c], 2), collections.defaultdict(list, z=a)),
+        (collections.OrderedDict(z=a, a=b), collections.deque([c], 2), collections.defaultdict(set, z=a)),
+        [{"x": a}, {"y": b, "z": c}],
+        [{"x": a, "y": b}, {"z": c}],
+        [{"x": a}, {"y": b, "z": c, "more": a}],
+    ]:
+        assert repr(repeated(identity, tree)) == repr(tree)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any
@@ -124,5 +123,4 @@ class Call:
             or (x.place == "traced" and isinstance(variant.device, HostMemory) and at not in native.results)
             for at, x in enumerate(self._operands)
         )
-        finish = operator.itemgetter(0) if variant.single else variant.structure.unflatten
-        self._native = shortcut.launcher(native, variant.closure, self._results, finish)
+        self._native = shortcut.launcher(native, variant.closure, self._results, variant.assemble)

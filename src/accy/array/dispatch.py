@@ -13,13 +13,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-
 from accy.array import context, tracing
 from accy.array.call import Call, Run
-from accy.array.context import DeviceName, ScalarType, Trace, as_device, current
-from accy.array.core import Array, Form, common_device, moved, python_floats, to_host
+from accy.array.context import Trace, as_device, current
+from accy.array.core import Array, Form, common_device, moved
+from accy.array.keys import ATOMS, Key, Signature
 from accy.array.lengths import Retrace, size_of
+from accy.array.matching import assembler
 from accy.backends.device import Device
 from accy.backends.host import HostMemory
 from accy.base import dtypes, extents
@@ -29,11 +29,6 @@ from accy.tensor.program import Program, subprograms
 
 CAPACITY = 4096
 """How many exact calls are remembered before starting afresh."""
-
-Key: TypeAlias = Any
-"""Anything hashable."""
-Signature: TypeAlias = Form | type | int
-"""What matters about a leaf: an array's Form, a Python scalar's type, or a size's value."""
 
 
 class Symbolic(NamedTuple):
@@ -52,18 +47,6 @@ class Symbolic(NamedTuple):
 
 Generalise: TypeAlias = Callable[[Key, list[int], Sequence[Signature]], Sequence[int | Symbolic]]
 """Chooses which of a call's lengths become symbols. It also gets a key for the rest, and the Signatures."""
-
-
-def operand_leaf(x: Any) -> tuple[Any, Signature]:
-    """An operand that is not an Array, made ready for `Call.run`, and its Signature."""
-    if isinstance(x, float):
-        return x, float
-    if type(x) is bool or (type(x) is int and -(2**63) <= x < 2**63):
-        return x, type(x)
-    if (values := python_floats(x)) is not None:
-        return values, Form.of(current().dtype, values.shape, weak=True, place="host")
-    values = to_host(x)
-    return values, Form.of(values.dtype, values.shape, place="host")
 
 
 class Variant:
@@ -100,6 +83,11 @@ class Variant:
         self.evaluate = extents.evaluator(
             [*(e for e, _ in self.guards), *program.symbols, *shapes], list(values)
         )
+
+    @functools.cached_property
+    def assemble(self) -> Callable[[Sequence[Array]], Any]:
+        """The result from its leaves, for calls that are repeated."""
+        return operator.itemgetter(0) if self.single else assembler(self.structure)
 
     def specialise(self, values: Sequence[int], signatures: Sequence[Signature]) -> Call | None:
         """The Call for these values of the symbols, unless a guard fails."""
@@ -248,7 +236,7 @@ class Cache:
             elif not outline and call.settled():
                 from accy.array.shortcut import outliner
 
-                outline = outliner(general.static, frozenset({*_ATOMS, float}))
+                outline = outliner(general.static, frozenset({*ATOMS, float}))
             return call.run(operands)
 
         return entry
@@ -317,28 +305,3 @@ def forget_compiled() -> None:
         cache.forget_calls()
         cache.variants.clear()
     tracing.executables.clear()
-
-
-_ATOMS: frozenset[type] = frozenset(
-    {int, bool, str, type, type(None), type(...), DeviceName, ScalarType, *map(type, dtypes.ALL)}
-)
-
-
-def frozen(value: Any) -> Key:
-    """A key for a static value, which tells 1, 1.0 and True apart, and 0.0 from -0.0."""
-    kind = type(value)
-    if kind in _ATOMS:
-        return kind, value
-    if isinstance(value, (tuple, list)):
-        return kind, *map(frozen, value)
-    if isinstance(value, float | np.floating):
-        return kind, float(value).hex()
-    if kind is dict:
-        return kind, *value, *map(frozen, value.values())
-    if kind is frozenset:
-        return kind, frozenset(map(frozen, value))
-    if hasattr(kind, "__dataclass_fields__") and kind.__dataclass_params__.eq:
-        return kind, *(
-            frozen(getattr(value, name)) for name, f in kind.__dataclass_fields__.items() if f.compare
-        )
-    return kind, value

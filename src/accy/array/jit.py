@@ -11,7 +11,8 @@ from accy.array import pytree
 from accy.array.call import Call
 from accy.array.context import current
 from accy.array.core import Form, traced
-from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen
+from accy.array.dispatch import Cache, Symbolic
+from accy.array.keys import Key, Signature, frozen
 from accy.array.matching import Matcher
 from accy.array.recompiles import Recompiles
 from accy.array.tracing import require_function, require_operand

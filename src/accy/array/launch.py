@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from accy.array import named
 from accy.array.context import current
 from accy.array.core import Array, Form, form_of, held_node, node_of, traced, wrap
-from accy.array.dispatch import Cache, Signature, frozen, operand_leaf
+from accy.array.dispatch import Cache
+from accy.array.keys import Signature, frozen, operand_leaf
 from accy.array.lengths import Length, extent_of, size_of
 from accy.array.operation import length_classes
 from accy.array.tracing import require_operand

@@ -28,7 +28,8 @@ from accy.array import named
 from accy.array.call import Call
 from accy.array.context import as_device, current
 from accy.array.core import Array, Form, holds_arrays, python_floats, traced, weak
-from accy.array.dispatch import Cache, Key, Signature, Symbolic, frozen, operand_leaf
+from accy.array.dispatch import Cache, Symbolic
+from accy.array.keys import Key, Signature, frozen, operand_leaf
 from accy.array.promotion import converted, result_type
 from accy.backends.host import HostMemory
 from accy.base import extents

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from accy.array import pytree
-from accy.array.dispatch import Key, Signature, frozen
+from accy.array.keys import Key, Signature, frozen
 from accy.base.location import users_line
 
 SUSPICIOUS = 10

@@ -2,7 +2,7 @@
 
 An outliner turns a call's arguments into a key and a list of operands. A launcher gathers the operands'
 addresses, runs a backend's NativeCall without the GIL and wraps the results. Both are written against
-CPython's stable C interface, but for the slots of accy's own objects.
+CPython's stable C interface, but read types, tuples and the slots of accy's objects in place.
 """
 
 from __future__ import annotations
@@ -29,13 +29,24 @@ _MOST_ITEMS = 1024
 _NULL = Value(POINTER, "null")
 _DOUBLE = Type("double")
 _METH_O, _METH_FASTCALL = 0x8, 0x80
+_TYPE_OFFSET, _ITEMS_OFFSET = object.__basicsize__ - 8, tuple.__basicsize__
+"""Every object's header ends with its type, and a tuple's items follow its header."""
 
 
-class _Tiny:
-    """A Storage in the bytes object `owner`."""
+class _Tiny(bytes):
+    """A Storage that holds its bytes itself, and so costs one allocation."""
 
-    __slots__ = ("address", "owner")
+    __slots__ = ()
     borrowed = False
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+    @property
+    def address(self) -> int:
+        return id(self) + _TINY_REACH & -ALIGNMENT
+
+
+_TINY_REACH = _Tiny.__basicsize__ + ALIGNMENT - 1
+"""A _Tiny's bytes start at the last aligned address within this distance of its own."""
 
 
 class _Names(NamedTuple):
@@ -132,14 +143,21 @@ class _Writer:
         values = (constant(I64, x) if isinstance(x, int) else x for x in arguments)
         return self.code.call(name, result, *values, pure=False)
 
+    def word(self, x: Value, offset: int, at: Value | int = 0) -> Value:
+        """A borrowed reference to the object in word `at`, counting from `offset` bytes into `x`."""
+        return self.code.load(POINTER, self.code.offset(self.code.offset(x, "i8", offset), "ptr", at))
+
+    def item(self, items: Value, at: Value | int) -> Value:
+        return self.word(items, _ITEMS_OFFSET, at)
+
     def fields(self, record: Value, kind: Any) -> Any:
-        return kind(*(self.python("PyTuple_GetItem", record, at) for at in range(len(kind._fields))))
+        return kind(*(self.item(record, at) for at in range(len(kind._fields))))
 
     def same(self, a: Value, b: Value | int) -> Value:
         return self.code.binary("icmp eq", a, b)
 
     def type_of(self, x: Value) -> Value:
-        return self.released(self.python("PyObject_Type", x))
+        return self.word(x, _TYPE_OFFSET)
 
     def contains(self, members: Value, x: Value) -> Value:
         return self.same(self.python("PySet_Contains", members, x, result=I32), 1)
@@ -149,7 +167,7 @@ class _Writer:
 
     def each(self, items: Value, body: Callable[[Value, Value], None]) -> None:
         first, stop = constant(I64, 0), self.length(items)
-        self.code.count(first, stop, lambda at: body(at, self.python("PyTuple_GetItem", items, at)))
+        self.code.count(first, stop, lambda at: body(at, self.item(items, at)))
 
     def shared(self, reference: Value) -> Value:
         self.python("Py_IncRef", reference, result=VOID)
@@ -168,8 +186,7 @@ class _Writer:
         return reference
 
     def get(self, x: Value, kind: type, name: str) -> Value:
-        """A borrowed reference to what is in a slot."""
-        return self.code.load(POINTER, self.code.offset(x, "ptr", _slot(kind, name)))
+        return self.word(x, 0, _slot(kind, name))
 
     def fill(self, x: Value, kind: type, name: str, reference: Value) -> Value:
         """Hands a reference over to an empty slot."""
@@ -315,9 +332,16 @@ def _launch_module() -> str:
     scalars = code.offset(addresses, "i64", code.binary("add", count, 1))
 
     def add_storage(at: Value, storage: Value) -> None:
-        address = w.checked(w.python("PyObject_GetAttr", w.put(storages, at, storage), names.address))
-        code.store(w.python("PyLong_AsVoidPtr", address), code.offset(addresses, "i64", at))
-        w.released(address)
+        def tiny() -> None:
+            reach = code.binary("add", code.cast("ptrtoint", storage, "i64"), _TINY_REACH)
+            code.store(code.binary("and", reach, -ALIGNMENT), code.offset(addresses, "i64", at))
+
+        def other() -> None:
+            address = w.checked(w.python("PyObject_GetAttr", storage, names.address))
+            code.store(w.python("PyLong_AsVoidPtr", address), code.offset(addresses, "i64", at))
+            w.released(address)
+
+        code.branch(w.same(w.type_of(w.put(storages, at, storage)), names.tiny), tiny, other)
 
     def add_scalar(at: Value, value: Value) -> None:
         code.store(value, code.offset(scalars, "i64", at))
@@ -346,14 +370,8 @@ def _launch_module() -> str:
         )
 
     def add_tiny(at: Value, size: Value) -> None:
-        storage = w.put(storages, at, w.python("PyType_GenericAlloc", names.tiny, 0))
         padded = code.binary("add", w.python("PyLong_AsSsize_t", size, result=I64), ALIGNMENT)
-        memory = w.fill(storage, _Tiny, "owner", w.python("PyBytes_FromStringAndSize", _NULL, padded))
-        first = w.python("PyBytes_AsString", memory)
-        misfit = code.binary("and", code.cast("ptrtoint", first, "i64"), ALIGNMENT - 1)
-        address = code.offset(first, "i8", code.binary("sub", constant(I64, ALIGNMENT), misfit))
-        w.fill(storage, _Tiny, "address", w.python("PyLong_FromVoidPtr", address))
-        code.store(address, code.offset(addresses, "i64", at))
+        add_storage(at, w.python("PyType_GenericAlloc", names.tiny, padded))
 
     def add_supplied(at: Value, supplier: Value) -> None:
         code.branch(
@@ -370,9 +388,9 @@ def _launch_module() -> str:
 
     def add_result(at: Value, form: Value) -> None:
         array = w.put(arrays, at, w.python("PyType_GenericAlloc", names.array, 0))
-        number = w.python("PyLong_AsSsize_t", w.python("PyTuple_GetItem", state.results, at), result=I64)
+        number = w.python("PyLong_AsSsize_t", w.item(state.results, at), result=I64)
         w.fill(array, Array, "_form", w.shared(form))
-        w.fill(array, Array, "_data", w.shared(w.python("PyTuple_GetItem", storages, number)))
+        w.fill(array, Array, "_data", w.shared(w.item(storages, number)))
 
     w.each(operands, add_operand)
     w.each(state.suppliers, lambda at, supplier: add_supplied(code.binary("add", given, at), supplier))
