@@ -166,9 +166,41 @@ def division_of_negative_indices(n):
     return total
 
 
+def assignments_in_tests(n):
+    steps = last = 0
+    while (n := n - 2) > 0:
+        if (last := last + n) > 20:
+            continue
+        steps += 1
+    return 1000 * n + 100 * steps + last
+
+
+def builtins_and_their_options(n):
+    zero, one = range(2)
+    powers = tuple(n**i for i in range(3))
+    total = sum((i for i in range(n)), start=len(list(range(4)))) + sum(powers, start=zero)
+    return total + max([*powers, *range(5)], default=one) + divmod(50, abs(n) + 1)[1]
+
+
+def and_and_or_give_an_operand(n):
+    return (n % 3 or 7) + 10 * (n % 2 and n) + (n > 1) * (n < 9)
+
+
+def a_list_grows_after_a_return(n):
+    terms = [1]
+    if n < 0:
+        return 0
+    terms.append(n)
+    return sum(terms)
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        assignments_in_tests,
+        builtins_and_their_options,
+        and_and_or_give_an_operand,
+        a_list_grows_after_a_return,
         chain_of_branches,
         early_returns,
         collatz_steps,
@@ -190,6 +222,23 @@ def division_of_negative_indices(n):
 def test_control_flow_means_what_it_means_in_python(run, function):
     x = np.arange(-3, 34)
     assert run(mapped, np.zeros_like(x), x, k.inline(function)).tolist() == [function(n) for n in x.tolist()]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32"])
+def test_an_int_that_does_not_fit_compares_correctly(run, dtype):
+    def tests(n):
+        return (n < 200) + 2 * (n > -1) + 4 * (n == -1) + 8 * (n != 255) + 16 * (n >= 3_000_000_000)
+
+    x = np.arange(-130, 130).astype(dtype)
+    assert run(mapped, np.zeros(260, int), x, k.inline(tests)).tolist() == [*map(tests, x.tolist())]
+
+
+def test_the_middle_of_a_chained_comparison_happens_once(run):
+    @k.define
+    def counted(out: k.Out):
+        out[1] = 0 <= out.atomic("add", 0, 1) < 1
+
+    assert run(counted, np.zeros(2, int32)).tolist() == [1, 1]
 
 
 def test_a_variable_widens_to_what_its_loop_gives_it(run):
@@ -335,9 +384,58 @@ def asks_for_a_huge_local_array(out: k.Out, x: k.In):
     k.local(1 << 20, float32)  # holds at most
 
 
+def changes_a_list_in_a_branch(out: k.Out, x: k.In):
+    totals = [[x[0]]]
+    if x[1] > 0:
+        totals[0][0] += 1  # totals cannot be changed in place
+
+
+def changes_a_dict_in_a_loop(out: k.Out, x: k.In):
+    seen = {"count": 0}
+    for _ in range(4):
+        seen["count"] += 1  # seen cannot be changed in place
+
+
+def starts_a_variable_as_none(out: k.Out, x: k.In):
+    previous = None
+    for i in range(4):
+        out[i] = 0 if previous is None else previous  # previous must hold a number
+        previous = x[i]
+
+
+def counts_the_items_of_a_generator(out: k.Out, x: k.In):
+    count = 0
+    for _ in (x[i] for i in range(4)):
+        count += 2  # count cannot be carried
+
+
+def assigns_in_a_skipped_operand(out: k.Out, x: k.In):
+    out[0] = x[0] > 0 and (y := x[1]) > y / 2  # may be skipped
+
+
+def orders_by_a_key(out: k.Out, x: k.In):
+    out[0] = max(x[0], x[1], key=abs)  # max takes no key
+
+
+def lists_a_run_time_loop(out: k.Out, x: k.In):
+    out[0] = len(list(enumerate(range(4))))  # a list cannot be made
+
+
+def takes_a_negative_for_an_unsigned(out: k.Out, x: k.In):
+    out[0] = max(x[0].astype("uint8"), -1)  # -1 does not fit uint8
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        changes_a_list_in_a_branch,
+        changes_a_dict_in_a_loop,
+        starts_a_variable_as_none,
+        counts_the_items_of_a_generator,
+        assigns_in_a_skipped_operand,
+        orders_by_a_key,
+        lists_a_run_time_loop,
+        takes_a_negative_for_an_unsigned,
         writes_to_an_input,
         uses_a_name_from_one_arm,
         indexes_with_a_float,

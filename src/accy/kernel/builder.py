@@ -14,7 +14,7 @@ from accy.base.extents import Expr, Extent
 from accy.base.location import Location
 from accy.kernel import ir
 from accy.kernel.hardware import Target
-from accy.kernel.ir import Address, Constant, Kernel, Memory, Op, Operand, Register, Statement
+from accy.kernel.ir import Address, Kernel, Memory, Op, Operand, Register, Statement
 
 _current: ContextVar[Builder] = ContextVar("kernel_builder")
 
@@ -54,6 +54,8 @@ class Builder:
         """Whether maths functions are called, where they are usually written out."""
 
         # What differs in a kernel that a user defines.
+        self.by_user = False
+        """Whether Python that would mean something else in a kernel is looked for, and refused."""
         self.float: DType = dtypes.float32
         """The dtype of a Python float with nothing typed beside it."""
         self.products: dict[object, Any] | None = None
@@ -109,9 +111,7 @@ class Builder:
 
     def define(self, result: Register | Expr, x: Operand) -> None:
         """Gives the result of an op that is being replaced the value `x`."""
-        self.statements.append(
-            Op("select", (result,), (Constant(dtypes.bool_, True), x, x), {}, self.location)
-        )
+        self.statements.append(Op("select", (result,), (ir.TRUE, x, x), {}, self.location))
 
     @contextmanager
     def within(self, **changes: Any) -> Iterator[None]:

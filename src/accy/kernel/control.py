@@ -19,6 +19,7 @@ from accy.kernel.values import (
     Value,
     assume,
     convert,
+    held_in,
     index,
     lift,
     minimum,
@@ -103,7 +104,7 @@ def _merge(a: Any, b: Any, join: Callable[[Any, Any], Any]) -> Any:
 
 def assign(variable: buffers.Buffer, x: Scalar) -> None:
     """Sets a private array that stands for one scalar or vector."""
-    builder, value = current(), operand(x, variable.dtype)
+    builder, value = current(), held_in(x, variable.dtype).operand
     builder.effect("store", variable.address(0), value, lanes=variable.memory.size)
 
 

@@ -129,7 +129,8 @@ class Definition:
         wide = any(role in (In, Out) and x.dtype == dtypes.float64 for (_, role), x in pairs)
         with Builder(self.target, target, self.schedule) as builder:
             builder.location = Location(code.co_filename, code.co_firstlineno)
-            builder.float, builder.products = dtypes.float64 if wide else dtypes.float32, {}
+            builder.by_user, builder.products = True, {}
+            builder.float = dtypes.float64 if wide else dtypes.float32
             builder.notes_needs, builder.outline = notes_needs, {} if outline else None
             passed = {name: _passed(name, role, x) for (name, role), x in pairs}
             if inline(self.function)(**passed) is not None:

@@ -8,122 +8,62 @@ one more variable, the flow, and the statements after them run only while it is 
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
-from accy.base import dtypes
 from accy.base.errors import AccyError, KernelError
-from accy.kernel import buffers, collectives, control, syntax, values
+from accy.kernel import buffers, control, syntax, values
 from accy.kernel.builder import current, error
 from accy.kernel.control import Conflict, Loop, Unset, branch, is_number
 from accy.kernel.ir import Register
+from accy.kernel.stand_ins import STAND_INS
 from accy.kernel.syntax import Statement
 from accy.kernel.values import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
+Arm = Callable[[], bool]
+"""Runs some statements, and says whether they are sure to end in a jump."""
+Names = dict[str, Any]
 
 _FLOW, _RESULT = "<flow>", "<result>"
 _ONWARD, _CONTINUE, _BREAK, _RETURN = range(4)
 _JUMPS: dict[type[ast.stmt], int] = {ast.Continue: _CONTINUE, ast.Break: _BREAK, ast.Return: _RETURN}
 
-
-def _total(builtin: Callable[..., Any], combine: str) -> Callable[..., Any]:
-    """`sum`, `min` or `max`, which also take run-time values and generators with run-time loops."""
-
-    def function(*arguments: Any, **options: Any) -> Any:
-        items, *start = arguments if len(arguments) == 1 or builtin is sum else [arguments]
-        if inspect.isgenerator(items) and not options:
-            items = [collectives.reduce(items, combine)]
-        items = [*start, *_listed(items)]
-        if any(isinstance(x, Value) for x in items):
-            if builtin is sum:
-                return collectives.reduce(items, combine)
-            return functools.reduce(functools.partial(values.apply, combine), items)
-        return builtin(items[1:], items[0]) if start else builtin(items, **options)
-
-    return function
-
-
-def _cast(builtin: type, dtype: Any) -> Any:
-    """A stand-in for `int`, `float` or `bool` where it is called."""
-    return lambda x, *more: values.convert(x, dtype) if isinstance(x, Value) else builtin(x, *more)
-
-
-def _listed(items: Any) -> Any:
-    """What a list is made from, which must be known at compile time."""
-    if isinstance(items, control.Range) and not any(isinstance(x, Value) for x in items.bounds):
-        return range(*items.bounds)
-    if isinstance(items, Loop):
-        raise error(
-            "a list cannot be made by a run-time loop; use k.local, or a generator in sum, min or max"
-        )
-    return items
-
-
-def _print(*items: Any, **options: Any) -> None:
-    """Run-time values are printed by the simulator alone."""
-    if not any(isinstance(x, Value) for x in items):
-        print(*items, **options)
-    elif "fail" in current().target.features:
-        parts = tuple(None if isinstance(x, Value) else str(x) for x in items)
-        current().effect("show", *(x.operand for x in items if isinstance(x, Value)), parts=parts)
-
-
-def _choose(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    if (chosen := branch(condition, then, otherwise)) is Conflict:
-        raise error("a choice by a run-time condition needs numbers on both sides")
-    return chosen
-
-
-def _as_truth(items: Iterable[Any]) -> Iterator[Any]:
-    return (values.convert(x, dtypes.bool_) if isinstance(x, Value) else bool(x) for x in items)
-
-
-_BUILTINS: dict[str, Any] = {
-    "range": control.Range,
-    "sum": _total(sum, "add"),
-    "min": _total(min, "minimum"),
-    "max": _total(max, "maximum"),
-    "any": lambda items: collectives.reduce(_as_truth(items), "maximum") > 0,
-    "all": lambda items: collectives.reduce(_as_truth(items), "minimum") > 0,
-    "len": lambda x: x.shape[0] if isinstance(x, buffers.Buffer) else len(_listed(x)),
-    "print": _print,
-    "<int>": _cast(int, dtypes.int64),
-    "<float>": _cast(float, float),
-    "<bool>": _cast(bool, dtypes.bool_),
-    "<when>": control.when,
-    "<listed>": _listed,
-    "<not>": values.logical_not,
-    "<if>": _choose,
-    "<and>": lambda a, b: branch(a, b, lambda: False) if isinstance(a, Value) else a and b(),
-    "<or>": lambda a, b: branch(a, lambda: True, b) if isinstance(a, Value) else a or b(),
-}
+_CHANGED = "{} cannot be changed in place under run-time control flow; assign the name anew, or use k.local"
+_NOT_CARRIED = "{} must hold a number, or a tuple or list of numbers, to pass from one iteration to the next"
+_THROUGH_GENERATOR = "{} cannot be carried through a generator's run-time loop; write the loop itself here"
 
 
 def inline(function: F) -> F:
     """Marks a helper as written in the kernel language. Each call builds its body in place."""
 
-    def outer_names() -> dict[str, Any]:
+    def outer_names() -> Names:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        return {**_BUILTINS, **function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+        return {**STAND_INS, **function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
 
     syntax.file_of(function.__code__)
     return _staged(function, lambda: syntax.parse(function.__code__), outer_names)
 
 
-def _staged(function: F, body: Callable[[], Sequence[Statement]], outer: Callable[[], dict[str, Any]]) -> F:
+def _staged(
+    function: F,
+    body: Callable[[], Sequence[Statement]],
+    outer: Callable[[], Names],
+    foreign: Names | None = None,
+) -> F:
     signature = functools.cache(lambda: inspect.signature(function))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = signature().bind(*args, **kwargs)
         arguments.apply_defaults()
-        builder = current()
+        builder, around = current(), outer()
         caller = builder.location
-        frame = _Frame({**outer(), **arguments.arguments, _FLOW: _ONWARD, _RESULT: Unset})
+        frame = _Frame({**around, **arguments.arguments, _FLOW: _ONWARD, _RESULT: Unset}, foreign or around)
         frame.run(body())
         builder.location = caller
         if frame.names[_RESULT] is Conflict:
@@ -133,27 +73,28 @@ def _staged(function: F, body: Callable[[], Sequence[Statement]], outer: Callabl
     return call  # type: ignore[return-value]
 
 
-class _Widen(Exception):
-    """A loop's body gave a variable a value that its first type cannot hold: the loop is built again."""
+class _Again(Exception):
+    """A loop's body has shown that its variables are not as assumed, so the loop is built again."""
 
 
 class _Frame:
     """One call of a decorated function."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
-        self.names = names
+    def __init__(self, names: Names, foreign: Names) -> None:
+        self.names, self.foreign = names, foreign
+        """The `foreign` ones come from outside all decorated functions."""
         self.undecided = 0
         """How many run-time `if` statements are open."""
-        self.private: set[str] = set()
-        """Names from before a parallel loop that it assigns: each iteration starts without them."""
+        self.withheld: dict[str, str] = {}
+        """The names that a loop has taken away, each with what to say if it is read."""
 
     def evaluate(self, statement: Statement) -> Any:
         current().location = statement.location
         try:
             return statement.code and eval(statement.code, self.names)
         except NameError as missing:
-            if missing.name in self.private:
-                raise error(control.SHARED_VARIABLE) from None
+            if missing.name in self.withheld:
+                raise error(self.withheld[missing.name].format(missing.name)) from None
             hint = "a name set under run-time control flow needs a number before it, or on every path"
             raise error(f"{missing}; {hint}") from None
         except (TypeError, AttributeError, LookupError) as unsupported:
@@ -163,21 +104,21 @@ class _Frame:
 
     def run(self, block: Sequence[Statement]) -> bool:
         """Runs a block from its start, and says whether it is sure to end in a jump."""
-        self.names[_FLOW] = _ONWARD
+        self.names[_FLOW], older = _ONWARD, self.containers()
         for position, statement in enumerate(block):
             self.execute(statement)
             if isinstance(self.names[_FLOW], Value):
                 rest = block[position + 1 :]
                 if rest:
                     assigned = [name for later in rest for name in later.assigns]
-                    self.unless_jumped(functools.partial(self.run, rest), assigned)
+                    self.unless_jumped(functools.partial(self.run, rest), assigned, older)
                 return False
             if self.names[_FLOW] != _ONWARD:
                 return True
         return False
 
-    def unless_jumped(self, action: Callable[[], bool], assigns: Sequence[str]) -> None:
-        self.fork(self.names[_FLOW] == _ONWARD, action, lambda: True, assigns)
+    def unless_jumped(self, action: Arm, assigns: Sequence[str], older: Names) -> None:
+        self.fork(self.names[_FLOW] == _ONWARD, action, lambda: True, assigns, older)
 
     def execute(self, statement: Statement) -> None:
         if statement.kind is ast.While:
@@ -192,22 +133,22 @@ class _Frame:
                 then = functools.partial(self.run, statement.body)
                 otherwise = functools.partial(self.run, statement.otherwise)
                 self.undecided += isinstance(value, Value)
-                self.fork(value, then, otherwise, statement.assigns)
+                self.fork(value, then, otherwise, statement.assigns, self.containers())
                 self.undecided -= isinstance(value, Value)
             case ast.For:
                 self.iterate(statement, value)
             case ast.FunctionDef:
                 (name,) = statement.assigns
-                self.names[name] = _staged(self.names[name], lambda: statement.body, lambda: self.names)
+                self.names[name] = _staged(
+                    self.names[name], lambda: statement.body, lambda: self.names, self.foreign
+                )
             case ast.Break | ast.Continue | ast.Return:
                 self.names[_FLOW] = _JUMPS[statement.kind]
                 if statement.kind is ast.Return:
                     self.names[_RESULT] = value
         return None
 
-    def fork(
-        self, condition: Any, then: Callable[[], bool], otherwise: Callable[[], bool], assigns: Sequence[str]
-    ) -> None:
+    def fork(self, condition: Any, then: Arm, otherwise: Arm, assigns: Sequence[str], older: Names) -> None:
         """Runs one of two arms. A name outlives them if every arm that goes on has given it a number."""
         if not isinstance(condition, Value):
             (then if condition else otherwise)()
@@ -215,9 +156,10 @@ class _Frame:
         names = list(dict.fromkeys([_FLOW, _RESULT, *assigns]))
         before = [self.names.get(name, Conflict) for name in names]
 
-        def arm(action: Callable[[], bool]) -> list[Any]:
+        def arm(action: Arm) -> list[Any]:
             self.update(names, before)
-            missing = Unset if action() else Conflict
+            with _unchanged(older):
+                missing = Unset if action() else Conflict
             return [self.names.get(name, missing) for name in names]
 
         self.update(names, branch(condition, lambda: arm(then), lambda: arm(otherwise)))
@@ -228,6 +170,21 @@ class _Frame:
                 self.names.pop(name, None)
             else:
                 self.names[name] = value
+
+    def withhold(self, names: Sequence[str], reason: str) -> None:
+        for name in self.names.keys() & names:
+            del self.names[name]
+            self.withheld.setdefault(name, reason)
+
+    def containers(self) -> Names:
+        """The function's lists and the like. Those of the library keep state about the code being built."""
+        if not current().by_user:
+            return {}
+        return {
+            name: x
+            for name, x in self.names.items()
+            if _parts(x) is not None and self.foreign.get(name) is not x
+        }
 
     # Loops
 
@@ -243,7 +200,7 @@ class _Frame:
                 self.settle(_CONTINUE)
             return False
 
-        self.unless_jumped(body, statement.assigns)
+        self.unless_jumped(body, statement.assigns, self.containers())
 
     def settle(self, jump: int) -> None:
         """A `break` or `continue` has arrived where it was going."""
@@ -257,12 +214,7 @@ class _Frame:
 
     def iterate(self, statement: Statement, items: Any) -> None:
         if not isinstance(items, Loop):
-            here = current().statements
-            for item in items:
-                if current().statements is not here and not inspect.isgenerator(items):
-                    raise error("a run-time loop cannot pass through enumerate, zip or the like")
-                self.step(statement, item)
-            return self.finish(statement)
+            return self.write_out(statement, items)
         if items.independent:
             return self.share_out(statement, items)
 
@@ -284,17 +236,34 @@ class _Frame:
 
         return self.carrying(statement, build)
 
-    def share_out(self, statement: Statement, items: Loop) -> None:
+    def write_out(self, statement: Statement, items: Any) -> None:
+        """A loop at compile time. A generator may open run-time loops of its own around its items."""
+        builder = current()
+        here = builder.statements
+        for item in items:
+            if builder.statements is not here and not inspect.isgenerator(items):
+                raise error("a run-time loop cannot pass through enumerate, zip or the like")
+            if builder.statements is not here and builder.by_user:
+                self.independently(statement, item, _THROUGH_GENERATOR)
+            else:
+                self.step(statement, item)
+        self.finish(statement)
+
+    def independently(self, statement: Statement, item: Any, reason: str) -> None:
+        """An iteration that starts without the names that it assigns, and leaves none."""
         if statement.jumps - {ast.Continue}:
-            raise error("the iterations of this loop run in parallel, so one can leave only by continue")
-        self.private |= self.names.keys() & statement.assigns
+            raise error("the iterations of this loop are independent, so one can leave only by continue")
+        self.withhold(statement.assigns, reason)
+        self.names[_FLOW] = _ONWARD
+        with _unchanged(self.containers()):
+            self.step(statement, item)
+        self.update(statement.assigns, [Conflict] * len(statement.assigns))
+        current().location = statement.location
+
+    def share_out(self, statement: Statement, items: Loop) -> None:
         with closing(iter(items)) as copies:  # type: ignore[type-var]
             for item in copies:
-                self.update(statement.assigns, [Conflict] * len(statement.assigns))
-                self.names[_FLOW] = _ONWARD
-                self.step(statement, item)
-                current().location = statement.location
-        self.update(statement.assigns, [Conflict] * len(statement.assigns))
+                self.independently(statement, item, control.SHARED_VARIABLE)
         self.finish(statement)
 
     def repeat(self, statement: Statement, condition: Callable[[], Any]) -> None:
@@ -321,33 +290,65 @@ class _Frame:
         names += [_FLOW] * bool(leaves) + [_RESULT] * (ast.Return in leaves)
         initial = [self.names[name] for name in names]
         kinds = list(initial)
-        builder, outside = current(), dict(self.names)
+        builder, outside, variables = current(), dict(self.names), list[Any]()
+
+        def load() -> None:
+            self.names.update(zip(names, map(_read, variables), strict=True))
+
+        def store() -> None:
+            found = [self.names.get(name, Conflict) for name in names]
+            wider = [_widened(*triple) for triple in zip(names, kinds, found, strict=True)]
+            objects = [name for name in statement.assigns if name in outside and name not in names]
+            replaced = [name for name in objects if self.names.get(name) is not outside[name]]
+            if builder.by_user and replaced:  # The next iteration would still see the old ones.
+                for name in replaced:
+                    del outside[name]
+                    self.withheld[name] = _NOT_CARRIED
+                raise _Again
+            if any(new is not old for new, old in zip(wider, kinds, strict=True)):
+                kinds[:] = wider
+                raise _Again
+            _write(variables, found)
+
         while True:
             try:
-                with builder.collecting() as statements:
-                    variables = [_variables_like(kind) for kind in kinds]
-
-                    def load(variables: list[Any] = variables) -> None:
-                        self.names.update(zip(names, map(_read, variables), strict=True))
-
-                    def store(variables: list[Any] = variables) -> None:
-                        found = [self.names.get(name, Conflict) for name in names]
-                        wider = [_widened(*triple) for triple in zip(names, kinds, found, strict=True)]
-                        if any(new is not old for new, old in zip(wider, kinds, strict=True)):
-                            kinds[:] = wider
-                            raise _Widen
-                        _write(variables, found)
-
+                with builder.collecting() as statements, _unchanged(self.containers()):
+                    variables[:] = map(_variables_like, kinds)
                     _write(variables, initial)
                     build(load, store)
                     self.update(statement.assigns, [Conflict] * len(statement.assigns))
                     load()
                 break
-            except _Widen:
+            except _Again:
                 self.names.clear()
                 self.names.update(outside)
         builder.statements += statements
         self.finish(statement)
+
+
+def _parts(x: Any) -> list[Any] | None:
+    """What an object holds, if that can be changed in place."""
+    if type(x) in (list, set, tuple):
+        return list(x)
+    if type(x) is dict:
+        return [*x, *x.values()]
+    if dataclasses.is_dataclass(x) and not type(x).__module__.startswith("accy.") and not isinstance(x, type):
+        return [getattr(x, field.name) for field in dataclasses.fields(x)]
+    return None
+
+
+def _contents(x: Any, depth: int = 4) -> list[Any]:
+    return [x, *(y for part in (depth and _parts(x)) or () for y in _contents(part, depth - 1))]
+
+
+@contextmanager
+def _unchanged(containers: Names) -> Iterator[None]:
+    """Python runs what is inside just once, so it must not keep run-time state in its own objects."""
+    before = {name: _contents(x) for name, x in containers.items()}
+    yield
+    for name, x in containers.items():
+        if list(map(id, _contents(x))) != list(map(id, before[name])):
+            raise error(_CHANGED.format(name))
 
 
 def _is_numeric(x: Any) -> bool:

@@ -96,7 +96,7 @@ def parse(code: CodeType) -> tuple[Statement, ...]:
     tree = ast.parse("if 1:\n" * indented + "".join(lines))
     ast.increment_lineno(tree, first - 1 - indented)
     function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    return _block([_Overloads().visit(node) for node in function.body], code)
+    return _block([_Overloads(code.co_filename).visit(node) for node in function.body], code)
 
 
 def _block(nodes: list[ast.stmt], code: CodeType) -> tuple[Statement, ...]:
@@ -129,7 +129,7 @@ def _statement(node: ast.stmt, code: CodeType) -> Statement:
                 target = compiled(ast.copy_location(assignment, node.target))
             names = (name for inner in body + otherwise for name in inner.assigns)
             targets = _stored(node.target) if isinstance(node, ast.For) else ()
-            assigns = tuple(dict.fromkeys([*targets, *names]))
+            assigns = tuple(dict.fromkeys([*targets, *_stored(head), *names]))
             jumps = frozenset().union(*map(_jumps_out, body + otherwise))
             return Statement(kind, location, compiled(head), target, body, otherwise, assigns, jumps)
     if isinstance(node, _SIMPLE):
@@ -150,12 +150,51 @@ def _jumps_out(statement: Statement) -> frozenset[type[ast.stmt]]:
     return statement.jumps if statement.kind is ast.If else statement.jumps & {ast.Return}
 
 
+def _lambda(body: ast.expr, *parameters: str) -> ast.expr:
+    arguments = ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, [])
+    return ast.copy_location(ast.Lambda(arguments, body), body)
+
+
 class _Overloads(ast.NodeTransformer):
+    def __init__(self, file: str) -> None:
+        self.file = file
+
     def _call(self, node: ast.expr, name: str, *arguments: ast.expr) -> ast.expr:
         return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), list(arguments), []), node)
 
     def _later(self, node: ast.expr) -> ast.expr:
-        return ast.copy_location(ast.Lambda(ast.arguments([], [], None, [], [], None, []), node), node)
+        if _stored(node):
+            message = "`:=` cannot be in a part of an expression that may be skipped; use an `if` statement"
+            raise KernelError(message, Location(self.file, node.lineno))
+        return _lambda(node)
+
+    def _listed(self, node: ast.expr) -> ast.expr:
+        """An iterable whose items Python collects, so that a `range` in it cannot be a run-time loop."""
+        if isinstance(node, ast.GeneratorExp):
+            return ast.copy_location(ast.ListComp(node.elt, node.generators), node)
+        return self._call(node, "<listed>", node)
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        """A test that assigns a name moves into the body, where such names are carried."""
+        if _stored(node.test):
+            leave = ast.If(
+                node.test, [ast.copy_location(ast.Pass(), node)], [ast.copy_location(ast.Break(), node)]
+            )
+            node.test, node.body = (
+                ast.copy_location(ast.Constant(True), node),
+                [ast.copy_location(leave, node), *node.body],
+            )
+        return self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        if isinstance(node.targets[0], ast.Tuple | ast.List):
+            node.value = self._listed(node.value)
+        return self.generic_visit(node)
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        if isinstance(node.ctx, ast.Load):
+            node.value = self._listed(node.value)
+        return self.generic_visit(node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         first, *rest = node.values
@@ -173,8 +212,11 @@ class _Overloads(ast.NodeTransformer):
         return self._call(node, "<if>", self.visit(node.test), *arms)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if isinstance(node.func, ast.Name) and node.func.id in ("int", "float", "bool") and node.args:
-            node.func.id = f"<{node.func.id}>"
+        match node:
+            case ast.Call(ast.Name("int" | "float" | "bool") as name, [_, *_]):
+                name.id = f"<{name.id}>"
+            case ast.Call(ast.Name("list" | "tuple" | "set" | "dict" | "sorted"), [items]):
+                node.args = [self._listed(items)]
         return self.generic_visit(node)
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
@@ -197,11 +239,11 @@ class _Overloads(ast.NodeTransformer):
     visit_SetComp = visit_DictComp = visit_ListComp
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """`a < b < c` is `(lambda a, b: a < b and b < c)(a, b)`, which evaluates `b` once."""
         if len(node.ops) == 1:
             return self.generic_visit(node)
-        sides = [node.left, *node.comparators]
-        links: list[ast.expr] = [
-            ast.copy_location(ast.Compare(left, [op], [right]), node)
-            for left, op, right in zip(sides, node.ops, sides[1:], strict=False)
-        ]
-        return self.visit(ast.copy_location(ast.BoolOp(ast.And(), links), node))
+        a, b = (ast.Name(name, ast.Load()) for name in ("<a>", "<b>"))
+        links = ast.Compare(a, node.ops[:1], [b]), ast.Compare(b, node.ops[1:], node.comparators[1:])
+        both = ast.BoolOp(ast.And(), [ast.copy_location(link, node) for link in links])
+        function = _lambda(ast.copy_location(both, node), a.id, b.id)
+        return self.visit(ast.copy_location(ast.Call(function, [node.left, node.comparators[0]], []), node))

@@ -35,6 +35,9 @@ _ON_INDICES: dict[str, Callable[..., Extent]] = {
     "maximum": extents.maximum,
 }
 
+# An integer may be given to these by its bits, as in `x & 0xFFFF0000` for an int32.
+_MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
+
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
     return (lambda a, b: apply(name, b, a)) if swapped else (lambda *operands: apply(name, *operands))
@@ -99,6 +102,9 @@ class Value:
 
     def __divmod__(self, other: Scalar) -> tuple[Scalar, Scalar]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Scalar) -> tuple[Scalar, Scalar]:
+        return other // self, other % self
 
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -200,6 +206,20 @@ def convert(x: Scalar, dtype: DType) -> Value:
     return emit("convert", dtype, x)
 
 
+def _would_wrap(x: Scalar, dtype: DType) -> bool:
+    if type(x) is not int or dtype not in dtypes.INTEGERS or not current().by_user:
+        return False
+    low, high = dtypes.limits(dtype)
+    return not low <= x <= high
+
+
+def held_in(x: Scalar, dtype: DType) -> Value:
+    """`x` as the dtype of the value beside it, which a Python int must fit."""
+    if _would_wrap(x, dtype):
+        raise error(f"{x} does not fit {dtype}; convert it, or the value beside it")
+    return convert(x, dtype)
+
+
 def operand(x: Scalar, dtype: DType) -> Operand:
     return convert(x, dtype).operand
 
@@ -225,12 +245,14 @@ def apply(name: str, *operands: Scalar) -> Scalar:
     dtype = natural_dtype(*operands)
     if row.dtypes == dtypes.FLOATS and dtype not in dtypes.FLOATS:
         dtype = current().float
-    if dtype == dtypes.bool_ and name in ("add", "subtract", "negative"):
+    if dtype == dtypes.bool_ and name in ("add", "subtract", "multiply", "negative"):
         dtype = dtypes.int64
     if dtype not in row.dtypes:
         raise error(f"{name} does not take {' and '.join(map(repr, operands))}")
     working = dtype if name == "nextafter" else dtypes.widened(dtype)
-    values = [convert(convert(x, dtype), working) for x in operands]
+    if row.predicate and any(_would_wrap(x, dtype) for x in operands):  # It lies beyond every value.
+        return bool(evaluate(name, *(np.array(float(x) if type(x) is int else 0.0) for x in operands)))
+    values = [convert((convert if name in _MODULAR else held_in)(x, dtype), working) for x in operands]
     if row.predicate:
         return emit(name, dtypes.bool_, *values)
     if row.native:
@@ -239,7 +261,7 @@ def apply(name: str, *operands: Scalar) -> Scalar:
         return convert(emit("call", working, *values, function=name), dtype)
     from accy.kernel import maths
 
-    with current().within(products=None, float=dtypes.float32):  # These round just as they are written.
+    with current().within(by_user=False, products=None, float=dtypes.float32):  # They round as written.
         return convert(getattr(maths, name)(*values), dtype)
 
 
@@ -309,7 +331,7 @@ def where(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
         chosen = if_true if condition else if_false
         return convert(chosen, dtype) if isinstance(if_true, Value) or isinstance(if_false, Value) else chosen
     return emit(
-        "select", dtype, convert(condition, dtypes.bool_), convert(if_true, dtype), convert(if_false, dtype)
+        "select", dtype, convert(condition, dtypes.bool_), held_in(if_true, dtype), held_in(if_false, dtype)
     )
 
 
