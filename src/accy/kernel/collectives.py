@@ -180,9 +180,9 @@ def block_scan(x: Scalar, combine: str = "add") -> tuple[Value, Value]:
 # Loops
 
 
-def fold(accumulators: Buffer, combine: str, slots: int) -> None:
-    """Combines all the slots into the first, by halves."""
-    while slots := slots // 2:
+def fold(accumulators: Buffer, combine: str, slots: int, left: int = 1) -> None:
+    """Combines all the slots by halves: into the first, or into the first few that are `left`."""
+    while (slots := slots // 2) >= left:
         for slot in lanes(slots):
             accumulators[slot] = apply(combine, accumulators[slot], accumulators[slot + slots])
 
