@@ -66,11 +66,14 @@ class Matcher:
         self.match = source.function("tree", lines)
 
     def _expect(self, expression: str, relation: str, value: Any) -> None:
-        self._source.lines.append(f"if not {expression} {relation} {self._source.name(value)}: return None")
+        self._source.lines.append(f"if not ({expression} {relation} {self._source.name(value)}): return None")
 
     def _expect_static(self, expression: str, value: Any) -> None:
+        """The very same object needs no closer look, unless it may have changed."""
+        name = self._source.name
+        same = f"{expression} is {name(value)} or " if _is_hashable(value) else ""
         self.details.append(frozen(value))
-        self._expect(f"{self._source.name(frozen)}({expression})", "==", self.details[-1])
+        self._expect(f"{same}{name(frozen)}({expression})", "==", self.details[-1])
 
     def _visit(self, tree: Any, name: str) -> dict[str, Any]:
         """Writes the code for the subtree in the variable `name`, and gives its leaves by their variables."""
@@ -134,9 +137,8 @@ def assembler(structure: pytree.Structure) -> Callable[[Sequence[Any]], Any]:
         if part.is_leaf():
             leaves.append(variable)
         else:
-            source.lines.append(
-                f"{variable} = {construction(part.one_level(), [*map(visit, part.children())])}"
-            )
+            items = [*map(visit, part.children())]
+            source.lines.append(f"{variable} = {construction(part.one_level(), items)}")
         return variable
 
     root = visit(structure)

@@ -162,7 +162,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Reads a tree from a safetensors file, onto the default device. No code in the file is ever run.
 
     With `like`, the result has that tree's containers and devices, and the file must match its shapes and
-    dtypes. A file that another library wrote gives a flat dict.
+    dtypes. Without it a defaultdict loads as a dict. A file that another library wrote gives a flat dict.
     """
     arrays, metadata = read_file(path)
     try:

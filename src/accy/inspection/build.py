@@ -23,6 +23,7 @@ from accy.compiler.pipeline import plan_program
 from accy.tensor.interpreter import Rewriter
 from accy.tensor.node import Node
 from accy.tensor.program import Program
+from accy.transforms.rules import is_library_op
 
 
 class Origin(Location):
@@ -77,7 +78,7 @@ class _Marker(Rewriter):
         if holder:
             steps = holder.node.params["length"] if holder.node.op == "scan" else 1
             origin.repeats = holder.repeats * extents.estimate(steps)
-            origin.within = holder.within or (holder if _is_library_op(holder.node) else None)
+            origin.within = holder.within or (holder if is_library_op(holder.node) else None)
         for operand in node.operands:
             if earlier := self.marks.pop(operand, None):
                 earlier.heir = origin
@@ -87,10 +88,6 @@ class _Marker(Rewriter):
             result = super().evaluate(node, *operands)
         self.holder, self.marks[node] = holder, origin
         return result
-
-
-def _is_library_op(node: Node) -> bool:
-    return node.op == "composite" and node.params["name"] != "checkpoint" and "closed" not in node.params
 
 
 class Build:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from accy.base.extents import Extent
-from accy.tensor.interpreter import Interpreter
+from accy.tensor.interpreter import Copier, Interpreter
 from accy.tensor.node import Node
 from accy.tensor.program import Program
 from accy.transforms import control
@@ -63,3 +63,19 @@ class Lifting(Interpreter):
 
         (holds,) = self.pack([predicate], [False])
         return self.unpack(control.cond(holds, partial(call, if_true), partial(call, if_false)), flags)
+
+
+class Reopener(Lifting, Copier):
+    """Lifts nothing. It records every body anew, so that what it builds there may use values from outside."""
+
+    def lifted_results(self, node: Node, operands: Sequence[Node]) -> Flags:
+        assert isinstance(node.types, tuple)
+        return [False] * len(node.types)
+
+    def lifted(self, values: Sequence[Node]) -> Flags:
+        return [False] * len(values)
+
+    def pack(self, values: Sequence[Node], flags: Flags, stacked: bool = False) -> list[Node]:
+        return list(values)
+
+    unpack = pack

@@ -52,6 +52,11 @@ def is_composite(node: Node, name: str) -> bool:
     return node.op == "composite" and node.params["name"] == name
 
 
+def is_library_op(node: Node) -> bool:
+    """Whether it is a composite other than those that only say how to differentiate a function."""
+    return node.op == "composite" and node.params["name"] != "checkpoint" and "closed" not in node.params
+
+
 def stop_gradient(x: Node) -> Node:
     """`x`, with a derivative of zero."""
     identity = record(lambda x: [x], [x.type])

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import accy
+from accy import compiler
 
 X = np.arange(1, 8, dtype=np.float32)
 
@@ -115,3 +116,22 @@ def test_mistakes(call, message):
     with pytest.raises((TypeError, ValueError), match=message) as caught:
         call()
     assert __file__ in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda f: accy.scan(lambda x, _: (f(x), None), X, length=2)[0],
+        lambda f: accy.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, X))[1],
+        lambda f: accy.cond(X[0] < 99, lambda: accy.fori_loop(0, 2, lambda _, x: f(x), X), lambda: X),
+        lambda f: accy.jvp(accy.checkpoint(lambda x: f(f(x))), (X,), (X,))[0],
+    ],
+)
+def test_new_values_in_an_eager_body_cost_no_compile(twice, monkeypatch):
+    compiled, original = [], compiler.compile_program
+    monkeypatch.setattr(compiler, "compile_program", lambda *a, **k: compiled.append(a) or original(*a, **k))
+    for rate in (0.5, 1.5, 2.5, 0.0, 1.0):
+        shift = X * np.float32(rate)
+        found = twice(lambda x, rate=rate, shift=shift: x * rate + shift)
+        assert_allclose(found, (X * rate + shift) * rate + shift, rtol=1e-6)
+    assert len(compiled) <= 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,12 +14,13 @@ from accy.array.core import common_device, to_numpy
 from accy.array.transforms.trees import Statics
 from accy.tensor import build
 from accy.tensor import primitives as p
-from accy.tensor.interpreter import Rewriter
+from accy.tensor.interpreter import rebuild
 from accy.tensor.node import Node
-from accy.tensor.program import Program
+from accy.tensor.program import Program, record
 from accy.tensor.reference import Reference
 from accy.transforms.dependence import upstream
-from accy.transforms.rules import Rule
+from accy.transforms.lifting import Reopener
+from accy.transforms.rules import Rule, is_library_op
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,21 +68,40 @@ def staged(function: F) -> F:
 
         with context.changed(trace=Trace(device, peek=Peeker())):
             recorded = tracing.trace(arrays)
-        program, constants = _family(_structure(recorded.program, False)).member(recorded.program)
+        constants: dict[Node, int] = {}
+        program, values = _family(_structure(recorded.program, constants)).member(recorded.program, constants)
         device = as_device(device or common_device(recorded.captured[:1]))
         return statics[0].join(
-            recorded.unflatten(tracing.apply(program, [*recorded.captured, *constants], device))
+            recorded.unflatten(tracing.apply(program, [*recorded.captured, *values], device))
         )
 
     return call  # type: ignore[return-value]
 
 
-class _WithoutRules(Rewriter):
-    """A rule that was never needed would keep the arrays of its call alive."""
+class _Opener(Reopener):
+    """Puts other values in the place of some constants, and drops the rules, which keep arrays alive."""
+
+    def __init__(self, values: dict[Node, Node]) -> None:
+        self.values = values
+
+    @staticmethod
+    def opened(program: Program, constants: Sequence[Node] = ()) -> Program:
+        """`program`, with a further parameter for each of `constants`."""
+        count = len(program.parameters)
+
+        def run(*nodes: Node) -> list[Node]:
+            return _Opener(dict(zip(constants, nodes[count:], strict=True))).run(program, nodes[:count])
+
+        return record(run, [x.type for x in (*program.parameters, *constants)])
+
+    def constant(self, node: Node, **_: Any) -> Node:
+        return self.values.get(node) or rebuild(node)
 
     def composite(self, node: Node, *operands: Node, definition: Program, **attributes: Any) -> list[Node]:
+        if not is_library_op(node):
+            return self.run(definition, operands)
         kept = {key: value for key, value in attributes.items() if not isinstance(value, Rule)}
-        return build.results(p.composite(*operands, definition=self.rewrite(definition), **kept))
+        return build.results(p.composite(*operands, definition=self.opened(definition), **kept))
 
 
 class _Family:
@@ -90,19 +110,15 @@ class _Family:
     def __init__(self) -> None:
         self.state: tuple[Program, list[bytes | None]] | None = None
 
-    def member(self, program: Program) -> tuple[Program, list[np.ndarray]]:
-        constants = [node for node in program.nodes if node.op == "constant"]
-        contents: list[bytes | None] = [
-            None if node.ndim else node.params["value"].tobytes() for node in constants
-        ]
+    def member(self, program: Program, constants: Collection[Node]) -> tuple[Program, list[np.ndarray]]:
+        data = {node for node in program.nodes if node.op == "constant" and node.ndim}  # Likely to differ.
+        contents = [None if node in data else node.params["value"].tobytes() for node in constants]
         state = self.state
         if state:
             contents = [new if new == old else None for new, old in zip(contents, state[1], strict=True)]
         varying = [node for node, content in zip(constants, contents, strict=True) if content is None]
         if not state or contents != state[1]:
-            rest = tuple(sorted({*program.nodes} - {*varying}, key=lambda node: node.serial))
-            opened = Program((*program.parameters, *varying), rest, program.results)
-            state = self.state = _WithoutRules().rewrite(opened), contents
+            state = self.state = _Opener.opened(program, varying), contents
         return state[0], [node.params["value"] for node in varying]
 
 
@@ -111,22 +127,25 @@ def _family(structure: Hashable) -> _Family:
     return _Family()
 
 
-def _structure(program: Program, with_constants: bool = True) -> Hashable:
-    """Equal for Programs that run alike, and name the same lines in their errors."""
-    number = {
-        node: position for position, node in enumerate((*program.parameters, *program.nodes))
-    }.__getitem__
-    nodes = [
-        (node.op, node.types, node.location, *map(number, node.operands))
-        + (tuple(map(_frozen, node.params.items())) if with_constants or node.op != "constant" else ())
-        for node in program.nodes
-    ]
-    return program.parameter_types, tuple(nodes), tuple(map(number, program.results))
+def _structure(program: Program, constants: dict[Node, int] | None) -> Hashable:
+    """Equal for Programs that run alike, and name the same lines in their errors.
+
+    Constants count only by their number in `constants`, which this fills in; but for those in library ops.
+    """
+    numbers = {node: position for position, node in enumerate((*program.parameters, *program.nodes))}
+
+    def params(node: Node) -> Hashable:
+        if node.op == "constant" and constants is not None:
+            return constants.setdefault(node, len(constants))
+        return _frozen(tuple(node.params.items()), None if is_library_op(node) else constants)
+
+    nodes = [(x.op, x.types, x.location, params(x), *map(numbers.get, x.operands)) for x in program.nodes]
+    return program.parameter_types, tuple(nodes), tuple(map(numbers.get, program.results))
 
 
-def _frozen(param: Any) -> Hashable:
+def _frozen(param: Any, constants: dict[Node, int] | None) -> Hashable:
     if isinstance(param, tuple):
-        return tuple(map(_frozen, param))
+        return tuple(_frozen(item, constants) for item in param)
     if isinstance(param, Program):
-        return _structure(param)
+        return _structure(param, constants)
     return param.tobytes() if isinstance(param, np.ndarray) else None if isinstance(param, Rule) else param

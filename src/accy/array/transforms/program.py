@@ -22,9 +22,9 @@ from accy.base.errors import DTypeError, ShapeError, TracingError
 from accy.base.extents import Extent
 from accy.base.location import Location
 from accy.tensor import program as tensor
-from accy.tensor.interpreter import Rewriter, inline, rebuild
+from accy.tensor.interpreter import inline, rebuild
 from accy.tensor.node import Node
-from accy.transforms import control
+from accy.transforms.lifting import Reopener
 from accy.transforms.rewrite import Unroller
 
 
@@ -119,7 +119,7 @@ class Program:
             raise ShapeError(f"unroll needs a positive integer or None, but got {factor!r}")
         return self._rewritten(Unroller(factor))
 
-    def _rewritten(self, rewriter: Rewriter) -> Program:
+    def _rewritten(self, rewriter: Reopener | Unroller) -> Program:
         recorded = self._recorded
         with context.changed(trace=context.current().trace or Trace()):
             program, captured = tensor.record_open(
@@ -197,7 +197,7 @@ class Op:
         return pytree.map(wrap, self._build(*map(node_of, operands), **changes))
 
 
-class _Layer(Rewriter):
+class _Layer(Reopener):
     def __init__(self, layer: Interpreter) -> None:
         self.layer = layer
         self.repeats: Extent = 1
@@ -225,29 +225,14 @@ class _Layer(Rewriter):
     def _pass_on(self, node: Node, *operands: Node, **changes: Any) -> Any:
         """The op itself, with the layer applied to its bodies, which may then close over more."""
         params: dict[str, Any] = {**node.params, **changes}
-        match node.op:
-            case "scan":
-                init, xs, whole = control.scan_groups(node, operands)
-                outer, self.repeats = self.repeats, self.repeats * params["length"]
-                step = control.step_of(lambda *nodes: self.run(params["body"], [*nodes, *whole]))
-                final, ys = control.scan(step, init, xs, params["length"], params["reverse"])
-                self.repeats = outer
-                return [*final, *ys]
-            case "while_loop":
-                init, whole = operands[: len(params["body"].results)], operands[len(params["body"].results) :]
-                return control.while_loop(
-                    lambda carry: self.run(params["test"], [*carry, *whole])[0],
-                    lambda carry: self.run(params["body"], [*carry, *whole]),
-                    init,
-                )
-            case "cond":
-                branches = (
-                    functools.partial(self.run, params[key], operands[1:]) for key in ("if_true", "if_false")
-                )
-                return control.cond(operands[0], *branches)
-            case "composite":
-                return self._composite(node, operands, params["definition"])
-        return rebuild(node, *operands, **changes)
+        if node.op == "composite":
+            return self._composite(node, operands, params["definition"])
+        if node.op not in ("scan", "while_loop", "cond"):
+            return rebuild(node, *operands, **changes)
+        outer, self.repeats = self.repeats, self.repeats * params.get("length", 1)
+        results = getattr(self, node.op)(node, *operands, **params)
+        self.repeats = outer
+        return results
 
     def _composite(self, node: Node, operands: Sequence[Node], definition: tensor.Program) -> Any:
         """Once a layer has changed its definition, a composite no longer means what its name says."""
