@@ -55,6 +55,8 @@ class Domain:
     """If set, whoever takes a row takes the whole band of so many."""
     period: int = 1
     """So many neighbouring lanes share their work, as the words of one block of random bits do."""
+    channels: int = 0
+    """If set, so few rows take turns in memory, as they do in a sum over the pixels of an image."""
 
 
 class _Access(NamedTuple):
@@ -96,8 +98,14 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
     level = levels(stages)
     revisits = any(space.is_wide(stage) and level[stage.node] > stage.reduces for stage in stages)
     only_reduces = all(stage.reduces for stage in stages if space.is_wide(stage))
-    return Domain(
-        rows, terms, along, transposed, itemsize, streams, cost, revisits, only_reduces, space.band, period
+    traits = itemsize, streams, cost, revisits, only_reduces, space.band, period, _channels(space)
+    return Domain(rows, terms, along, transposed, *traits)
+
+
+def _channels(space: Space) -> int:
+    is_inner = space.reduced in ((True, False), (False, True, False))
+    return (
+        estimate(space.shape[-1]) if is_inner and space.shape[-1] in range(indexing.MOST_CHANNELS + 1) else 0
     )
 
 

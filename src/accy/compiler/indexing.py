@@ -15,6 +15,9 @@ Index = tuple[Extent, ...]
 SHORT_RUN = 7
 """A last axis up to this long does not get the lanes to itself: a vector holds several of its runs."""
 
+MOST_CHANNELS = 8
+"""The same for one that is kept while the axis before it is reduced."""
+
 
 class Range(NamedTuple):
     """The condition `0 <= value < stop`."""

@@ -125,7 +125,7 @@ def _lower_scatter(stage: Stage, elements: Elements, out: k.Buffer, target: Targ
     axes, combine, rank = node.params["axes"], node.params["combine"], indices[0].ndim
     collides = not node.params["unique"]
     space = Space.of(stage.domain, range(rank) if collides and not target.gpu else ())
-    domain = dataclasses.replace(analyse(space, [stage], []), along=False, transposed=False)
+    domain = dataclasses.replace(analyse(space, [stage], []), along=False, transposed=False, channels=0)
     if collides and target.gpu:
         row, lanes = extents.size(stage.domain[rank:]), target.lanes(node.dtype.itemsize)
         has_instruction = "add_vectors" in target.features and (combine, node.dtype) == (

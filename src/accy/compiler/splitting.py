@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from accy.base import dtypes, extents
 from accy.base.elementwise import identity
 from accy.base.extents import Extent, Shape, ceil_div, estimate
+from accy.compiler.indexing import MOST_CHANNELS
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.tensor import build
@@ -146,9 +147,10 @@ class Splitter:
         axis = max(inner, key=lambda axis: estimate(shape[axis]))
         length, row = shape[axis], extents.size(shape[inner[-1] + 1 :])
         revisited = (extents.size(p.lengths(x, p.other_axes(x.ndim, axes))), x.shape) in self.stretched
+        is_narrow = 1 < estimate(row) < _NARROW and (target.gpu or row not in range(MOST_CHANNELS + 1))
         if inner == (0,) and (length, row) in self.swept and (height := band_height(length, row, target)):
             return self.reduce(_bands(build.reshape(wide, shape), combine, height), combine, inner)
-        if len(inner) == 1 and 1 < estimate(row) < _NARROW and estimate(length) >= _SHORTEST * _ALIGNED:
+        if len(inner) == 1 and is_narrow and estimate(length) >= _SHORTEST * _ALIGNED:
             # Narrow rows are laid end to end, `_ALIGNED` at a time, and reduced as long ones first.
             cut = _Cut(shape, inner, axis, length // _ALIGNED, _ALIGNED, length % _ALIGNED)
             return cut.total(self.reduce(cut.parts(wide), combine, inner), wide, combine)

@@ -12,5 +12,5 @@ def choose(domain: Domain, target: Target) -> Mapping:
     if target.gpu:
         return along(domain, target) if domain.along else Across(domain, target)
     if not domain.along:
-        return cpu.Across(domain, target)
+        return (cpu.Interleaved if domain.channels else cpu.Across)(domain, target)
     return cpu.Stacked(domain, target) if cpu.Stacked.suits(domain, target) else cpu.Along(domain, target)

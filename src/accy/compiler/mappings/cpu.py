@@ -1,5 +1,7 @@
 """Mappings for a CPU, where a block is one core's loop over vectors."""
 
+import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,6 +36,9 @@ _LONG_RUN = 1024
 
 # Rows up to this length are stacked, in tiles of about so many elements: enough to hide each step's latency.
 _STACKED, _STACK_ELEMENTS = 256, 1024
+
+# A row that is swept only once has less to wait for, and gains only up to this length.
+_STACKED_ONCE = 64
 
 # Fetching a row ahead pays from this length on.
 _PREFETCHED_BYTES = 512
@@ -161,12 +166,9 @@ class Stacked:
 
     @staticmethod
     def suits(domain: Domain, target: Target) -> bool:
-        whole = domain.revisits and domain.terms.outer == 1 and not domain.band and domain.period == 1
-        return (
-            whole
-            and extents.bounds(domain.terms.size)[1] <= _STACKED
-            and estimate(domain.rows.size) >= target.lanes(4)
-        )
+        is_plain = domain.terms.outer == 1 and not domain.band and domain.period == 1
+        is_short = extents.bounds(domain.terms.size)[1] <= (_STACKED if domain.revisits else _STACKED_ONCE)
+        return is_plain and is_short and estimate(domain.rows.size) >= target.lanes(4)
 
     def tiles(self) -> Iterator[Any]:
         top, height = k.piece(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)
@@ -281,3 +283,53 @@ class Along:
     def cells(self, dtype: DType) -> k.Buffer | None:
         longest = extents.bounds(self.axis.size)[1]
         return k.shared(longest, dtype) if longest * dtype.itemsize <= self.cache_bytes else None
+
+
+class Interleaved(Along):
+    """The lanes run along memory, through the terms of a few channels in turn. Each lane stays with one.
+
+    A step is several vectors, each with its own slots: LLVM would carry one of an odd length as scalars.
+    """
+
+    def __init__(self, domain: Domain, target: Target) -> None:
+        self.own_rows = channels = domain.channels
+        rows, terms = Axis(1, domain.rows.size // channels), Axis(1, domain.terms.size * channels)
+        super().__init__(dataclasses.replace(domain, rows=rows, terms=terms), target)
+        self.width = self.slots if self.slots % channels == 0 else target.lanes(4)
+        self.slots, self.ahead = math.lcm(channels, self.width), 0
+
+    def rows(self, tile: Any) -> Iterator[Point]:
+        return (Point(tile * self.own_rows + channel, channel) for channel in k.lanes(self.own_rows))
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
+        def point(step: Scalar, slot: Scalar) -> Point:
+            at = k.assume(start + step * self.slots + slot, 0, self.axis.inner - 1)
+            term, channel = divmod(at, self.own_rows)
+            return Point(tile * self.own_rows + channel, channel, term, slot, at)
+
+        start, length = segment[1]
+        whole, left = divmod(k.lift(k.index(length)), self.slots)
+        for step in k.serial(whole):
+            yield from (point(step, slot) for slot in self.each_slot())
+        for first in range(0, extents.bounds(k.index(left))[1], self.width):
+            active = k.minimum(k.maximum(left - first, 0), self.width)
+            yield from (point(whole, first + lane) for lane in k.lanes(self.width, active))
+
+    def each_slot(self) -> Iterator[Scalar]:
+        return (first + lane for first in range(0, self.slots, self.width) for lane in k.lanes(self.width))
+
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None:
+        """Channels go in groups of a power of two. Each lane has one vector in which it holds each group."""
+        channels, group = self.own_rows, math.gcd(self.own_rows, self.width)
+        for slots in accumulators:
+            sorted_out = {first: k.local(self.width, slots.dtype) for first in range(0, channels, group)}
+            for first, own in sorted_out.items():
+                for lane in k.lanes(self.width):
+                    value = slots[lane]
+                    for slot in (start + lane for start in range(self.width, self.slots, self.width)):
+                        value = k.where(slot % channels // group * group == first, slots[slot], value)
+                    own[lane] = value
+            for first, own in sorted_out.items():
+                fold(own, combine, self.width, group)
+                for lane in k.lanes(group):
+                    slots[first + lane] = own[lane]

@@ -54,19 +54,20 @@ def resident(node: Node, target: Target, returned: Container[int] = ()) -> list[
         work = sum(map(batch.work, subprograms(node)))
         held = sum(batch.held(x.shape) for x in carried)
         if work <= (_MOST_WORK if batch.shape else _MOST_SERIAL_WORK) and held <= _MOST_CARRIED:
-            loop = _Loop(node, batch, _width(batch, held, target), tuple(_checks(node)), returned)
+            words = sum(batch.held(x.shape) * max(1, x.dtype.itemsize // 4) for x in carried)
+            loop = _Loop(node, batch, _width(batch, words, target), tuple(_checks(node)), returned)
             if loop.is_possible(target):
                 return loop.results()
     return None
 
 
-def _width(batch: Batch, held: int, target: Target) -> int:
+def _width(batch: Batch, words: int, target: Target) -> int:
     """Places for each block. A step is a chain of dependent operations, so a core runs several vectors."""
     count, lanes = extents.size(batch.shape), target.lanes(4)
     if target.gpu:
         for_two_blocks_a_core = power_of_two(estimate(count) // (2 * target.cores))
         return min(max(_FEWEST_THREADS, for_two_blocks_a_core), _MOST_THREADS) if batch.shape else 1
-    in_half_the_registers = target.vector_registers // (2 * max(held, 1))
+    in_half_the_registers = target.vector_registers // (2 * max(words, 1))
     for_each_core = estimate(count) // (lanes * target.cores)
     vectors = max(1, min(_MOST_VECTORS, in_half_the_registers, for_each_core))
     return min(lanes * (1 << vectors.bit_length() - 1), power_of_two(extents.bounds(count)[1]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accy import kernel as k
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.base.extents import Shape
 from accy.compiler.indexing import Index
 from accy.compiler.resident.batch import Batch, Coupled, copies
@@ -16,6 +16,7 @@ from accy.compiler.resident.resting import comes_to_rest
 from accy.compiler.resident.unrolled import Unrolled
 from accy.compiler.stages import contractible
 from accy.kernel import Scalar, control
+from accy.kernel.builder import current
 from accy.kernel.values import emit
 from accy.library.family import Sink
 from accy.tensor import primitives as p
@@ -123,6 +124,7 @@ class Place:
             self.scan(node, carry, operands, (outputs or results)[carries:], nested=not outputs)
         else:
             arguments = [*carry, *operands[carries:]]
+            self.preload(params["body"], arguments)
             control.repeat_while(
                 lambda: self.goes_on(node, arguments),
                 lambda: self.assign(carry, self.evaluate(params["body"], arguments)),
@@ -148,6 +150,7 @@ class Place:
             for step in range(length) if nested and copies(node) > 1 else k.serial(length):
                 advance(step)
             return
+        self.preload(body, [*carry, *whole])
         done = k.local((), dtypes.int64)
         done[()] = 0
 
@@ -156,6 +159,24 @@ class Place:
             done[()] += 1
 
         control.repeat_while(lambda: self.any(carry[0]) & (done[()] < k.lift(length)), count)
+
+    def preload(self, body: Program, arguments: Sequence[Any]) -> None:
+        """Reads what every step would read at this place, since no load is hoisted once lanes drop out."""
+        if k.target().gpu:
+            return
+        own, reads = set(extents.symbols(*self.index)), []
+
+        def noted(array: Any, shape: Shape, index: Index) -> Scalar:
+            is_inside = all(extents.at_most(i, n - 1) for i, n in zip(index, shape, strict=True))
+            if is_inside and set() < set(extents.symbols(*index)) <= own:
+                reads.append((array, index))
+            return array[index]
+
+        with current().collecting():  # A rehearsal, whose code is dropped.
+            pairs = zip(arguments, body.parameters, strict=True)
+            self.evaluate(body, [Lookup(functools.partial(noted, array, x.shape)) for array, x in pairs])
+        for array, index in reads:
+            array[index]
 
     def any(self, flags: Held) -> Scalar:
         elements = (flags[i] for i in self.batch.indices(flags.type.shape, self.index))
