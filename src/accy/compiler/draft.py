@@ -124,7 +124,7 @@ class Draft:
 
 
 def _with_slots(item: Any) -> Any:
-    """Draft are first written with Allocations where their Slots will be."""
+    """Steps are first written with Allocations where their Slots will be."""
     if isinstance(item, Allocation):
         return item.slot
     if type(item) is tuple:

@@ -10,7 +10,7 @@ from accy.tensor import build
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
-from accy.tensor.program import Program, subprograms
+from accy.tensor.program import Program, nested
 
 
 def choose_layouts(program: Program) -> Program:
@@ -25,9 +25,7 @@ def _writes_rows(node: Node) -> bool:
 
 def _orders(program: Program) -> dict[tuple[Node, int], Axes]:
     orders: dict[tuple[Node, int], Axes] = {}
-    for node in program.nodes:
-        for body in subprograms(node):
-            orders |= _orders(body)
+    for node in (node for inner in nested(program) for node in inner.nodes):
         if node.op == "transpose" and node.params["axes"][-1] == node.ndim - 1:
             (result,) = node.operands
             call = result.operands[0] if result.op == "projection" else result

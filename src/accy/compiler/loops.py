@@ -6,13 +6,13 @@ without being copied.
 """
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.extents import estimate
 from accy.compiler.pairs import pair_sums
+from accy.compiler.preparing import invariants
 from accy.compiler.resident import resident
 from accy.compiler.resident.resting import comes_to_rest, with_flag
 from accy.compiler.simplify import simplify
@@ -25,11 +25,11 @@ from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, inline, rebuild
 from accy.tensor.node import Node, Type
-from accy.tensor.program import Program, is_ordered, record, subprograms
+from accy.tensor.program import Program, has_bodies, is_ordered, nodes_inside, record, subprograms
 from accy.transforms import control
 from accy.transforms.batching import batch
 from accy.transforms.control import Nodes, scan_groups
-from accy.transforms.dependence import downstream, replay, upstream
+from accy.transforms.dependence import between, downstream, replay, upstream
 from accy.transforms.rewrite import unrolled_scan
 
 # A CPU copies a carry with fewer elements in less time than a second copy of the body takes to compile.
@@ -43,8 +43,7 @@ _SHIFTING = frozenset({"slice", "pad", "reverse", "broadcast", "transpose"})
 
 
 def improve_loops(program: Program, target: Target) -> Program:
-    has_bodies = any(any(subprograms(node)) for node in program.nodes)
-    return _Loops(target).rewrite(program) if has_bodies else program
+    return _Loops(target).rewrite(program) if has_bodies(program) else program
 
 
 class _Loops(Rewriter):
@@ -105,15 +104,10 @@ class _Loops(Rewriter):
 
 def _without_composites(loop: Node) -> Node | None:
     """None if that would bypass a kernel that a user has registered."""
-    if _contains(loop, may_be_registered):
+    if any(map(may_be_registered, nodes_inside(loop))):
         return None
     plain = {key: simplify(body) for key, body in _programs(loop).items()}
     return p.apply(loop.op, *loop.operands, **{**loop.params, **plain})
-
-
-def _contains(node: Node, test: Callable[[Node], bool]) -> bool:
-    inside = (inner for program in subprograms(node) for inner in program.nodes)
-    return test(node) or any(_contains(inner, test) for inner in inside)
 
 
 def _copies_a_carry(body: Program, carries: int, target: Target) -> bool:
@@ -126,37 +120,27 @@ def _copies_a_carry(body: Program, carries: int, target: Target) -> bool:
     return (moves or shifts) and len(body.nodes) <= _MOST_UNROLLED_NODES
 
 
-def _with_inputs(
-    program: Program, kept: Sequence[Node], extra: Sequence[Node], results: Sequence[Node]
-) -> Program:
-    """A Program from some values of another to some later ones."""
-    inputs = [*kept, *extra]
-    types = [x.type for x in inputs]
-    return record(lambda *nodes: replay(results, dict(zip(inputs, nodes, strict=True))), types)
-
-
 def _batched(
-    program: Program,
     mapped: Sequence[Node],
     whole: Sequence[Node],
     results: Sequence[Node],
     length: extents.Extent,
 ) -> Program:
-    """The same, where the `mapped` values and the results have a new first axis."""
+    """The Program between some values, where the `mapped` ones and the results have a new first axis."""
     is_mapped = [True] * len(mapped) + [False] * len(whole)
-    return batch(_with_inputs(program, mapped, whole, results), length, is_mapped)
+    return batch(between([*mapped, *whole], results), length, is_mapped)
 
 
 def _fallible(program: Program) -> list[Node]:
     """The nodes that may raise or never end, and so must run only where they were written."""
     ops = ("check", "while_loop", "custom_call")
-    return [x for x in program.nodes if _contains(x, lambda inner: inner.op in ops)]
+    return [x for x in program.nodes if any(inner.op in ops for inner in (x, *nodes_inside(x)))]
 
 
 # Invariants
 
 
-def _invariants(program: Program, changing: int, target: Target) -> list[Node]:
+def _worth_hoisting(program: Program, changing: int, target: Target) -> list[Node]:
     """The values worth computing once, for a body whose first `changing` parameters differ between steps.
 
     What can raise stays inside, as the loop may not run at all.
@@ -195,17 +179,14 @@ def _recomputed_from(x: Node, target: Target) -> list[Node] | None:
 
 def _hoisted(node: Node, operands: Sequence[Node], target: Target) -> Node:
     """The loop on `operands`, with its invariants as more of them."""
-    body = node.params["body"]
-    changing = node.params["carries"] + node.params["mapped"] if node.op == "scan" else len(body.results)
+    changing = invariants(node).start
     loop = _sunk(p.apply(node.op, *operands, **node.params), changing, target)
     body, operands = loop.params["body"], loop.operands
-    invariants = _invariants(body, changing, target)
-    if not invariants:
+    steady = _worth_hoisting(body, changing, target)
+    if not steady:
         return loop
-    values = replay(invariants, dict(zip(body.parameters[changing:], operands[changing:], strict=True)))
-    programs = {
-        key: _with_inputs(x, x.parameters, invariants, x.results) for key, x in _programs(loop).items()
-    }
+    values = replay(steady, dict(zip(body.parameters[changing:], operands[changing:], strict=True)))
+    programs = {key: between([*x.parameters, *steady], x.results) for key, x in _programs(loop).items()}
     return p.apply(loop.op, *operands, *values, **{**loop.params, **programs})
 
 
@@ -259,12 +240,12 @@ def _with_products_outside(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes
     if not early and not late:
         return finish(loop)
 
-    before = _batched(body, rows, fixed, early, params["length"])
+    before = _batched(rows, fixed, early, params["length"])
     kept = [position for position in range(len(carry)) if position not in late]
     factors = [x for term in late.values() for x in term.operands]
     inputs = [*(carry[position] for position in kept), *rows, *early]
     outputs = [*(body.results[position] for position in kept), *body.results[len(carry) :], *factors]
-    step = _with_inputs(body, inputs, fixed, outputs)
+    step = between([*inputs, *fixed], outputs)
     mapped = [*xs, *inline(before, [*xs, *whole])]
     changes = {"body": step, "carries": len(kept), "mapped": len(mapped)}
     results = list(finish(p.scan(*(init[n] for n in kept), *mapped, *whole, **{**params, **changes})))
@@ -281,7 +262,7 @@ def _with_products_outside(loop: Node, finish: Callable[[Node], Nodes]) -> Nodes
 
 def _summed_products(body: Program, carry: Sequence[Node]) -> dict[int, Node]:
     """By position, the product that is all a step adds to a carry, if its factors are cheap to stack."""
-    uses = Counter([*body.results, *(x for node in body.nodes for x in node.operands)])
+    uses = body.uses
     found = {}
     for position, (x, y) in enumerate(zip(carry, body.results, strict=False)):
         if y.op == "add" and x in y.operands and uses[x] == uses[y] == 1:
@@ -324,7 +305,7 @@ def _with_sums_spread(loop: Node, finish: Callable[[Node], Nodes | None]) -> Nod
         return None
     used = (x for node in upstream(results, {*sums, *totals}) if node in linear for x in node.operands)
     others = list(dict.fromkeys(x for x in used if x not in linear))
-    tail = _batched(body, [*totals, *sums], others, results, length)
+    tail = _batched([*totals, *sums], others, results, length)
 
     def step(*parameters: Node) -> Nodes:
         given = {x: new for x, new in zip(body.parameters, parameters, strict=True) if x not in totals}

@@ -10,13 +10,14 @@ from accy.compiler.layouts import choose_layouts
 from accy.compiler.loops import improve_loops
 from accy.compiler.pairs import reduce_pairs
 from accy.compiler.planner import make_plan
-from accy.compiler.preparing import between, out_of_loops, preparations
+from accy.compiler.preparing import out_of_loops, preparations
 from accy.compiler.select import select
 from accy.compiler.simplify import simplify
 from accy.kernel.hardware import Target
 from accy.library.attention.recognition import recognise
 from accy.tensor.node import Node
 from accy.tensor.program import Program
+from accy.transforms.dependence import between
 from accy.transforms.rewrite import prune
 
 

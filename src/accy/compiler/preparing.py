@@ -5,14 +5,14 @@ invariants, it is made before the loop. If it comes only from a function's const
 parameter, which is made when the function is compiled. Nothing else is kept, as each is a second copy.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from accy.base import extents
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node
-from accy.tensor.program import Program, is_ordered, record, subprograms
-from accy.transforms.dependence import replay
+from accy.tensor.program import Program, has_bodies
+from accy.transforms.dependence import between, replay
 
 _MOST_GROWTH = 4
 """A prepared array may be so many times as large as those that it is made from."""
@@ -70,7 +70,7 @@ def preparations(program: Program, positions: Iterable[int]) -> dict[Node, tuple
 
 
 def out_of_loops(program: Program) -> Program:
-    return _Hoister().rewrite(program) if any(any(subprograms(node)) for node in program.nodes) else program
+    return _Hoister().rewrite(program) if has_bodies(program) else program
 
 
 class _Hoister(Rewriter):
@@ -85,10 +85,3 @@ class _Hoister(Rewriter):
         return rebuild(node, *operands, *values, **programs)
 
     while_loop = scan
-
-
-def between(inputs: Sequence[Node], results: Sequence[Node], within: Program | None = None) -> Program:
-    """The Program from some values to later ones. It keeps the effects of the one that they are `within`."""
-    effects = [node for node in within.nodes if is_ordered(node)] if within else []
-    types = [x.type for x in inputs]
-    return record(lambda *nodes: replay(results, dict(zip(inputs, nodes, strict=True)), effects), types)

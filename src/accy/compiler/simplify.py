@@ -78,7 +78,7 @@ class _Simplifier(Rewriter):
     def run(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
         if program not in self.counted:
             self.counted.add(program)
-            self.uses.update([*program.results, *(x for node in program.nodes for x in node.operands)])
+            self.uses.update(program.uses)
         return super().run(program, arguments)
 
     def evaluate(self, node: Node, *operands: Any) -> Any:

@@ -8,7 +8,7 @@ Otherwise it becomes a stage, and makes one demand of its own.
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -106,11 +106,10 @@ def is_given(node: Node) -> bool:
 
 def contractible(program: Program) -> set[Node]:
     """The products that have one use, so that fusing them with it changes no other value."""
-    uses = Counter([*program.results, *(x for node in program.nodes for x in node.operands)])
     return {
         x
         for x in program.nodes
-        if x.op == "multiply" and x.dtype in (dtypes.float32, dtypes.float64) and uses[x] == 1
+        if x.op == "multiply" and x.dtype in (dtypes.float32, dtypes.float64) and program.uses[x] == 1
     }
 
 

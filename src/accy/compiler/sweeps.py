@@ -17,7 +17,7 @@ from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node
-from accy.tensor.program import Program, subprograms
+from accy.tensor.program import Program, nested
 
 MOST_COMPONENTS = 4
 """A last axis up to this long is written out, as the coordinates of a point are."""
@@ -101,12 +101,8 @@ def _columns(product: Node, x: Node) -> int:
 
 
 def dissolve_products(program: Program, target: Target) -> Program:
-    return _Dissolver(target).rewrite(program) if _has_work(program, target) else program
-
-
-def _has_work(program: Program, target: Target) -> bool:
-    bodies = (body for node in program.nodes for body in subprograms(node))
-    return bool(_dissolving(program, target)) or any(_has_work(body, target) for body in bodies)
+    products = {node for inner in nested(program) for node in _dissolving(inner, target)}
+    return _Dissolver(products).rewrite(program) if products else program
 
 
 def _dissolving(program: Program, target: Target) -> set[Node]:
@@ -144,13 +140,8 @@ def _as_sum(product: Node, a: Node, b: Node) -> Node:
 
 
 class _Dissolver(Rewriter):
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.products: set[Node] = set()
-
-    def rewrite(self, program: Program) -> Program:
-        self.products |= _dissolving(program, self.target)
-        return super().rewrite(program)
+    def __init__(self, products: set[Node]) -> None:
+        self.products = products
 
     def composite(self, node: Node, *operands: Node, **_: Any) -> list[Node]:
         return rebuild(node, *operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ class Program:
         """Whether running it has an effect besides its results."""
         return any(map(is_ordered, self.nodes))
 
+    @cached_property
+    def uses(self) -> Counter[Node]:
+        """How often each value is an operand or a result."""
+        return Counter([*self.results, *(x for node in self.nodes for x in node.operands)])
+
     def __str__(self) -> str:
         return "\n".join(_lines(self, {}))
 
@@ -57,6 +63,26 @@ def subprograms(node: Node) -> Iterator[Program]:
         yield from (
             item for item in (param if isinstance(param, tuple) else (param,)) if isinstance(item, Program)
         )
+
+
+def nested(program: Program) -> Iterator[Program]:
+    """It, and the Programs inside it at any depth."""
+    yield program
+    for node in program.nodes:
+        for inner in subprograms(node):
+            yield from nested(inner)
+
+
+def has_bodies(program: Program) -> bool:
+    return any(any(subprograms(node)) for node in program.nodes)
+
+
+def nodes_inside(node: Node) -> Iterator[Node]:
+    """Those of its Programs, at any depth and in order."""
+    for program in subprograms(node):
+        for inner in program.nodes:
+            yield inner
+            yield from nodes_inside(inner)
 
 
 def is_ordered(node: Node) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from accy.base import dtypes
 from accy.tensor.interpreter import inline
 from accy.tensor.node import Node
-from accy.tensor.program import Program
+from accy.tensor.program import Program, is_ordered, record
 from accy.transforms.flags import Flags, floats, pick
 from accy.transforms.rules import has_rule, is_composite
 
@@ -94,3 +94,10 @@ def replay(targets: Sequence[Node], given: Mapping[Node, Node], effects: Sequenc
     """Builds `targets` and `effects` again, with other values for the `given` nodes."""
     nodes = upstream([*targets, *effects], given)
     return inline(Program(tuple(given), tuple(nodes), tuple(targets)), list(given.values()))
+
+
+def between(inputs: Sequence[Node], results: Sequence[Node], within: Program | None = None) -> Program:
+    """The Program from some values to later ones. It keeps the effects of the one that they are `within`."""
+    effects = [node for node in within.nodes if is_ordered(node)] if within else []
+    types = [x.type for x in inputs]
+    return record(lambda *nodes: replay(results, dict(zip(inputs, nodes, strict=True)), effects), types)

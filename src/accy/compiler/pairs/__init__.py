@@ -27,7 +27,7 @@ from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node, Type
-from accy.tensor.program import Program, subprograms
+from accy.tensor.program import Program, nested
 
 _LEAST_SIDE = 32
 
@@ -43,17 +43,13 @@ _MOST_SIDE = 2**16
 
 def reduce_pairs(program: Program, target: Target) -> Program:
     program = dissolve_products(program, target)
-    return _Pairs(target).rewrite(program) if _has_work(program) else program
+    has_work = any(_survey(inner).passes or _crosswise(inner, set()) for inner in nested(program))
+    return _Pairs(target).rewrite(program) if has_work else program
 
 
 def pair_sums(program: Program) -> set[Node]:
     """The reductions that will have a kernel of their own."""
     return set(_survey(program).passes)
-
-
-def _has_work(program: Program) -> bool:
-    inner = (body for node in program.nodes for body in subprograms(node))
-    return bool(_survey(program).passes or _crosswise(program, set())) or any(map(_has_work, inner))
 
 
 class _Sum(NamedTuple):

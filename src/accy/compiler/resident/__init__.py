@@ -8,7 +8,7 @@ No analysis proves it. The kernel is simply built, and gives up when it needs an
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ from accy.library.family import Instance
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
-from accy.tensor.program import subprograms
+from accy.tensor.program import nodes_inside, subprograms
 
 # Axes up to each of these lengths in turn are tried as short ones.
 _SHORT = (8, 32, 64)
@@ -49,13 +49,14 @@ def resident(node: Node, target: Target, returned: Container[int] = ()) -> list[
     """
     assert isinstance(node.types, tuple)
     carried = node.types[: node.params.get("carries", len(node.types))]
+    checks = tuple(inner for inner in nodes_inside(node) if inner.op == "check")
     for short in _SHORT:
         batch = Batch.of((x.shape for x in carried), short)
         work = sum(map(batch.work, subprograms(node)))
         held = sum(batch.held(x.shape) for x in carried)
         if work <= (_MOST_WORK if batch.shape else _MOST_SERIAL_WORK) and held <= _MOST_CARRIED:
             words = sum(batch.held(x.shape) * max(1, x.dtype.itemsize // 4) for x in carried)
-            loop = _Loop(node, batch, _width(batch, words, target), tuple(_checks(node)), returned)
+            loop = _Loop(node, batch, _width(batch, words, target), checks, returned)
             if loop.is_possible(target):
                 return loop.results()
     return None
@@ -71,11 +72,6 @@ def _width(batch: Batch, words: int, target: Target) -> int:
     for_each_core = estimate(count) // (lanes * target.cores)
     vectors = max(1, min(_MOST_VECTORS, in_half_the_registers, for_each_core))
     return min(lanes * (1 << vectors.bit_length() - 1), power_of_two(extents.bounds(count)[1]))
-
-
-def _checks(node: Node) -> Iterator[Node]:
-    for inner in (inner for program in subprograms(node) for inner in program.nodes):
-        yield from [inner] if inner.op == "check" else _checks(inner)
 
 
 @dataclass(frozen=True)
