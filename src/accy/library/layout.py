@@ -15,8 +15,8 @@ from accy.base.extents import Shape, ceil_div, estimate
 from accy.kernel import Scalar, Span
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
+from accy.kernel.transposing import transposed
 from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
-from accy.library.matmul.cpu_tiles import transposed
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type

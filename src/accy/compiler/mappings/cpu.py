@@ -16,7 +16,7 @@ from accy.kernel import Scalar
 from accy.kernel.collectives import fold
 from accy.kernel.hardware import UNCACHEABLE_BYTES, Target
 from accy.kernel.schedules import BLOCK_WORK, power_of_two
-from accy.library.matmul.cpu_tiles import lane_sums
+from accy.kernel.transposing import lane_sums
 
 # The rows of a tile that is reduced: enough to stream, with their accumulators in the first-level cache.
 _TILE_ROWS = 4096

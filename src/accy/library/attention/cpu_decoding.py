@@ -17,12 +17,12 @@ from accy.base.extents import estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import BLOCK_WORK
+from accy.kernel.transposing import lane_sums
 from accy.library.attention import softmax
 from accy.library.attention.cpu import Matrix, even_parts
 from accy.library.attention.query import Attention, AttentionGradient
 from accy.library.attention.softmax import Operands, Rows, Sight
 from accy.library.family import Sink
-from accy.library.matmul.cpu_tiles import lane_sums
 
 
 @dataclass(frozen=True)

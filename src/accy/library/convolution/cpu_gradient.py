@@ -17,6 +17,7 @@ from accy.base import dtypes, extents
 from accy.base.extents import ceil_div, estimate
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
+from accy.kernel.transposing import lane_sums
 from accy.library.convolution import cpu
 from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, FilterGradient
@@ -28,7 +29,6 @@ from accy.library.matmul.cpu_tiles import (
     Tile,
     even,
     in_parallel,
-    lane_sums,
     pack_transposing,
     tile_shapes,
     tile_time,

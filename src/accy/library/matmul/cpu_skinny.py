@@ -17,6 +17,7 @@ from accy.base.extents import Extent, Shape, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address
+from accy.kernel.transposing import lane_sums
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs, cpu_tiles
 from accy.library.matmul.cpu_tiles import Tile, best_shape, even, pieces, tile_shapes
@@ -286,6 +287,6 @@ def _add_dots(
             for i in k.unrolled(rows):
                 for j in k.unrolled(0, together, lanes):
                     place, count = (turn * rows + i, left + j), min(lanes, together - j)
-                    dots = cpu_tiles.lane_sums([tile[j + lane, i * lanes] for lane in k.unrolled(count)])
+                    dots = lane_sums([tile[j + lane, i * lanes] for lane in k.unrolled(count)])
                     dots = k.permute(dots, dots, k.unrolled(count))
                     sums[place] = dots + sums.vector(place, count) if resumes else dots

@@ -9,6 +9,7 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
+from accy.kernel.transposing import lane_sums, transposed  # noqa: F401
 from accy.library.family import Source, strides
 
 # Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.
@@ -159,28 +160,3 @@ def pack_transposing(
             rows = [square.vector((j, 0), lanes) for j in k.unrolled(lanes)]
             for step, vector in enumerate(transposed(rows)):
                 panels[column // width, first + step, column % width] = vector
-
-
-def _exchanged(a: k.Value, b: k.Value, distance: int) -> tuple[k.Value, k.Value]:
-    """Swaps the odd runs of `distance` lanes in `a` with the even ones in `b`."""
-    low = [lane + a.lanes - distance if lane & distance else lane for lane in range(a.lanes)]
-    return k.permute(a, b, low), k.permute(a, b, [lane + distance for lane in low])
-
-
-def transposed(rows: list[k.Value]) -> list[k.Value]:
-    """Each round swaps the off-diagonal quarters of every square of twice its distance."""
-    rows, distance = list(rows), len(rows)
-    while distance := distance // 2:
-        for i in (i for i in range(len(rows)) if not i & distance):
-            rows[i], rows[i + distance] = _exchanged(rows[i], rows[i + distance], distance)
-    return rows
-
-
-def lane_sums(vectors: list[k.Value], combine: str = "add") -> k.Value:
-    """A vector whose lane `i` is the sum of `vectors[i]`: a transpose that adds instead of keeping both."""
-    distance = 1
-    while distance < vectors[0].lanes:
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [k.apply(combine, *_exchanged(a, b, distance)) for a, b in pairs]
-        distance *= 2
-    return vectors[0]

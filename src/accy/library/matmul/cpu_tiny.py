@@ -12,8 +12,9 @@ from accy.base import dtypes, extents
 from accy.base.extents import ceil_div, estimate
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
+from accy.kernel.transposing import transposed
 from accy.library.family import Epilogue, Instance, Sink, Source, strides
-from accy.library.matmul.cpu_tiles import is_row_major, transposed
+from accy.library.matmul.cpu_tiles import is_row_major
 from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
 from accy.tensor import primitives as p
