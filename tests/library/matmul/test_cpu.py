@@ -88,3 +88,13 @@ def test_one_matrix_times_a_stack(subscripts):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(20, 20)), rng.normal(size=(2, 3, 20, 35))
     np.testing.assert_allclose(accy.einsum(subscripts, a, b), np.einsum(subscripts, a, b), atol=1e-12)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(5, 30011, 7), (140, 3001, 130)])
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("compiled", ["cpu"], indirect=True)
+def test_a_long_sum_of_odd_length_is_shared_among_cores(compiled, m, k, n, eager):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype("f") for shape in ((k, m), (k, n)))
+    found = accy.einsum("ki,kj->ij", a, b) if eager else compiled(lambda a, b: a.T @ b, a, b)(a, b)[0]
+    np.testing.assert_array_equal(found, a.T @ b)

@@ -78,9 +78,8 @@ def time(query: Convolution, target: Target) -> float:
 
 
 def is_paired(query: Convolution, target: Target) -> bool:
-    if cpu_pairs.has_matrices(
-        query.dtype, target
-    ):  # Those take whole tiles, of which a quarter should be used.
+    if cpu_pairs.has_matrices(query.dtype, target):
+        # Those take whole tiles, of which a quarter should be used.
         return min(estimate(query.channels), estimate(query.filters)) >= cpu_pairs.at_once(target)
     return cpu_pairs.applies(query.dtype, target) and estimate(query.channels) > 1
 
@@ -147,7 +146,7 @@ def _best(query: Convolution, target: Target, schedule: Slabs) -> tuple[float, B
             )
             by_filter = writing + FETCH * (slices * vectors + channels * query.taps / lanes)
             time = in_parallel(count, channels * by_channel + own * by_filter + BLOCK, target)
-            sizes = even(query.filters, cuts, rows, tallest), even(steps, slices, unit, deepest)
+            sizes = even(query.filters, cuts, rows, tallest), even(steps, 1, unit, deepest)
             yield time, Blocks(query, box, rows, across if unit > 1 else min(across, vectors), *sizes, paired)
 
     boxes = slabs.boxes(query.batch, query.lengths, query.windows, lanes)

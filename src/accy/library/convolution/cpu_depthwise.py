@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from accy import kernel as k
 from accy.base import dtypes
-from accy.base.extents import ceil_div, estimate
+from accy.base.extents import estimate
 from accy.kernel.hardware import Target
 from accy.library.convolution import cpu
 from accy.library.convolution import slab as slabs
@@ -43,9 +43,7 @@ def expand(query: Convolution, band: int, target: Target, x: Node, w: Node) -> l
         query.windows, query.lengths, (_MOST_ROWS, _MOST_COLUMNS), (band, lanes), strict=True
     ):
         places = window.places(length)
-        sides.append(
-            Side(window, length, even(places, max(1, estimate(ceil_div(places, most))), unit, most), True)
-        )
+        sides.append(Side(window, length, even(places, 1, unit, most), True))
     box = Box(tuple(sides), lanes)
     return cpu.call(
         query, Instance("depthwise", _convolve, (box, band), cpu.flat_results(query), (1, 1)), x, w

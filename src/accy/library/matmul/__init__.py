@@ -7,6 +7,7 @@ from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
+from accy.base.extents import Extent
 from accy.kernel.hardware import Target
 from accy.library.family import Descriptor, Family, Problem
 from accy.library.matmul import cpu, cpu_skinny, cpu_tiny, gpu, gpu_small, views
@@ -21,9 +22,6 @@ _SHORT_SUM = 4
 
 # On a GPU, so is one of matrices with no side longer than this, which would leave most of any tile empty.
 _TINY = 16
-
-# The parts of a split k are a multiple of the first long. Tuning tries only multiples of the second.
-_WIDE_ACCESS, _PART_UNIT = 16, 64
 
 _EXAMPLE = BatchedProduct(dtypes.bfloat16, dtypes.bfloat16, 1, 2048, 2048, 2048)
 
@@ -71,6 +69,10 @@ def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
 
 def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node, b: Node) -> list[Node]:
     """A thin product reuses nothing, so it goes to the fuser, with its axes in their stored order."""
+    return [build.convert(_summed_terms(query, a, b), query.result_dtype)]
+
+
+def _summed_terms(query: BatchedProduct, a: Node, b: Node) -> Node:
     (count, m, k), n = a.shape, b.shape[2]
     a, b = build.widen(a), build.widen(b)
     across = not query.transposed[1] if m == 1 else query.transposed[0] or n != 1
@@ -82,25 +84,30 @@ def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node,
         shape = (count, m, n, k)
         left = build.broadcast(a, shape, (0, 1, 3))
         terms = left * build.broadcast(build.transpose(b, (0, 2, 1)), shape, (0, 2, 3))
-    return [build.convert(build.reduce(terms, "add", [1 if across else 3]), query.result_dtype)]
+    return build.reduce(terms, "add", [1 if across else 3])
 
 
 def _part(query: BatchedProduct, splits: int) -> BatchedProduct:
     if splits == 1:
         return query
-    depth = _WIDE_ACCESS * extents.ceil_div(query.k, _WIDE_ACCESS * splits)
-    return replace(query, result_dtype=dtypes.widened(query.dtype), batch=query.batch * splits, k=depth)
+    wide = dtypes.widened(query.dtype)
+    return replace(query, result_dtype=wide, batch=query.batch * splits, k=query.k // splits)
+
+
+def _most_splits(query: BatchedProduct) -> int:
+    """Whatever values the lengths take, the parts are to need no more memory than the operands."""
+    m, n = (extents.bounds(length)[1] for length in (query.m, query.n))
+    return max(1, extents.bounds(query.k)[0] * (m + n) // (m * n))
 
 
 def _schedules(algorithm: Any, query: BatchedProduct, target: Target) -> Iterator[Tiled]:
     """Every tiling with the likeliest split, then the splits around that with their likeliest tiling."""
     if not any(algorithm.tilings(query, target)):
         return
-    likeliest = algorithm.splits(query, target)
-    yield from (Tiled(likeliest, tiling) for tiling in algorithm.tilings(_part(query, likeliest), target))
+    likeliest = min(algorithm.splits(query, target), _most_splits(query))
+    yield from (Tiled(likeliest, tiling) for tiling in algorithm.tilings(query, target))
     for splits in (1, max(1, likeliest // 2), 2 * likeliest):
-        if splits == 1 or query.k % (_PART_UNIT * splits) == 0:
-            yield Tiled(splits, next(algorithm.tilings(_part(query, splits), target)))
+        yield Tiled(splits, next(algorithm.tilings(query, target)))
 
 
 def _tiled(
@@ -110,12 +117,17 @@ def _tiled(
     instance = algorithm.instance(part, target, schedule.tiling)
     if splits == 1:
         return build.results(p.custom_call(a, b, instance=instance))
-    count, m, n, depth = query.batch, query.m, query.n, part.k
-    a = build.reshape(build.pad_axis(a, 2, 0, splits * depth), (count, m, splits, depth))
-    a = build.reshape(build.transpose(a, (0, 2, 1, 3)), (count * splits, m, depth))
-    b = build.reshape(build.pad_axis(b, 1, 0, splits * depth), (count * splits, depth, n))
-    (parts,) = build.results(p.custom_call(a, b, instance=instance))
-    total = build.reduce(build.reshape(parts, (count, splits, m, n)), "add", [1])
+
+    def steps(first: Extent, count: Extent) -> tuple[Node, Node]:
+        return build.slice_axis(a, 2, first, count), build.slice_axis(b, 1, first, count)
+
+    left, right = steps(0, splits * part.k)
+    left = build.transpose(build.reshape(left, (query.batch, query.m, splits, part.k)), (0, 2, 1, 3))
+    left, right = map(build.reshape, (left, right), (x.shape for x in part.operands))
+    (parts,) = build.results(p.custom_call(left, right, instance=instance))
+    total = build.reduce(build.reshape(parts, (query.batch, splits, query.m, query.n)), "add", [1])
+    if (rest := query.k % splits) != 0:
+        total += _summed_terms(query, *steps(splits * part.k, rest))
     return [build.convert(total, query.result_dtype)]
 
 

@@ -31,6 +31,7 @@ from accy.library.matmul.cpu_tiles import (
     pack_across,
     pack_transposing,
     pieces,
+    planned,
     stored,
     tile_shapes,
 )
@@ -53,8 +54,9 @@ _STREAMED_ROWS = 8
 # Its k is never split, so it is packed only where that seems at most this many times slower.
 _UNSPLIT = 1.4
 
-# What packing an element costs, in multiply-adds of one vector.
-_PACKING = 2
+# In multiply-adds of one vector: packing one, which comes from beyond the core's cache, and adding an element
+# of a part of a split product to the others.
+_PACKING, _JOINING = 12, 8
 
 # And what it costs for two cores to write to one row: each prefetches the other's cache lines away.
 _SHARED_ROW = 600
@@ -145,13 +147,13 @@ def prepacked(query: BatchedProduct, blocking: Blocking, target: Target, a: Node
 
 
 def splits(query: BatchedProduct, target: Target) -> int:
-    counts = (n for n in (2, 4, 8, 16) if n <= target.cores and query.k % (64 * n) == 0)
-    return min((1, *counts), key=functools.partial(_time, query, target))
+    most = min(target.cores, estimate(query.k) // _LEAST_SIDE)
+    return min((2**n for n in range(max(1, most.bit_length()))), key=functools.partial(_time, query, target))
 
 
 def _time(query: BatchedProduct, target: Target, parts: int) -> float:
     part = replace(query, batch=query.batch * parts, k=query.k // parts)
-    joining = LAUNCH + 4 * _PACKING * estimate(part.result.size) / target.cores if parts > 1 else 0
+    joining = LAUNCH + _JOINING * estimate(part.result.size) / target.cores if parts > 1 else 0
     return _best_tiles(part, target, Blocking())[1] + joining
 
 
@@ -160,16 +162,16 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
     """The tiles with which the slowest core is done soonest, and how long that takes."""
     itemsize = dtypes.widened(query.dtype).itemsize
     matrices = cpu_pairs.has_matrices(query.dtype, target)
-    paired = matrices or cpu_pairs.applies(query.dtype, target)
+    paired = cpu_pairs.applies(query.dtype, target)
     steps = cpu_pairs.words(query.k, target) if paired else query.k
-    batch, m, n, depth = (max(1, estimate(length)) for length in (query.batch, query.m, query.n, steps))
+    batch, m, n, depth = max(1, estimate(query.batch)), planned(query.m), planned(query.n), estimate(steps)
     lanes = min(target.lanes(max(itemsize, 4)), max(2, 1 << (extents.bounds(query.n)[1] - 1).bit_length()))
     lanes = target.lanes(4) if paired else lanes
     shapes = [blocking.registers] if blocking.registers else tile_shapes(target.vector_registers)
     rows, vectors = cpu_pairs.MATRIX_SHAPE if matrices else best_shape(query.m, -(-n // lanes), shapes)
     speed = cpu_pairs.MATRIX_SPEED if matrices else 1
     columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
-    slice_ = even(steps, -(-depth // deepest), lanes, deepest)
+    slice_ = even(steps, 1, lanes, deepest)
     tallest = blocking.most_rows // rows * rows
     in_the_cache = target.shared_bytes // blocking.share // (extents.bounds(slice_)[1] * itemsize)
     widest = min(1024, in_the_cache) // columns * columns
@@ -182,8 +184,15 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
         each += _SHARED_ROW * height if width < n and batch * -(-m // height) % target.cores else 0
         return in_parallel(blocks, each, target)
 
-    spare = range(min(target.cores, 16) + 1)
-    down, across = min(((-(-m // tallest) + i, -(-n // widest) + j) for i in spare for j in spare), key=time)
+    def likely_cuts() -> Iterator[tuple[int, int]]:
+        """For each number of cuts down, those across with which the blocks just fill some waves of cores."""
+        fewest_down, fewest_across = -(-m // tallest), -(-n // widest)
+        for down in range(fewest_down, min(fewest_down + target.cores, -(-m // rows)) + 1):
+            waves = -(-batch * down * fewest_across // target.cores)
+            yield down, fewest_across
+            yield from ((down, (waves + more) * target.cores // (batch * down)) for more in range(3))
+
+    down, across = min(likely_cuts(), key=time)
     height, width = even(query.m, down, rows, tallest), even(query.n, across, columns, widest)
     return Tiles(rows, vectors, lanes, height, width, slice_, paired), time((down, across))
 

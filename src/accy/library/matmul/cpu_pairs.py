@@ -31,7 +31,7 @@ _LEAST_BITS = (127 - 56) << 7
 
 
 def applies(dtype: DType, target: Target) -> bool:
-    return dtype == dtypes.bfloat16 and "dot_pairs" in target.features
+    return dtype == dtypes.bfloat16 and not target.features.isdisjoint({"dot_pairs", "core_product"})
 
 
 def has_matrices(dtype: DType, target: Target) -> bool:

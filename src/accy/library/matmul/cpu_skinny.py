@@ -23,9 +23,10 @@ from accy.library.matmul import cpu_pairs, cpu_tiles
 from accy.library.matmul.cpu_tiles import Tile, best_shape, even, pieces, tile_shapes
 from accy.library.matmul.query import BatchedProduct
 
-# Packing pays once an element meets more rows than this. It pays sooner for an operand that is in the
-# cache or that meets a faster instruction, and sooner still if it needs only a strip at a time.
-_MOST_ROWS, _MOST_CACHED_ROWS, _MOST_COLUMNS = 128, 32, 24
+# Packing pays once an element meets more rows than this, for an operand in memory and for one in the cache.
+# It pays sooner where it brings a faster instruction, or needs only a strip at a time.
+_MOST_ROWS, _MOST_CACHED_ROWS = 128, 32
+_MOST_PAIRED_ROWS, _MOST_COLUMNS = 16, 24
 
 # And where k is less than this many times the few rows, since writing the result then sets the time.
 _LEAST_DEPTH = 12
@@ -78,8 +79,9 @@ def streams_better(query: BatchedProduct, target: Target) -> bool:
 def tilings(query: BatchedProduct, target: Target) -> Iterator[Streaming]:
     few, many = _lengths(query)
     cached = estimate(many * query.k) * query.dtype.itemsize <= target.cores * target.shared_bytes
-    most = _MOST_CACHED_ROWS if cached or cpu_pairs.applies(query.dtype, target) else _MOST_ROWS
-    most = _MOST_ROWS // cpu_pairs.MATRIX_SPEED if cpu_pairs.has_matrices(query.dtype, target) else most
+    most = _MOST_CACHED_ROWS if cached else _MOST_ROWS
+    if cpu_pairs.applies(query.dtype, target):
+        most = _MOST_PAIRED_ROWS // 2 if cached else _MOST_PAIRED_ROWS
     most = min(most, _MOST_COLUMNS) if _is_flipped(query) else most
     if query.dtype not in dtypes.FLOATS or not extents.at_most(few, _MOST_ROWS) or estimate(few) > most:
         return
@@ -96,8 +98,7 @@ def _busy(query: BatchedProduct, target: Target) -> int:
 
 def splits(query: BatchedProduct, target: Target) -> int:
     strips = max(1, estimate(_lengths(query)[1]) * query.dtype.itemsize // _LEAST_STRIP_BYTES)
-    most = max(1, min(_busy(query, target) // strips, estimate(query.k) // _LEAST_PART))
-    return max(count for count in range(1, most + 1) if count == 1 or query.k % (16 * count) == 0)
+    return max(1, min(_busy(query, target) // strips, estimate(query.k) // _LEAST_PART))
 
 
 def instance(query: BatchedProduct, target: Target, streaming: Streaming) -> Instance:
@@ -107,9 +108,9 @@ def instance(query: BatchedProduct, target: Target, streaming: Streaming) -> Ins
     longest = min(8192, target.shared_bytes // 4 // (extents.bounds(few)[1] * itemsize))
     # Narrower strips waste registers, but that is better than idle cores.
     unit = next(n * lanes for n in (4, 2, 1) if n == 1 or n * lanes * busy <= estimate(many))
-    width = even(many, -(-estimate(many) // (longest * busy)) * busy, unit, longest)
+    width = even(many, busy, unit, longest)
     deepest = longest if extents.at_most(few, _ONE_TILE) else min(longest, _REREAD_BYTES // itemsize)
-    depth = even(query.k, -(-max(1, estimate(query.k)) // deepest), lanes, deepest)
+    depth = even(query.k, 1, lanes, deepest)
     reads, flipped = (estimate(ceil_div(many, width)), 2), _is_flipped(query)
     strips = Strips(flipped, streaming.streams, width, depth)
     return Instance("skinny_product", _product, strips, (query.result,), reads[::-1] if flipped else reads)

@@ -24,6 +24,9 @@ MOST_AHEAD = 4
 LAUNCH = 8192
 """Starting other cores, in multiply-adds of one vector."""
 
+# Lengths that may be anything are cut as if they were this.
+_PLANNED = 512
+
 # Cores are never equally quick, so the last is still at work for this much of a block when the rest are done.
 _STRAGGLING = 0.125
 
@@ -99,8 +102,18 @@ def best_shape(m: Extent, vectors: int, shapes: list[tuple[int, int]]) -> tuple[
 
 
 def even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
-    """The size, a multiple of `unit`, that cuts `length` into about so many equal pieces."""
-    return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most // unit), 1) * unit
+    """The size, a multiple of `unit` up to `most`, that cuts `length` evenly into a multiple of `pieces`.
+
+    Where `length` is a range, that holds at its short end. Longer ones get more pieces of the largest size.
+    """
+    most = max(1, most // unit)
+    pieces *= max(1, -(-extents.bounds(length)[0] // (pieces * most * unit)))
+    return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most), 1) * unit
+
+
+def planned(length: Extent) -> int:
+    """The length for which to count pieces. It is a short one: too few do less harm than too many."""
+    return max(1, min(estimate(length), max(extents.bounds(length)[0], _PLANNED)))
 
 
 def pieces(total: Extent, size: Extent) -> Scalar:
