@@ -217,7 +217,7 @@ class Jax(Library):
         return self.jax.jit(function, **options)
 
     def wait(self, results: Any) -> None:
-        (results[-1] if isinstance(results, tuple) else results).block_until_ready()
+        (results[-1] if isinstance(results, tuple | list) else results).block_until_ready()
 
     def memory(self, call: Any) -> int | None:
         if not hasattr(getattr(call, "func", None), "lower"):
