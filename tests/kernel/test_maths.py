@@ -176,6 +176,20 @@ def test_integer_rules(compiled, dtype):
         assert compiled(function, *np.array(pairs, dtype).T).tolist() == expected
 
 
+@pytest.mark.parametrize(("dtype", "bits"), [(np.int16, 15), (np.uint32, 32), (np.int64, 51), (np.int64, 54)])
+def test_integer_quotients_that_are_nearly_whole(compiled, dtype, bits):
+    rng = np.random.default_rng(0)
+    b = np.maximum(rng.integers(0, 2**bits, 2000, dtype) >> rng.integers(0, bits, 2000, dtype), 1)
+    a = rng.integers(0, 2**bits, 2000, dtype) // b * b - rng.integers(0, 2, 2000, dtype)
+    a[::2] = -a[::2]
+    np.testing.assert_array_equal(compiled(accy.floor_divide, a, b), a // b)
+
+
+def test_cube_roots_of_cubes_are_exact(compiled):
+    roots = np.arange(-256, 257, dtype=np.float32)
+    np.testing.assert_array_equal(compiled(accy.cbrt, roots**3), roots)
+
+
 @pytest.mark.parametrize("dtype", sorted(dtypes.HALVES, key=str))
 def test_every_half_has_its_own_neighbour(compiled, device, dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)

@@ -5,7 +5,7 @@ import math
 from accy import kernel as k
 from accy.base import dtypes
 from accy.kernel import Scalar, Value
-from accy.kernel.maths.floats import any_lane, bits, format_of, fused, known, like
+from accy.kernel.maths.floats import any_lane, bits, format_of, fused, known, like, rarely
 
 
 def floor_divide(a: Value, b: Value) -> Value:
@@ -35,6 +35,33 @@ def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     divisor = known(b)
     if divisor is not None and divisor > 0 and divisor.bit_count() == 1:
         return a >> divisor.bit_length() - 1, a & divisor - 1
+    if k.target().gpu or (divisor is not None and a.dtype.itemsize < 8):
+        return _exact_divmod(a, b)
+    if a.dtype.itemsize < 8:
+        return _divmod_in_floats(a, b)
+    limit = 2 ** (format_of(dtypes.float64).fraction - 1)
+    quotient, rest = rarely(
+        (abs(a) | abs(b)).bitcast(dtypes.uint64) >= limit,
+        lambda: _exact_divmod(a, b),
+        *_divmod_in_floats(a, b),
+    )
+    return quotient, rest
+
+
+def _divmod_in_floats(a: Value, b: Value) -> tuple[Value, Value]:
+    """A CPU divides integers lane by lane, but floats a vector at a time.
+
+    With operands shorter than the float's fraction, rounding never carries a quotient to a whole number.
+    """
+    dtype = dtypes.float32 if a.dtype.itemsize <= 2 else dtypes.float64
+    form = format_of(dtype)
+    zero = bits(k.convert(form.shifter, dtype))
+    top, bottom = ((x.astype(form.signed) + zero).bitcast(dtype) - form.shifter for x in (a, b))
+    quotient = (bits(k.floor(top / bottom) + form.shifter) - zero).astype(a.dtype)
+    return k.where(b == 0, 0, quotient), k.where(b == 0, 0, a - quotient * b)
+
+
+def _exact_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     quotient = k.quotient(a, b)
     rest = k.where(b == 0, 0, a - quotient * b)
     if a.dtype in dtypes.UNSIGNED:
