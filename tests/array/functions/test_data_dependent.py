@@ -28,14 +28,34 @@ def test_like_numpy(name, x, device):
     ],
     ids=["integers", "floats", "empty", "narrow", "narrow and high", "wide"],
 )
-def test_unique_values_and_counts(x, device):
+@pytest.mark.parametrize("asked", [(), (False, False, True), (True, True)])
+def test_unique(x, asked, device):
     found, expected = (
-        accy.unique_counts(accy.asarray(x, device=device)),
-        np.unique(x, return_counts=True, equal_nan=False),
+        accy.unique(accy.asarray(x, device=device), *asked),
+        np.unique(x, *asked, equal_nan=False),
     )
-    for ours, theirs in zip(found, expected, strict=True):
+    for ours, theirs in zip(accy.tree.leaves(found), accy.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
-    np.testing.assert_array_equal(accy.unique(accy.asarray(x, device=device)), expected[0], strict=True)
+
+
+@pytest.mark.parametrize("length", [0, 2, 16, 256, 1000])
+def test_searches_in_tables_that_end_in_nan(length, device):
+    table = np.sort(np.random.default_rng(length).integers(0, 50, length).astype(np.float32))
+    table[-1:], values = np.nan, np.float32([*np.arange(-1, 52, 0.5), np.nan])
+
+    def searches(xp, table, values):
+        return xp.searchsorted(table, values), xp.searchsorted(table, values, "right"), xp.isin(values, table)
+
+    found = accy.jit(lambda *arrays: searches(accy, *arrays))(accy.asarray(table, device=device), values)
+    np.testing.assert_array_equal(found, searches(np, table, values))
+
+
+@pytest.mark.parametrize("name", ["tril_indices", "triu_indices"])
+def test_triangles_of_indices(name, device):
+    shapes = [(0, 0, 3), (3, 0, 0), (5, -2, 3), (5, 2, 9), (5, 9, 4), (5, -7, None), (700, -7, 600)]
+    with accy.default_device(device):
+        for shape in shapes if device in ("reference", "cpu") else shapes[-1:]:
+            np.testing.assert_array_equal(getattr(accy, name)(*shape), getattr(np, name)(*shape))
 
 
 def test_masks_pick_rows(device):

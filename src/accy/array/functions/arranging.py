@@ -12,6 +12,7 @@ from accy.array.core import Array
 from accy.array.functions import creation, elementwise, selection
 from accy.array.functions.manipulation import (
     concat,
+    count_to,
     flip,
     moveaxis,
     positional,
@@ -20,10 +21,11 @@ from accy.array.functions.manipulation import (
     stack,
     swapaxes,
 )
-from accy.array.lengths import Size
+from accy.array.lengths import Size, greater, lesser
 from accy.array.operation import Axes, Axis, Sizes, operation
-from accy.array.promotion import as_shape, many_axes, one_axis
+from accy.array.promotion import as_shape, converted, many_axes, one_axis
 from accy.array.transforms.vmap import vmap
+from accy.base import dtypes
 from accy.base.errors import ShapeError
 
 
@@ -133,14 +135,36 @@ def diag_indices(n: Size, ndim: int = 2) -> tuple[Array, ...]:
     return (creation.arange(n),) * ndim
 
 
-def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+@operation
+def tril_indices(n: Size, k: Size = 0, m: Size | None = None) -> tuple[Array, ...]:
     """The rows and columns of the elements on and below diagonal `k`."""
-    return tuple(map(creation.asarray, np.tril_indices(int(n), k, m and int(m))))
+    # Empty rows come first, then rows that grow by one from `least` elements, then full ones.
+    m = n if m is None else m
+    top, least = greater(-k, 0), greater(k, 0) + 1
+    growing = greater(lesser(n - top, m - least + 1), 0)
+    sloped = growing * (2 * least + growing - 1) // 2
+    place = count_to(sloped + greater(n - top - growing, 0) * m)
+
+    def start(row: Array) -> Array:
+        return row * (2 * least + row - 1) >> 1
+
+    # The root of start(row) = place, in a form that does not cancel. Rounding may leave it one off.
+    twice, slope = (2 * place).astype("float32"), converted(least - 0.5, dtypes.float32)
+    row = (twice / (elementwise.sqrt(twice + slope * slope) + slope)).astype(int)
+    row = row - (start(row) > place) + (start(row + 1) <= place)
+    further, column = divmod(place - sloped, m)
+    return (
+        elementwise.where(place < sloped, row, growing + further) + top,
+        elementwise.where(place < sloped, place - start(row), column),
+    )
 
 
-def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+@operation
+def triu_indices(n: Size, k: Size = 0, m: Size | None = None) -> tuple[Array, ...]:
     """The rows and columns of the elements on and above diagonal `k`."""
-    return tuple(map(creation.asarray, np.triu_indices(int(n), k, m and int(m))))
+    m = n if m is None else m
+    rows, columns = tril_indices(n, m - n - k, m)
+    return n - 1 - flip(rows), m - 1 - flip(columns)
 
 
 def argwhere(x: Any, /) -> Array:

@@ -411,8 +411,8 @@ def heaviside(x1: Array, x2: Array, /) -> Array:
 @elementwise
 def cbrt(x: Array, /) -> Array:
     """The cube root."""
-    size = abs(converted(x, dtypes.float64))
-    root = size ** (1 / 3)
+    size = abs(widened(x))
+    root = exp(log(size) * (1 / 3))
     root = where((size > 0) & isfinite(size), root + (size / root**2 - root) / 3, root)  # A step of Newton's.
     return converted(copysign(root, x), inexact(x.dtype))
 

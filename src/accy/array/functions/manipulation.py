@@ -251,7 +251,8 @@ def roll(x: Array, /, shift: Sizes, axis: Axis | None = None) -> Array:
         at = one_axis(x, at)
         length = x.shape[at]
         if isinstance(by, Array):
-            x = along(x, at, (count_to(length) - by) % length)
+            first = (-by.astype(int) % length).clip(0, length)  # The bounds let a run be read as one.
+            x = along(concat([x, x], at), at, first + count_to(length))
         elif not isinstance(length, int) or length:
             tail = lengths.size_of(extent_of(by) % extent_of(length))
             x = concat([window(x, at, length - tail, tail), window(x, at, 0, length - tail)], at)

@@ -38,11 +38,13 @@ def interp(x: Array, xp: Array, fp: Array, left: Array | None = None, right: Arr
     return converted(y if right is None else where(x > xp[-1], right, y), dtype)
 
 
-def digitize(x: Any, bins: Any, right: bool = False) -> Array:
+@operation(names="own")
+def digitize(x: Array, bins: Array, right: bool = False) -> Array:
     """The number of the bin that each element lies in, among edges that ascend or descend."""
-    side, bins = "left" if right else "right", creation.asarray(bins, device=getattr(x, "device", None))
-    descending = bins.size - selection.searchsorted(bins[::-1], x, side)
-    return where((bins[:1] > bins[-1:]).any(), descending, selection.searchsorted(bins, x, side))
+    bins = named.with_names(bins, None)
+    descends = (bins[:1] > bins[-1:]).any()
+    found = selection.searchsorted(where(descends, bins[::-1], bins), x, "left" if right else "right")
+    return where(descends, bins.size - found, found)
 
 
 @operation

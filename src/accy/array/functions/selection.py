@@ -8,14 +8,18 @@ from typing import Any
 from accy.array import lengths, named
 from accy.array.core import Array, form_of, node_of, wrap
 from accy.array.functions import elementwise, manipulation, reductions
-from accy.array.functions.creation import asarray, full, positions
+from accy.array.functions.creation import full, positions
 from accy.array.lengths import Size, extent_of
-from accy.array.operation import Axis, operation
-from accy.array.promotion import converted, one_axis, result_type
+from accy.array.operation import Axis, Sizes, operation
+from accy.array.promotion import as_shape, converted, one_axis, result_type
 from accy.array.tracing import composite
 from accy.base import dtypes, extents
 from accy.base.errors import DTypeError, ShapeError, TracingError
 from accy.tensor import primitives as p
+
+# A search first finds which of so many parts of the table a value is in. That needs no gathers, as every
+# value is compared with the same entries.
+_PARTS = 16
 
 
 def rows_at(x: Array, indices: Array, axis: int) -> Array:
@@ -66,18 +70,24 @@ def searchsorted(x1: Array, x2: Array, /, side: str = "left", sorter: Array | No
     dtype, table = result_type(x1, x2), named.with_names(x1, None)
     table = table if sorter is None else table[named.with_names(sorter, None)]
 
-    def precedes(a: Array, b: Array) -> Array:
-        return (a < b) | (elementwise.isnan(b) & ~elementwise.isnan(a))
-
     def definition(table: Array, values: Array) -> Array:
         (length,) = table.shape
-        found = full(values.shape, 0)
-        for bit in reversed(range(extents.bounds(extent_of(length))[1].bit_length())):
-            further = found + 2**bit
-            passed = wrap(p.gather(node_of(table), node_of(further - 1), axes=(0,)))
-            before = precedes(passed, values) if side == "left" else ~precedes(values, passed)
-            found = elementwise.where(before & (further <= length), further, found)
-        return found
+        longest = extents.bounds(extent_of(length))[1]
+
+        def passes(count: Array) -> Array:
+            """Whether a value goes after so many entries. Beyond the table, its last entry repeats."""
+            entry = wrap(p.gather(node_of(table), node_of(count - 1), axes=(0,)))
+            if side == "left":
+                return ~(entry >= values) & (entry == entry)
+            return (entry <= values) | elementwise.isnan(values)
+
+        found = full(values.shape, 0, lengths.index_dtype(2 * length + _PARTS))
+        part = converted(length // _PARTS + 1, found.dtype)
+        for number in range(1, min(_PARTS, longest + 1)):
+            found = elementwise.where(passes(part * number), part * number, found)
+        for bit in reversed(range((longest // _PARTS).bit_length())):
+            found = elementwise.where(passes(found + 2**bit), found + 2**bit, found)
+        return elementwise.minimum(converted(found, dtypes.int64), length)
 
     found = composite("searchsorted", definition, converted(table, dtype), converted(x2, dtype), side=side)
     return named.with_names(found, x2.names)
@@ -144,10 +154,11 @@ def _nonzero(x: Array, count: Size) -> tuple[Array, ...]:
     return unravel_index(flat, x.shape)
 
 
-def unravel_index(indices: Any, shape: tuple[Size, ...]) -> tuple[Array, ...]:
+@operation(names="own")
+def unravel_index(indices: Array, shape: Sizes) -> tuple[Array, ...]:
     """For each axis of `shape`, the coordinates of the elements at the row-major positions `indices`."""
-    rest, coordinates = asarray(indices), []
-    for length in reversed(shape[1:]):
+    rest, coordinates = indices, []
+    for length in reversed(as_shape(shape)[1:]):
         rest, coordinate = rest // length, rest % length
         coordinates.append(coordinate)
     return rest, *reversed(coordinates)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from accy.array.context import is_tracing
 from accy.array.core import Array, form_of, node_of, wrap
-from accy.array.functions import elementwise, manipulation, reductions, segments
+from accy.array.functions import manipulation, reductions, segments
 from accy.array.functions.creation import positions
 from accy.array.functions.selection import argsort, compact, length_from, searchsorted, sort
 from accy.array.lengths import Size
 from accy.array.operation import operation
 from accy.array.promotion import converted
 from accy.base import dtypes
-from accy.base.extents import estimate
+from accy.base.extents import at_most
 from accy.tensor import primitives as p
 
 # Fewer integers are sorted in less time than it takes to ask for their range.
 _WORTH_TALLYING = 1 << 14
+
+# Comparing with each of so many is quicker than the gathers of a search.
+_FEW_CANDIDATES = 127
 
 
 class UniqueAll(NamedTuple):
@@ -38,47 +43,40 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Array
 
 
-def _runs(ordered: Array) -> tuple[Array, Array, Array]:
-    """A sorted vector, where a new value starts in it, and how often. Call it while tracing."""
-    starts = (ordered != manipulation.roll(ordered, 1)) | (positions(ordered.shape, 0) == 0)
-    return ordered, starts, reductions.count_nonzero(starts)
-
-
 def _firsts(starts: Array, count: Size) -> Array:
     return compact(manipulation.count_to(starts.size), starts, size=count)[0]
 
 
+def _chosen(found: UniqueAll, parts: Sequence[str]) -> tuple[Array, ...]:
+    """The others are then never computed."""
+    return tuple(getattr(found, part) for part in parts)
+
+
 @operation
-def _ordered_runs(x: Array) -> tuple[Array, ...]:
-    """The order of the elements, and the runs of the elements in that order."""
+def _runs(x: Array, with_order: bool) -> tuple[Array | None, Array, Array, Array]:
+    """The order if asked for, the elements in order, where a new value starts, and how often one does."""
     flat = manipulation.ravel(x)
-    order = argsort(flat)
-    ordered = manipulation.along(flat, 0, order)
-    return order, *_runs(ordered)
+    order = argsort(flat) if with_order else None
+    ordered = sort(flat) if order is None else manipulation.along(flat, 0, order)
+    starts = (ordered != manipulation.roll(ordered, 1)) | (positions(ordered.shape, 0) == 0)
+    return order, ordered, starts, reductions.count_nonzero(starts)
 
 
 @operation
-def _describe_runs(order: Array, ordered: Array, starts: Array, count: Size) -> tuple[Array, ...]:
-    runs = node_of(reductions.cumulative_sum(starts) - 1)
-    inverse = wrap(p.scatter(runs, runs, node_of(order), axes=(0,), combine=None, unique=True))
-    values, counts = _count_runs(ordered, starts, count)
-    return values, manipulation.along(order, 0, _firsts(starts, count)), inverse, counts
-
-
-@operation
-def _sorted_runs(x: Array) -> tuple[Array, Array, Array]:
-    return _runs(sort(manipulation.ravel(x)))
-
-
-@operation
-def _first_of_runs(ordered: Array, starts: Array, count: Size) -> Array:
-    return compact(ordered, starts, size=count)[0]
-
-
-@operation
-def _count_runs(ordered: Array, starts: Array, count: Size) -> tuple[Array, Array]:
-    firsts = _firsts(starts, count)
-    return manipulation.along(ordered, 0, firsts), reductions.diff(firsts, append=starts.size)
+def _describe_runs(
+    x: Array, order: Array | None, ordered: Array, starts: Array, count: Size, parts: Sequence[str]
+) -> tuple[Array, ...]:
+    order = manipulation.count_to(x.size) if order is None else order
+    firsts, runs = _firsts(starts, count), node_of(reductions.cumulative_sum(starts) - 1)
+    found = UniqueAll(
+        compact(ordered, starts, size=count)[0]
+        if len(parts) == 1
+        else manipulation.along(ordered, 0, firsts),
+        manipulation.along(order, 0, firsts),
+        wrap(p.scatter(runs, runs, node_of(order), axes=(0,), combine=None, unique=True)).reshape(x.shape),
+        reductions.diff(firsts, append=starts.size),
+    )
+    return _chosen(found, parts)
 
 
 @operation
@@ -88,28 +86,45 @@ def _extremes(x: Array) -> Array:
 
 @operation
 def _tally(x: Array, extremes: Array, length: Size) -> tuple[Array, Array]:
-    """The `length` integers from the least of `x` on, and how often each occurs."""
-    least = converted(extremes[0], dtypes.int64)
-    counts = segments.bincount(converted(manipulation.ravel(x), dtypes.int64) - least, length=length)
-    return converted(manipulation.count_to(length) + least, x.dtype), counts
+    """How often each of the `length` integers from the least of `x` on occurs, and how many of them do."""
+    counts = segments.bincount(manipulation.ravel(_above_least(x, extremes)), length=length)
+    return counts, reductions.count_nonzero(counts)
 
 
-def _tallied(x: Any) -> UniqueCounts | None:
-    """Many integers from a narrow range are counted, which is quicker than sorting them."""
+def _above_least(x: Array, extremes: Array) -> Array:
+    return converted(x, dtypes.int64) - converted(extremes[0], dtypes.int64)
+
+
+@operation
+def _describe_tally(
+    x: Array, extremes: Array, counts: Array, count: Size, parts: Sequence[str]
+) -> tuple[Array, ...]:
+    places, present = _above_least(x, extremes), _firsts(counts > 0, count)
+    order = manipulation.count_to(x.size)
+    found = UniqueAll(
+        converted(present + converted(extremes[0], dtypes.int64), x.dtype),
+        segments.segment_min(order, manipulation.ravel(places), num_segments=counts.size)[present],
+        (reductions.cumulative_sum(counts > 0) - 1)[places],
+        counts[present],
+    )
+    return _chosen(found, parts)
+
+
+def _unique(x: Any, *parts: str) -> tuple[Array, ...]:
+    """These fields of `UniqueAll`. Many integers from a narrow range are counted, and all else is sorted."""
     form = x._form if isinstance(x, Array) else form_of(x)
     if (
-        form.dtype not in dtypes.INTEGERS
-        or is_tracing()
-        or (size := estimate(math.prod(form.shape))) < _WORTH_TALLYING
+        form.dtype in dtypes.INTEGERS
+        and not is_tracing()
+        and (size := math.prod(form.shape)) >= _WORTH_TALLYING
     ):
-        return None
-    extremes = _extremes(x)
-    least, greatest = extremes.tolist()
-    if 4 * (greatest - least) > size:
-        return None
-    values, counts = _tally(x, extremes, greatest - least + 1)
-    present = counts > 0
-    return UniqueCounts(values[present], counts[present])
+        extremes = _extremes(x)
+        least, greatest = extremes.tolist()
+        if 4 * (greatest - least) <= size:
+            counts, count = _tally(x, extremes, greatest - least + 1)
+            return _describe_tally(x, extremes, counts, int(count), parts)
+    *runs, count = _runs(x, "indices" in parts or "inverse_indices" in parts)
+    return _describe_runs(x, *runs, length_from(count, x, "unique"), parts)
 
 
 def unique_all(x: Any, /) -> UniqueAll:
@@ -117,45 +132,40 @@ def unique_all(x: Any, /) -> UniqueAll:
 
     Every NaN is distinct.
     """
-    *runs, count = _ordered_runs(x)
-    values, indices, inverse, counts = _describe_runs(*runs, length_from(count, x, "unique"))
-    return UniqueAll(values, indices, manipulation.reshape(inverse, form_of(x).shape), counts)
+    return UniqueAll(*_unique(x, *UniqueAll._fields))
 
 
 def unique_counts(x: Any, /) -> UniqueCounts:
     """The distinct values in order, and how often each occurs."""
-    if tallied := _tallied(x):
-        return tallied
-    ordered, starts, count = _sorted_runs(x)
-    return UniqueCounts(*_count_runs(ordered, starts, length_from(count, x, "unique")))
+    return UniqueCounts(*_unique(x, *UniqueCounts._fields))
 
 
 def unique_inverse(x: Any, /) -> UniqueInverse:
     """The distinct values in order, and which of them each element is."""
-    found = unique_all(x)
-    return UniqueInverse(found.values, found.inverse_indices)
+    return UniqueInverse(*_unique(x, *UniqueInverse._fields))
 
 
 def unique_values(x: Any, /) -> Array:
     """The distinct values in order."""
-    if tallied := _tallied(x):
-        return tallied.values
-    ordered, starts, count = _sorted_runs(x)
-    return _first_of_runs(ordered, starts, length_from(count, x, "unique"))
+    return _unique(x, "values")[0]
 
 
 def unique(
     x: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
     """NumPy's way to ask for some of `unique_all`."""
-    if not (return_index or return_inverse):
-        return tuple(unique_counts(x)) if return_counts else unique_values(x)
     wanted = (True, return_index, return_inverse, return_counts)
-    return tuple(part for part, keep in zip(unique_all(x), wanted, strict=True) if keep)
+    found = _unique(x, *itertools.compress(UniqueAll._fields, wanted))
+    return found if len(found) > 1 else found[0]
 
 
 @operation
 def isin(x: Array, candidates: Array, /) -> Array:
     """Whether each element of `x` is among the `candidates`."""
-    table = sort(candidates, None)
-    return (searchsorted(table, x, "right") > searchsorted(table, x)) & ~elementwise.isnan(x)
+    candidates = manipulation.ravel(candidates)
+    if at_most(candidates._form.shape[0], _FEW_CANDIDATES):
+        return reductions.any(candidates[(..., *[None] * x.ndim)] == x, 0)
+    table = sort(candidates)
+    return (wrap(p.gather(node_of(table), node_of(searchsorted(table, x)), axes=(0,))) == x) & (
+        table.size > 0
+    )
