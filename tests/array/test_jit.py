@@ -123,8 +123,10 @@ def test_threads_share_a_function():
         (lambda x: accy.jit(lambda x: x[x > 0])(x), TracingError, "compact"),
         (lambda x: accy.jit(accy.nonzero)(x), TracingError, "compact"),
         (lambda x: accy.jit(accy.unique_values)(x), TracingError, "compact"),
-        (lambda x: accy.jit(lambda x, s: x)(x, "text"), DTypeError, "static_argnums"),
-        (lambda x: accy.jit(lambda x: "text")(x), DTypeError, "must return arrays"),
+        (lambda x: accy.jit(lambda x, s: x)(x, "text"), DTypeError, "argument s .*static_argnums"),
+        (lambda x: accy.jit(lambda p: p)({"a": [x, len]}), DTypeError, r"argument p\['a'\]\[1\] "),
+        (lambda x: accy.jit(lambda p: p)(dataclasses.make_dataclass("P", "x")(x)), DTypeError, "register_"),
+        (lambda x: accy.jit(lambda x: "text")(x), DTypeError, "result .* must be an array"),
         (lambda x: accy.jit(lambda x: x, static_argnums=0)(x), TracingError, "hashable"),
         (lambda x: accy.jit(lambda x: x, static_argnames="y"), TracingError, "'y'"),
         (lambda x: accy.jit(lambda x: x + x[1:])(x), ShapeError, r"float32\[3\] and float32\[2\]"),
@@ -226,3 +228,14 @@ def test_spec_symbols_need_no_guards_for_everyday_code(device):
         assert compiled(x).item() == pytest.approx(function(np, x))
     with pytest.raises(TracingError, match="symbolic length"):
         accy.trace(len, accy.spec("float32", ("n",)))
+
+
+def test_spec_symbols_are_taken_to_be_long_where_shapes_have_to_meet():
+    def function(xp, x):
+        return x + xp.concatenate([x[:1], x[2:] - x[:-2], x[-1:]])
+
+    program, x = accy.trace(functools.partial(function, accy), accy.spec("float64", ("n",))), np.arange(5.0)
+    for n in (2, 3, 5):
+        assert program(x[:n]).tolist() == function(np, x[:n]).tolist()
+    with pytest.raises(ShapeError, match="the program needs"):
+        program(x[:1])

@@ -34,6 +34,8 @@ class Trace:
     guards: Guards = field(default_factory=dict)
     assumes: bool = False
     """Whether array functions may guard on symbols that have no example, by taking them to be typical."""
+    settles: bool = False
+    """Whether they also take them to be long, so that `x[1:]` has n - 1 rows and not max(n - 1, 0)."""
     operations: int = 0
     """How many array functions are under way."""
     closure: dict[int, Node] = field(default_factory=dict)

@@ -288,10 +288,11 @@ def from_numpy(values: np.ndarray, device: Device | str | None = None, names: Na
 
 
 _ADVICE = {
-    "a NumPy array": "Use accy's functions on it in place of NumPy's. ",
-    "a float": "Use accy's functions on it in place of those in math. ",
-    "an int": "To slice at it use accy.dynamic_slice. ",
-    "text": "To show it use accy.debug_print. ",
+    "a NumPy array": "Use accy's functions in place of NumPy's, and accy.asarray on data that it indexes",
+    "a float": "Use accy's functions in place of those in math",
+    "an int": "To slice at it use accy.dynamic_slice, and to index a list make that an array",
+    "text": "To show it use accy.debug_print",
+    "a bool": "Use accy.cond, accy.where or accy.while_loop to branch or loop, and & or | to combine tests",
 }
 
 
@@ -309,7 +310,7 @@ def to_numpy(x: Array, wanted: str = "a value") -> np.ndarray:
             device_of(x)
         raise TracingError(
             f"Python needs {wanted}, but this {form} is traced and has no value yet. "
-            f"{_ADVICE.get(wanted, '')}To branch or loop on it use accy.cond, accy.where or accy.while_loop; "
+            f"{_ADVICE.get(wanted, 'Return it, and read it afterwards')}; "
             "to fix an argument at compile time, name it in jit's static_argnums"
         )
     return device_of(x).download(x._data, form.dtype, form.shape)  # type: ignore[arg-type]

@@ -14,8 +14,8 @@ from accy.array.core import Form, traced
 from accy.array.dispatch import Cache, Symbolic
 from accy.array.keys import Key, Signature, frozen
 from accy.array.matching import Matcher
-from accy.array.recompiles import Recompiles
-from accy.array.tracing import require_function, require_operand
+from accy.array.recompiles import Recompiles, argument_label
+from accy.array.tracing import is_operand, require_function, require_operand
 from accy.base import extents
 from accy.base.errors import TracingError
 
@@ -82,9 +82,7 @@ def flat_call(
     jitted = _jitted(function) or _Jitted(function, frozenset(), frozenset(), False)
     tree, static = jitted.take_static(tuple(args), kwargs)
     leaves, structure = pytree.flatten(tree)
-    for leaf in leaves:
-        if not isinstance(leaf, Form):
-            _flatten(leaf)
+    jitted.require_operands(pytree.map(lambda x: None if isinstance(x, Form) else x, tree))
     return functools.partial(jitted.call_with, structure, static), leaves, jitted.donated_leaves(structure)
 
 
@@ -157,7 +155,8 @@ class _Jitted:
 
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tree, static = self.take_static(args, kwargs)
-        leaves, structure = _flatten(tree)
+        self.require_operands(tree)
+        leaves, structure = pytree.flatten(tree)
         return self.call_with(structure, static, [*map(traced, leaves)])
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
@@ -166,7 +165,7 @@ class _Jitted:
             if found := matcher.match(tree):
                 break
         else:
-            _flatten(tree)
+            self.require_operands(tree)
             matcher = Matcher(tree)
             self.matchers = [matcher, *self.matchers[:MOST_LAYOUTS]]
             found = matcher.match(tree)
@@ -177,7 +176,10 @@ class _Jitted:
         try:
             call = self.cache.calls.get(key)
         except TypeError as error:
-            raise TracingError(f"a static argument must be hashable, but got {static}: {error}") from None
+            raise TracingError(
+                f"a static argument must be hashable, but got an {error}; take "
+                " arrays out of static_argnums, and use tuples or frozen dataclasses for the rest"
+            ) from None
         if call is None:
             structure = matcher.structure
             donated, compiles = self.donated_leaves(structure), self.cache.compiles
@@ -188,6 +190,13 @@ class _Jitted:
             if self.cache.compiles > compiles:
                 self.recompiles.note(structure, signatures, static)
         return call, leaves
+
+    def require_operands(self, tree: Any) -> None:
+        leaves, structure = pytree.flatten(tree)
+        for leaf, (_, *path) in zip(leaves, structure.paths(), strict=True):
+            if not is_operand(leaf):
+                label = f"the {argument_label(self.function, *path)}"
+                require_operand(leaf, label, "; pass other values in jit's static_argnums")
 
     def donated_leaves(self, structure: pytree.Structure) -> list[int]:
         return [at for at, path in enumerate(structure.paths()) if path[1] in self.donated]
@@ -210,13 +219,6 @@ class _Jitted:
         args, kwargs = pytree.unflatten(structure, leaves)
         named = {name: x for name, x in static.items() if isinstance(name, str)} | (kwargs or {})
         return self.function(*(static.get(position, x) for position, x in enumerate(args)), **named)
-
-
-def _flatten(arguments: Any) -> tuple[list[Any], pytree.Structure]:
-    leaves, structure = pytree.flatten(arguments)
-    for leaf in leaves:
-        require_operand(leaf, "arguments that are not in jit's static_argnums must be arrays or numbers")
-    return leaves, structure
 
 
 def _changing_lengths(

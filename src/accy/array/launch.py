@@ -89,7 +89,7 @@ def _traced(kernel: Definition, forms: Sequence[Form], several: bool, args: Sequ
             )
         if role is None:
             return operator.index(x) if isinstance(x, Length) else x
-        require_operand(x, f"the run-time arguments of {kernel.target} must be numbers or arrays")
+        require_operand(x, f"a run-time argument of {kernel.target}")
         if getattr(x, "names", None):
             raise named.refusal(kernel.target, [x])
         if role is int and traced(x).dtype in dtypes.FLOATS:

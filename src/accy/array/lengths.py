@@ -151,12 +151,17 @@ def maximum(a: Size, b: Size) -> Size:
 
 def lesser(a: Size, b: Size) -> Size:
     """`min(a, b)`, settled by a guard where that can be done, which keeps the expression simple."""
-    return min(a, b) if is_known(a, b) else minimum(a, b)
+    return min(a, b) if _can_settle(a, b) else minimum(a, b)
 
 
 def greater(a: Size, b: Size) -> Size:
     """`max(a, b)`, in the manner of `lesser`."""
-    return max(a, b) if is_known(a, b) else maximum(a, b)
+    return max(a, b) if _can_settle(a, b) else maximum(a, b)
+
+
+def _can_settle(a: Size, b: Size) -> bool:
+    trace = current().trace
+    return is_known(a, b) or bool(trace and trace.settles and trace.operations)
 
 
 def is_one(length: Size) -> bool:

@@ -83,6 +83,16 @@ def sketch(structure: Structure) -> Any:
     return structure.unflatten([_Star()] * structure.num_leaves)
 
 
+def spelled(path: Iterable[Any]) -> str:
+    """A path as the subscripts that follow it."""
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def labels(structure: Structure, whole: str) -> list[str]:
+    """For messages, what to call each leaf of a tree that is called `whole`."""
+    return [f"{whole} at {spelled(path)}" if path else whole for path in structure.paths()]
+
+
 def register_dataclass(
     cls: type[T], data_fields: Sequence[str] | None = None, meta_fields: Sequence[str] | None = None
 ) -> type[T]:

@@ -42,15 +42,15 @@ class Recompiles:
             (old_key, old), (new_key, new) = (seen.get(path, (None, "absent")) for seen in (before, now))
             if old_key != new_key:
                 return (
-                    f"{self._spelled(*path)} changed from {old} to {'another ' * (old == new)}{new}. With "
-                    "jit(dynamic=True) new lengths cost no compile, and nor do new values of an argument "
-                    "that is not static"
+                    f"its {argument_label(self._function, *path)} changed from {old} to "
+                    f"{'another ' * (old == new)}{new}. With jit(dynamic=True) new lengths cost no compile, "
+                    "and nor do new values of an argument that is not static"
                 )
         return "a container, a dataclass's static field, the device or a setting such as precision changed"
 
-    def _spelled(self, argument: int | str, *path: Any) -> str:
-        parameters = inspect.signature(self._function).parameters.values()
-        names: dict[Any, str] = dict(
-            enumerate(x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD)
-        )
-        return f"its argument {names.get(argument, argument)}" + "".join(f"[{key!r}]" for key in path)
+
+def argument_label(function: Callable[..., Any], argument: int | str, *path: Any) -> str:
+    """For messages, what to call the leaf at `path` within an argument, which is a position or a keyword."""
+    parameters = inspect.signature(function).parameters.values()
+    names: dict[Any, str] = dict(enumerate(x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD))
+    return f"argument {names.get(argument, argument)}{pytree.spelled(path)}"

@@ -89,7 +89,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     arrays: dict[str, np.ndarray] = {}
 
     def leaf(x: Any, at: tuple[Any, ...]) -> Record:
-        require_operand(x, "a saved tree must hold arrays, numbers or strings")
+        require_operand(x, f"the leaf {pytree.spelled(at)} of a saved tree")
         key = unique(_key(at), arrays, ["__metadata__"])  # Different paths can spell the same.
         arrays[key] = np.asarray(to_host(x), order="C")
         return {"array": key, "names": getattr(x, "names", None) if isinstance(x, Array) else None}

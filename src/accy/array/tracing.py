@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 from accy.array import context, pytree
@@ -26,7 +26,7 @@ from accy.array.lengths import extent_of, holds
 from accy.backends.device import Device, Executable, Storage
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
-from accy.base.errors import DTypeError, ShapeError, TracingError
+from accy.base.errors import AccyError, DTypeError, ShapeError, TracingError
 from accy.base.extents import Expr, Extent
 from accy.tensor import build, interpreter
 from accy.tensor import primitives as p
@@ -35,7 +35,7 @@ from accy.tensor.program import Program, record_open, subprograms
 from accy.transforms.rewrite import substituted
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Traced:
     """A traced function. The Program takes the leaves of the arguments, and then `captured`."""
 
@@ -79,11 +79,8 @@ def trace(function: Callable[..., Any], *arguments: Any, keep_weak: bool = False
     found = []
 
     def flat(*parameters: Node) -> list[Node]:
-        results, result_structure = pytree.flatten(
-            function(*structure.unflatten(map(wrap, parameters, forms)))
-        )
-        for result in results:
-            require_operand(result, "a traced function must return arrays")
+        returned = function(*structure.unflatten(map(wrap, parameters, forms)))
+        results, result_structure = flatten_operands(returned, "the result of a traced function")
         found.append(
             (result_structure, [form_of(x).but(**{} if keep_weak else {"weak": False}) for x in results])
         )
@@ -94,11 +91,43 @@ def trace(function: Callable[..., Any], *arguments: Any, keep_weak: bool = False
     return Traced(program, [node.params.get("array", wrap(node)) for node in captured], *found[0])
 
 
-def require_operand(x: Any, complaint: str) -> None:
-    if not isinstance(x, Array | int | float) and not any(
-        hasattr(type(x), name) for name in ("__array__", "__index__")
-    ):
-        raise DTypeError(f"{complaint}, or containers of them, but got a {type(x).__name__}: {x!r}")
+def is_operand(x: Any) -> bool:
+    return isinstance(x, int | float) or hasattr(type(x), "__array__") or hasattr(type(x), "__index__")
+
+
+def require_operand(x: Any, what: str, advice: str = "") -> None:
+    if is_operand(x):
+        return
+    if dataclasses.is_dataclass(x) and not isinstance(x, Form):
+        advice = "; make it a container with accy.tree.register_dataclass"
+    raise DTypeError(f"{what} must be an array or a number, but got {x!r:.80}{advice}")
+
+
+def flatten_operands(tree: Any, what: str) -> tuple[list[Any], pytree.Structure]:
+    """Like `pytree.flatten`, for a tree called `what` whose leaves must be arrays or numbers."""
+    leaves, structure = pytree.flatten(tree)
+    if not all(map(is_operand, leaves)):
+        for leaf, label in zip(leaves, pytree.labels(structure, what), strict=True):
+            require_operand(leaf, label)
+    return leaves, structure
+
+
+def trace_unseen(
+    function: Callable[..., Any], *arguments: Any, device: Device | None = None
+) -> tuple[Traced, Guards]:
+    """Traces for symbolic lengths that have no values to go by. Also gives what was assumed about them."""
+
+    def attempt(settles: bool) -> tuple[Traced, Guards]:
+        own = Trace(device, assumes=True, settles=settles)
+        with context.changed(trace=current().trace or own):
+            return trace(function, *arguments), own.guards
+
+    try:
+        return attempt(settles=False)
+    except AccyError:
+        if not extents.symbols(*(n for x in pytree.leaves(arguments) for n in form_of(x).shape)):
+            raise
+    return attempt(settles=True)
 
 
 def require_function(x: Any, transform: str) -> None:
@@ -165,16 +194,18 @@ def apply(
     device: Device | None = None,
     guards: Guards | None = None,
     constants: int = 0,
+    labels: Sequence[str] = (),
 ) -> list[Array]:
     """Calls `program` on an operand for each parameter: inlined while tracing, and otherwise compiled.
 
     The lengths must pass the `guards`. The results are positional: `Traced.unflatten` names them.
     The last so many operands are `constants`: the same Arrays on the device, for as long as `program` lives.
+    Errors call the operands by their `labels`.
     """
     types = program.parameter_types
     if is_tracing():
         nodes = [node_of(x, _taken(x, type_.dtype)) for x, type_ in zip(operands, types, strict=True)]
-        lengths = _solve(program, list(map(wrap, nodes)), guards)
+        lengths = _solve(program, list(map(wrap, nodes)), guards, labels)
         return [wrap(node) for node in interpreter.inline(substituted(program, lengths), nodes)]
     device = as_device(device or common_device(list(operands)))
     arrays = [
@@ -185,7 +216,7 @@ def apply(
     if (found := known.get(key)) is None:
         if len(known) >= _MOST_LENGTHS:
             known.clear()
-        found = known[key] = _at_lengths(program, _solve(program, arrays, guards))
+        found = known[key] = _at_lengths(program, _solve(program, arrays, guards, labels))
     symbols, types_of_results = found
     given = [x._data for x in arrays]
     storages = executable_for(program, device, given[len(given) - constants :])(given, symbols)
@@ -216,7 +247,9 @@ def _taken(x: Any, wanted: DType) -> DType:
     )
 
 
-def _solve(program: Program, arrays: list[Array], guards: Guards | None) -> dict[Expr, Extent]:
+def _solve(
+    program: Program, arrays: list[Array], guards: Guards | None, labels: Sequence[str]
+) -> dict[Expr, Extent]:
     """The value of each symbol, read from the arguments' shapes, which must fit the parameters'."""
     values: dict[Expr, Extent] = {}
     for node, x in zip(program.parameters, arrays, strict=True):
@@ -227,7 +260,8 @@ def _solve(program: Program, arrays: list[Array], guards: Guards | None) -> dict
         if node.dtype != x.dtype or tuple(extents.substitute(n, values) for n in node.shape) != x._form.shape:
             given = "".join(f", with {symbol} = {value}" for symbol, value in values.items())
             error = DTypeError if node.dtype != x.dtype else ShapeError
-            raise error(f"argument {position} must be {node.type}{given}, but got {x._form}")
+            label = labels[position] if labels else f"argument {position}"
+            raise error(f"{label} must be {node.type}{given}, but got {x._form}")
     for (e, strict), outcome in (guards or {}).items():
         if holds(extents.substitute(e, values), strict) != outcome:
             relation = (("<", ">="), ("!=", "=="))[strict][outcome]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from accy.array import context, tracing
-from accy.array.context import Trace, as_device, current
+from accy.array.context import as_device, current
 from accy.array.core import common_device, moved
 from accy.array.jit import flat_call
 from accy.backends.reference import ReferenceDevice
@@ -101,8 +101,7 @@ class Build:
             )
         flat, leaves, self.donated = flat_call(function, args, kwargs)
         device = common_device(leaves) or current().device
-        with context.changed(trace=Trace(device, assumes=True)):
-            recorded = tracing.trace(lambda *leaves: flat(list(leaves)), *leaves)
+        recorded, _ = tracing.trace_unseen(flat, leaves, device=device)
         self.device = as_device(device or common_device(recorded.captured[:1]))
         if isinstance(self.device, ReferenceDevice):
             raise DeviceError("the reference device has no kernels to explain or profile")

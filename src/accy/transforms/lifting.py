@@ -78,4 +78,5 @@ class Reopener(Lifting, Copier):
     def pack(self, values: Sequence[Node], flags: Flags, stacked: bool = False) -> list[Node]:
         return list(values)
 
-    unpack = pack
+    def unpack(self, nodes: Nodes, flags: Flags, stacked: bool = False) -> list[Node]:
+        return list(nodes)

@@ -149,7 +149,7 @@ def test_dynamic_lengths():
         (lambda: accy.grad(accy.argmax)(X), "returns floats"),
         (lambda: accy.grad(accy.sum, argnums=1)(X), "argnums=1"),
         (lambda: accy.grad(accy.sum, has_aux=True)(X), "needs a pair"),
-        (lambda: accy.grad(accy.sum)("x"), "arrays or numbers"),
+        (lambda: accy.grad(accy.sum)("x"), "an array or a number"),
         (lambda: accy.jvp(accy.sin, X, X), "tuples"),
         (lambda: accy.jvp(accy.sin, (X,), (W,)), r"must be float32\[3\], but got float32\[2, 3\]"),
         (lambda: accy.vjp(accy.sin, X)[1]([X]), "structure"),

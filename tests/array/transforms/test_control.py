@@ -94,6 +94,8 @@ def test_switch():
     assert_array_equal(accy.vmap(f)(np.array([2, 0, 1])), [4, -3, 9])
     with pytest.raises(IndexError, match="3 branches"):
         f(3).item()
+    with pytest.raises(IndexError, match="out of range"):
+        accy.switch(1, [accy.negative], 3.0).item()
 
 
 @pytest.mark.parametrize(
@@ -105,6 +107,8 @@ def test_switch():
         (lambda: accy.scan(lambda c, x: (c, x), 0.0, length=-1), "not below 0"),
         (lambda: accy.scan(lambda c, x: (c + X, x), X[0], X), r"must be float32\[\], but got float32\[7\]"),
         (lambda: accy.scan(lambda c, x: (c + x, x), np.int32(0), X), r"int32\[\] and also float32\[\]"),
+        (lambda: accy.scan(lambda c, x: ({"a": X}, x), {"a": 0.0}, X), r"scan at \['a'\] must be"),
+        (lambda: accy.while_loop(True, abs, 0), "needs a function"),
         (lambda: accy.scan(lambda c, x: ([c], x), 0.0, X), "structure"),
         (lambda: accy.cond(X > 0, lambda: 1, lambda: 2), "must be a scalar"),
         (lambda: accy.cond(True, lambda: X, lambda: X[1:]), r"float32\[7\], but got float32\[6\]"),

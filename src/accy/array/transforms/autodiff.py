@@ -145,7 +145,8 @@ def _derivative(name: str, function: Function, argnums: Argnums, has_aux: bool, 
         chosen = [at % len(args) for at in positions if -len(args) <= at < len(args)]
         if len(set(chosen)) != len(positions):
             raise TracingError(
-                f"{name} got argnums={argnums}, but there are {len(args)} positional arguments"
+                f"{name} got argnums={argnums}, but needs distinct places among the {len(args)} positional "
+                "arguments; pass by position what is to be differentiated"
             )
 
         def of_chosen(*primals: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from accy.array import pytree, tracing
 from accy.array.core import Array, Form, form_of, held_node, node_of, traced, weak, wrap
-from accy.array.lengths import Length, Size, extent_of, maximum
+from accy.array.lengths import Length, Size, extent_of, maximum, size_of
 from accy.array.promotion import result_type
 from accy.array.tracing import Traced
 from accy.array.transforms.eager import staged
@@ -35,12 +36,14 @@ from accy.transforms.rewrite import unrolled_scan
 
 Function = Callable[..., Any]
 
+_KEEPS_SHAPE = " from the body; start it with the shape that it is to keep"
+
 
 def _joined(a: Layout, b: Layout, what: str) -> Layout:
     """`a`, with the dtypes that both can be held in. Only a Python scalar may change its dtype."""
     a.require_structure(b.example, what)
 
-    def join(x: Form, y: Form) -> Form:
+    def join(x: Form, y: Form, what: str) -> Form:
         firm = x if not x.weak or (y.weak and x.dtype in dtypes.FLOATS) else y
         if firm.dtype != result_type(Array(x, None), Array(y, None)) or not (
             x.weak or y.weak or x.dtype == y.dtype
@@ -48,7 +51,7 @@ def _joined(a: Layout, b: Layout, what: str) -> Layout:
             raise DTypeError(f"{what} must keep its dtype, but is {x} and also {y}; convert one with astype")
         return x.but(dtype=firm.dtype, weak=firm.weak)
 
-    return Layout(a.structure, tuple(join(x, y) for x, y in zip(a.forms, b.forms, strict=True)))
+    return Layout(a.structure, tuple(builtins.map(join, a.forms, b.forms, pytree.labels(a.structure, what))))
 
 
 class _Body:
@@ -71,7 +74,7 @@ class _Body:
 
     def __call__(self, carry: Nodes, x: Nodes = ()) -> tuple[Nodes, Nodes]:
         new, y = results_of(self.recorded).wrap(call(self.recorded, [*carry, *x]))
-        return self.carry.nodes(new, self.what), [node_of(leaf) for leaf in pytree.leaves(y)]
+        return self.carry.nodes(new, self.what, _KEEPS_SHAPE), [node_of(leaf) for leaf in pytree.leaves(y)]
 
 
 @staged
@@ -122,7 +125,7 @@ def map(f: Function, xs: Any, *, axis: int | str = 0) -> Any:
 
 
 def _scalar(x: Any, what: str) -> Node:
-    tracing.require_operand(x, f"{what} must be arrays or numbers")
+    tracing.require_operand(x, what)
     if form_of(x).shape:
         raise ShapeError(f"{what} must be a scalar, but got {form_of(x)}; use any or all, where, or vmap")
     return held_node(x)
@@ -140,6 +143,8 @@ def while_loop(
 
     Reverse mode needs `max_steps`, and keeps room for that many. A loop that would run for longer raises.
     """
+    for function in (cond_fun, body_fun):
+        tracing.require_function(function, "while_loop")
     body = _Body("while_loop", lambda carry: (body_fun(carry), None), init_val)
     tested = tracing.trace(
         lambda carry: wrap(_predicate(cond_fun(carry), "the test of while_loop")), body.carry.example
@@ -171,6 +176,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
 
     With fixed bounds it is a `scan`, and with traced ones a `while_loop`.
     """
+    tracing.require_function(body_fun, "fori_loop")
     for bound in (lower, upper):
         if _scalar(bound, "a bound of fori_loop").dtype not in dtypes.INTEGERS:
             raise DTypeError(f"the bounds of fori_loop must be integers, but got {form_of(bound)}")
@@ -180,11 +186,11 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
     def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
         i, value = state
         new, what = body_fun(i, value), "the carry of fori_loop"
-        _joined(Layout.of(value, what), Layout.of(new, what), what).nodes(new, what)
+        _joined(Layout.of(value, what), Layout.of(new, what), what).nodes(new, what, _KEEPS_SHAPE)
         return wrap(held_node(i) + 1, i._form), new
 
     if all(isinstance(bound, int | np.integer | Length) for bound in (lower, upper)):
-        steps = maximum(upper, lower) - maximum(lower, lower)
+        steps = maximum(size_of(extent_of(upper) - extent_of(lower)), 0)
         return scan(lambda state, _: (step(state), None), (first, init_val), None, steps, unroll=unroll)[0][1]
     return while_loop(lambda state: state[0] < upper, step, (first, init_val))[1]
 
@@ -201,7 +207,7 @@ def _branches(
     layout = functools.reduce(lambda a, b: _joined(a, b, what), [results_of(x) for x in recorded])
 
     def run(branch: Traced) -> Nodes:
-        return layout.nodes(results_of(branch).wrap(call(branch, [])), what)
+        return layout.nodes(results_of(branch).wrap(call(branch, [])), what, " from another branch")
 
     return layout, [functools.partial(run, branch) for branch in recorded]
 
@@ -218,14 +224,15 @@ def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> 
 def switch(index: Any, branches: Sequence[Function], *operands: Any) -> Any:
     """`branches[index](*operands)`, where `index` is a scalar in `range(len(branches))`."""
     chosen = _scalar(index, "the index of switch")
-    if chosen.dtype not in dtypes.INTEGERS or not branches:
+    if chosen.dtype not in dtypes.INTEGERS or not isinstance(branches, Sequence) or not branches:
         raise DTypeError(
-            f"switch needs an integer and some branches, but got {chosen.type} and {len(branches)}"
+            f"switch needs an integer and a list of functions, but got {chosen.type} and {branches!r}"
         )
     chosen = build.convert(chosen, dtypes.int64)
     message = f"the index of switch is out of range for {len(branches)} branches"
     chosen = p.check(chosen, (chosen >= 0) & (chosen < len(branches)), message=message, bounds=True)
     layout, runs = _branches("switch", branches, operands)
+    runs *= 2 if len(runs) == 1 else 1  # The index is checked only where it is used.
 
     def among(low: int, high: int) -> Nodes:
         middle = (low + high) // 2

@@ -32,6 +32,7 @@ def checkpoint(function: F, static_argnums: int | Sequence[int] = ()) -> F:
 
     Arguments reach `function` as they are, so `static_argnums` changes nothing.
     """
+    tracing.require_function(function, "checkpoint")
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -91,9 +92,13 @@ class _Site:
 class _Custom:
     kind: ClassVar[str]
 
-    def __init__(self, function: Function, nondiff_argnums: Sequence[int] = ()) -> None:
+    def __init__(self, function: Function, nondiff_argnums: int | Sequence[int] = ()) -> None:
+        tracing.require_function(function, f"custom_{self.kind}")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._static = function, frozenset(nondiff_argnums)
+        self._function, self._static = (
+            function,
+            {nondiff_argnums} if isinstance(nondiff_argnums, int) else {*nondiff_argnums},
+        )
         self._name = getattr(function, "__name__", "a function")
         self._rules: tuple[Function, ...] = ()
 

@@ -40,12 +40,17 @@ def trace(function: Any, *examples: Any, **options: Any) -> Any:
             f"trace takes its examples by position, but got {', '.join(options)} by keyword. "
             "To fix an argument, bind it with functools.partial"
         )
-    inputs = Layout(pytree.flatten(examples)[1], tuple(map(form_of, pytree.leaves(examples))))
-    own = Trace(assumes=True)
-    with context.changed(trace=context.current().trace or own):
-        return Program(
-            tracing.trace(function, *examples), inputs, own.guards, _names(function, len(examples))
-        )
+    names = _names(function, len(examples))
+    leaves, structure = pytree.flatten(examples)
+    for leaf, label in zip(leaves, _labels(structure, names), strict=True):
+        if not isinstance(leaf, Form):
+            tracing.require_operand(leaf, label, "; to fix an argument, bind it with functools.partial")
+    recorded, guards = tracing.trace_unseen(function, *examples)
+    return Program(recorded, Layout(structure, tuple(map(form_of, leaves))), guards, names)
+
+
+def _labels(structure: pytree.Structure, names: Sequence[str]) -> list[str]:
+    return [f"the argument {names[at]}{pytree.spelled(path)}" for at, *path in structure.paths()]
 
 
 def _names(function: Callable[..., Any], count: int) -> tuple[str, ...]:
@@ -144,16 +149,20 @@ class Program:
         except ValueError:
             self._inputs.require_structure(args, "the arguments of this program")
             raise
-        operands = [self._arranged(x, form) for x, form in zip(leaves, self._inputs.forms, strict=True)]
+        operands = [*map(self._arranged, leaves, self._inputs.forms, self._labels)]
         constants = self._recorded.captured
         if not context.is_tracing():
             device = as_device(
                 device or common_device(operands) or context.current().device or common_device(constants[:1])
             )
             constants = self._constants_on(device)
-        return self._recorded.unflatten(
-            tracing.apply(self._recorded.program, operands + constants, device, self._guards, len(constants))
-        )
+        program, guards = self._recorded.program, self._guards
+        results = tracing.apply(program, operands + constants, device, guards, len(constants), self._labels)
+        return self._recorded.unflatten(results)
+
+    @functools.cached_property
+    def _labels(self) -> list[str]:
+        return _labels(self._inputs.structure, self._names)
 
     def _constants_on(self, device: Device) -> list[Array]:
         if device not in self._moved:
@@ -161,10 +170,10 @@ class Program:
         return self._moved[device]
 
     @staticmethod
-    def _arranged(x: Any, form: Form) -> Any:
-        tracing.require_operand(x, "the arguments of a program must be arrays or numbers")
+    def _arranged(x: Any, form: Form, label: str) -> Any:
+        tracing.require_operand(x, label)
         if set(getattr(x, "names", None) or ()) != set(form.names or ()):
-            raise ShapeError(f"the program was traced with {form}, but got {form_of(x)}")
+            raise ShapeError(f"{label} was traced with {form}, but got {form_of(x)}")
         if form.weak and not form_of(x).weak and result_type(x, form.type.dtype) == form.type.dtype:
             return x.astype(form.type.dtype) if hasattr(x, "astype") else x
         return x.unnamed(*form.names) if form.names else x

@@ -9,13 +9,15 @@ from typing import Any
 from accy.array import named, pytree, tracing
 from accy.array.context import current
 from accy.array.core import Array, Form, form_of, held_node, node_of, traced, wrap
-from accy.array.lengths import size_of
+from accy.array.lengths import extent_of, size_of
 from accy.array.tracing import Traced
 from accy.base.errors import ShapeError, TracingError
 from accy.tensor import build
 from accy.tensor.interpreter import inline
 from accy.tensor.node import Node
 from accy.transforms.flags import Flags, drop, merge, pick
+
+_UNMAPPED = "; make a list or range an array with asarray, and let the function close over what is not mapped"
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,7 @@ class Layout:
 
     @staticmethod
     def of(tree: Any, what: str) -> Layout:
-        leaves, structure = pytree.flatten(tree)
-        for leaf in leaves:
-            tracing.require_operand(leaf, f"{what} must be arrays or numbers")
+        leaves, structure = tracing.flatten_operands(tree, what)
         return Layout(structure, tuple(map(form_of, leaves)))
 
     @property
@@ -42,10 +42,11 @@ class Layout:
         pairs = zip(nodes, self.forms, strict=True)
         return self.structure.unflatten(wrap(x or _zeros(form), form) for x, form in pairs)
 
-    def nodes(self, tree: Any, what: str) -> list[Node]:
+    def nodes(self, tree: Any, what: str, advice: str = "") -> list[Node]:
         """The leaves of a tree like this one, in these dtypes and with named axes in this order."""
         self.require_structure(tree, what)
-        return [fitted(x, form, what) for x, form in zip(pytree.leaves(tree), self.forms, strict=True)]
+        rows = zip(pytree.leaves(tree), self.forms, pytree.labels(self.structure, what), strict=True)
+        return [fitted(*row, advice) for row in rows]
 
     def require_structure(self, tree: Any, what: str) -> None:
         if (structure := pytree.flatten(tree)[1]) != self.structure:
@@ -76,15 +77,15 @@ def _zeros(form: Form) -> Node:
     return build.full(form.shape, 0, form.type.dtype)
 
 
-def fitted(x: Any, form: Form, what: str) -> Node:
+def fitted(x: Any, form: Form, what: str, advice: str = "") -> Node:
     """The node for `x` as an array of `form`. Only its dtype and the order of its named axes may change."""
-    tracing.require_operand(x, f"{what} must be arrays or numbers")
+    tracing.require_operand(x, what)
     given = x = traced(x)
     fits = set(x.names or ()) == set(form.names or ())
     if fits and form.names:
         x = named.arranged(x, form.names)
     if not fits or x.shape != tuple(map(size_of, form.shape)):
-        raise ShapeError(f"{what} must be {form}, but got {given._form}")
+        raise ShapeError(f"{what} must be {form}, but got {given._form}{advice}")
     return node_of(x, form.type.dtype)
 
 
@@ -125,14 +126,14 @@ def trace_at(function: Callable[..., Any], *arguments: Any, keep_weak: bool = Tr
 
 def mapped_axis(x: Any, axis: int | str, function: str) -> tuple[Node, Form]:
     """The node for `x` with `axis` first, and the Form of one slice along it."""
-    tracing.require_operand(x, f"{function} maps over arrays")
+    tracing.require_operand(x, f"what {function} maps over", _UNMAPPED)
     x = traced(x)
     if isinstance(axis, str) or x.names:
         position = named.position(x, axis)
     elif isinstance(axis, int) and -x.ndim <= axis < x.ndim:
         position = axis % x.ndim
     else:
-        raise ShapeError(f"{function} cannot map over axis {axis} of {x._form}")
+        raise ShapeError(f"{function} cannot map over axis {axis} of {x._form}{_UNMAPPED * (not x.ndim)}")
     node = build.move_axis(node_of(x), position, 0)
     return node, Form.of(node.dtype, node.shape[1:], tuple(name for name in x.names or () if name != axis))
 
@@ -152,7 +153,8 @@ def with_axis(node: Node, inner: Form, axis: int | str, function: str) -> Any:
 
 def common_length(nodes: Sequence[Node], given: Any, function: str, keyword: str) -> Any:
     """The length of the first axis of every node, which must also be `given` unless that is None."""
-    sizes = [size_of(node.shape[0]) for node in nodes] + [given] * (given is not None)
+    lengths = [node.shape[0] for node in nodes] + ([] if given is None else [extent_of(given)])
+    sizes = [*map(size_of, lengths)]
     if not sizes:
         raise ShapeError(f"{function} has no array with an axis to map over; give it one, or {keyword}=")
     if any(size != sizes[0] for size in sizes) or sizes[0] < 0:
