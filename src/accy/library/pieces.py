@@ -38,6 +38,10 @@ def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 
 
+def int32(x: Scalar) -> Value:
+    return k.convert(x, dtypes.int32)
+
+
 def part(buffer: k.Buffer, *at: Scalar) -> k.Buffer:
     """The array at an index of the leading axes."""
     rest = buffer.extents[len(at) :]
@@ -88,6 +92,20 @@ def vectors(count: Scalar, lanes: int) -> Iterator[tuple[Scalar, Scalar]]:
 def how_many(mask: Value) -> Value:
     """The lanes of a vector of bools that hold."""
     return k.count_ones(k.lane_bits(mask)).astype(dtypes.int64)
+
+
+def lane_numbers(lanes: int, dtype: DType = dtypes.int32) -> Value:
+    return k.pack([k.convert(lane, dtype) for lane in range(lanes)])
+
+
+def first_lanes(count: Scalar, lanes: int, dtype: DType = dtypes.int32) -> Value:
+    """A mask of the first `count` lanes, which is quickest for vectors as wide as `dtype`."""
+    return lane_numbers(lanes, dtype) < k.convert(count, dtype)
+
+
+def lowest_bit(bits: Value) -> Value:
+    """The number of the lowest bit that is set."""
+    return k.count_ones(bits - 1 & ~bits).astype(dtypes.int64)
 
 
 def lanes_total(x: Value, combine: Any) -> Value:

@@ -14,11 +14,12 @@ from accy.kernel.schedules import power_of_two
 from accy.library import pieces
 from accy.library.family import Sink, Source
 from accy.library.matmul.cpu_tiles import lane_sums
+from accy.library.pieces import int32
 from accy.library.ragged.path import Chunk, Cut, Path
 
-# A chunk of single terms stays in a core's first cache.
-_CHUNK = 8192
-# The registers across which a core sums the rows of a matrix.
+# The single terms in a chunk: enough to outweigh finding it, and few enough to share out a small array.
+_CHUNK, _LEAST_CHUNK = 16384, 2048
+# The registers across which a core sums a segment, or the rows of a matrix.
 _VECTORS = 4
 # The terms by which a prefetch leads.
 _AHEAD = 256
@@ -33,8 +34,8 @@ class Share:
 
 def schedules(query: Any, target: Target) -> Iterator[Share]:
     rows, width = map(extents.estimate, (query.rows, query.width))
-    elements = min(max(power_of_two(rows * width // (3 * target.cores)), _CHUNK // 4), _CHUNK)
-    usual = elements if query.width == 1 else max(4 * elements // power_of_two(max(width, 8)), 64)
+    elements = min(max(power_of_two(rows * width // (3 * target.cores)), _LEAST_CHUNK), _CHUNK)
+    usual = elements if query.width == 1 else max(2 * elements // power_of_two(max(width, 8)), 64)
     yield from map(Share, (usual, usual // 2, usual * 2))
 
 
@@ -101,9 +102,8 @@ def _are_typical(chunk: _Chunk, first: Scalar) -> Scalar:
     path, offsets = chunk.path, chunk.offsets
     if first + _GROUP > path.segments:
         return False
-    base = offsets[first]
-    ends = k.vector_of(lambda i: _int32(offsets[first + i + 1]) - _int32(base), dtypes.int32, _GROUP)
-    wanted = k.pack([_int32(path.typical * (i + 1)) for i in k.unrolled(_GROUP)])
+    base, wanted = offsets[first], (pieces.lane_numbers(_GROUP) + 1) * path.typical
+    ends = k.vector_of(lambda i: int32(offsets[first + i + 1]) - int32(base), dtypes.int32, _GROUP)
     return (k.lane_bits(ends != wanted) == 0) & (base >= 0) & (base <= path.rows - _GROUP * path.typical)
 
 
@@ -127,47 +127,59 @@ def _one_by_one(chunk: _Chunk, out: Sink) -> None:
 
 @k.inline
 def _through_tile(chunk: _Chunk, out: Sink) -> None:
-    """Each segment is summed into a vector, and then as many vectors as there are lanes into one."""
-    path, offsets, base, count = chunk.path, chunk.offsets, chunk.start, chunk.count
-    lanes = k.target().lanes(max(4, path.dtype.itemsize))
+    """Takes as many segments at a time as there are lanes, from a tile that is filled just ahead of them.
+
+    So the wait for later terms overlaps the work on these.
+    """
+    path, lanes = chunk.path, k.target().lanes(max(4, chunk.path.dtype.itemsize))
+    tile, (whole, rest) = k.shared(path.chunk + _VECTORS * lanes, path.dtype), divmod(chunk.count, lanes)
+
+    def fill(vector: Scalar, count: Scalar = lanes) -> None:
+        for lane in k.lanes(lanes, count):
+            tile[vector * lanes + lane] = chunk.terms[chunk.start + vector * lanes + lane, 0]
+
+    def place(segment: Scalar) -> Value:
+        return chunk.place(chunk.offsets[segment], chunk.start)
+
+    fill(whole, rest)
+    filled = 0
+    for group in range(chunk.first, chunk.end, lanes):
+        members, needed = min(chunk.end - group, lanes), place(min(group + 2 * lanes, chunk.end))
+        while filled < whole and filled * lanes < needed:
+            fill(k.assume(filled, 0, whole - 1))
+            filled += 1
+        starts = k.vector_of(lambda lane: place(group + lane), dtypes.int32, lanes, members)
+        stops = k.vector_of(lambda lane: place(group + lane + 1), dtypes.int32, lanes, members)
+        totals = k.local(lanes, path.dtype)
+        totals[0] = _totals(path, tile, starts, stops - starts)
+        if group + members == chunk.end:
+            totals[members - 1] = chunk.with_spills(totals[members - 1])
+        for lane in k.lanes(lanes, members):
+            out[group + lane, 0] = totals[lane]
+
+
+@k.inline
+def _totals(path: Path, tile: k.Buffer, starts: Value, lengths: Value) -> Value:
+    """Of a range of `tile` for each lane. Each is summed into a vector, and then all of those into one."""
+    lanes = starts.lanes
     # As many vectors as hold most segments are read whatever its length: a branch on that would be a guess.
     reach = lanes * min(3 * path.typical // (2 * lanes) + 1, _VECTORS)
-    tile, lane_ids = k.shared(path.chunk + reach, path.dtype), k.pack([*map(_int32, k.unrolled(lanes))])
-    for i in k.vectorized(count, lanes):
-        chunk.terms.prefetch((base + i + _AHEAD, 0))
-        tile[i] = chunk.terms[base + i, 0]
+    ranges, sums = k.local((2, lanes), dtypes.int32), k.local((lanes, lanes), path.dtype)
+    ranges[0, 0], ranges[1, 0] = starts, lengths
 
-    def head(start: Value, length: Value) -> Value:
-        parts = (
-            k.where(lane_ids + at < length, tile.vector(k.index(start) + at, lanes), path.nothing())
+    def part(lane: Scalar, done: Scalar) -> Value:
+        start, left = k.lift(k.index(ranges[0, lane])) + done, ranges[1, lane] - int32(done)
+        terms = (
+            k.where(pieces.lane_numbers(lanes) + at < left, tile.vector(start + at, lanes), path.nothing())
             for at in k.unrolled(0, reach, lanes)
         )
-        return functools.reduce(path.join, parts)
+        return functools.reduce(path.join, terms)
 
-    for group in range(chunk.first, chunk.end, lanes):
-        members = min(chunk.end - group, lanes)
-        starts, lengths = k.local(lanes, dtypes.int32), k.local(lanes, dtypes.int32)
-        sums = k.local((lanes, lanes), path.dtype)
-        starts[0] = lengths[0] = lane_ids * 0
-        for lane in k.lanes(lanes, members):
-            starts[lane] = chunk.place(offsets[group + lane], base)
-            lengths[lane] = chunk.place(offsets[group + lane + 1], base) - starts[lane]
-        for member in k.unrolled(lanes):
-            sums[member, 0] = head(starts[member], lengths[member])
-        longer = k.lane_bits(lengths.vector(0, lanes) > reach)
-        while longer != 0:
-            own = 63 - k.leading_zeros(longer)
-            longer ^= k.convert(1, longer.dtype) << own
-            total = sums.vector((own, 0), lanes)
-            for done in range(reach, lengths[own], reach):
-                total = path.join(total, head(starts[own] + done, lengths[own] - _int32(done)))
-            sums[own, 0] = total
-        sums[0, 0] = lane_sums([sums.vector((lane, 0), lanes) for lane in k.unrolled(lanes)], path.combine)
-        if group + members == chunk.end:
-            sums[0, members - 1] = chunk.with_spills(sums[0, members - 1])
-        for lane in k.lanes(lanes, members):
-            out[group + lane, 0] = sums[0, lane]
-
-
-def _int32(x: Scalar) -> Value:
-    return k.convert(x, dtypes.int32)
+    for lane in k.unrolled(lanes):
+        sums[lane, 0] = part(lane, 0)
+    longer = k.lane_bits(lengths > reach)
+    while longer != 0:
+        lane, longer = pieces.lowest_bit(longer), longer & longer - 1
+        total = sums.vector((lane, 0), lanes)
+        sums[lane, 0] = path.joined(total, functools.partial(part, lane), reach, ranges[1, lane], reach)
+    return lane_sums([sums.vector((lane, 0), lanes) for lane in k.unrolled(lanes)], path.combine)

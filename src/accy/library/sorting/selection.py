@@ -12,7 +12,18 @@ from accy.base.extents import Extent, estimate
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.library.family import Sink, Source
-from accy.library.pieces import append, call, cpu_rows, how_many, lanes_total, part, row_vector, vectors
+from accy.library.pieces import (
+    append,
+    call,
+    cpu_rows,
+    first_lanes,
+    how_many,
+    lane_numbers,
+    lanes_total,
+    part,
+    row_vector,
+    vectors,
+)
 from accy.tensor.node import Node, Type
 
 # A shorter row is sorted sooner, and so is one of which a larger part is wanted.
@@ -52,21 +63,13 @@ def _select(count: Extent, out: Sink, scratch: k.Buffer, keys: Source) -> None:
         end, first_tie = k.convert(0, dtypes.int64), k.lift(count) - ties + lanes
         last_tie = first_tie
         for start, present in vectors(length, lanes):
-            x, inside = given(start, present), _first_lanes(present, lanes, dtype)
-            positions = [_numbers(lanes, dtype) + k.convert(start, dtype)]
+            x, inside = given(start, present), first_lanes(present, lanes, dtype)
+            positions = [lane_numbers(lanes, dtype) + k.convert(start, dtype)]
             end = append([live], end, positions, inside & (x < limit))
             if how_many(x == limit) > 0 and last_tie < first_tie + ties:
                 last_tie = append([live], last_tie, positions, inside & (x == limit))
         for i in k.vectorized(count, lanes):
             out[row, i] = k.where(i < end, live[i], live[i + lanes])
-
-
-def _numbers(lanes: int, dtype: dtypes.DType) -> Value:
-    return k.pack([k.convert(lane, dtype) for lane in range(lanes)])
-
-
-def _first_lanes(count: Scalar, lanes: int, dtype: dtypes.DType) -> Value:
-    return _numbers(lanes, dtype) < k.convert(count, dtype)
 
 
 Kept = tuple[Value, Value, Value]
@@ -81,7 +84,7 @@ def _keep(
     high, low = (k.pack([k.convert(limit, live.dtype)] * lanes) for limit in dtypes.limits(live.dtype))
     for start, present in vectors(size, lanes):
         x = given(start, present)
-        mask = wanted(x) & _first_lanes(present, lanes, live.dtype)
+        mask = wanted(x) & first_lanes(present, lanes, live.dtype)
         end = append([live], end, [x], mask)
         low, high = k.where(mask, min(low, x), low), k.where(mask, max(high, x), high)
     return end, lanes_total(low, "minimum"), lanes_total(high, "maximum")
@@ -95,9 +98,7 @@ def _greatest_wanted(live: k.Buffer, kept: Kept, count: Extent) -> tuple[Value, 
     while low < high:
         middle, below = (low & high) + ((low ^ high) >> 1), k.convert(0, dtypes.int64)
         for start, present in vectors(k.assume(size, 0, live.size), lanes):
-            below += how_many(
-                (live.vector(start, lanes) <= middle) & _first_lanes(present, lanes, live.dtype)
-            )
+            below += how_many((live.vector(start, lanes) <= middle) & first_lanes(present, lanes, live.dtype))
         upper = below < wanted
         wanted -= k.where(upper, below, 0)
         size, low, high = _keep(

@@ -7,10 +7,9 @@ input, in their first order. For any other row this costs one bisection.
 from collections.abc import Callable
 
 from accy import kernel as k
-from accy.base import dtypes
 from accy.kernel import Scalar, Value
 from accy.library.family import Source
-from accy.library.pieces import bisect, call, cpu_rows, part, row_vector, vectors
+from accy.library.pieces import bisect, call, cpu_rows, lowest_bit, part, row_vector, vectors
 from accy.library.sorting.keys import signed
 from accy.tensor.node import Node
 
@@ -53,5 +52,5 @@ def _copy_those(
         staged[0] = row_vector(x, row, start, lanes, count, k.convert(1, line.dtype))
         found = k.lane_bits(wanted(staged.vector(0, lanes)))
         while found != 0:
-            line[place] = staged[k.count_ones((found - 1) & ~found).astype(dtypes.int64)]
+            line[place] = staged[lowest_bit(found)]
             place, found = place + 1, found & (found - 1)

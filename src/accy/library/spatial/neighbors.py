@@ -20,6 +20,7 @@ from accy.kernel.hardware import Target
 from accy.library import pieces
 from accy.library.factor import staging
 from accy.library.family import Descriptor, Family, Problem, Query, Sink, Source, with_every_batch_axis
+from accy.library.pieces import int32, lanes_total
 from accy.tensor.node import Node, Type
 
 _THREADS = 128
@@ -99,16 +100,6 @@ NEIGHBORS = Family(
 )
 
 
-def _int32(x: Scalar) -> Value:
-    return k.convert(x, dtypes.int32)
-
-
-def _over_lanes(combine: str, x: Value) -> Value:
-    while (half := x.lanes // 2) > 0:
-        x = k.apply(combine, k.permute(x, x, range(half)), k.permute(x, x, range(half, 2 * half)))
-    return x
-
-
 class _Group:
     """The points from `first` on, one in each lane. Lanes past the end repeat the last."""
 
@@ -122,7 +113,7 @@ class _Group:
         self.reach, self.box = reach[item], [box[item, axis] for axis in range(query.rank)]
         self.numbers, own = self.own(self.indices), self.own(buckets)
         self.lowest, self.highest = own[0], own[-1]
-        self.faces = _over_lanes("bitwise_or", self.own(faces)) if query.periodic else 0
+        self.faces = lanes_total(self.own(faces), "bitwise_or") if query.periodic else 0
 
     def own(self, source: Source, *rest: int) -> Value:
         last = source[self.item, self.first + self.count - 1, *rest]
@@ -206,7 +197,7 @@ def _groups(query: Neighbors, lanes: int, out: Sink, sources: Sequence[Source]) 
 @k.inline
 def _count(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
     for group in _groups(*schedule, out, sources):
-        totals, itself = k.local(group.lanes, dtypes.int32), _int32(group.is_near(group.centres))
+        totals, itself = k.local(group.lanes, dtypes.int32), int32(group.is_near(group.centres))
         totals[0] = group.search(-itself, lambda total, *edges: group.tally(total, 1, *edges))
         for lane in range(group.count):
             out[group.item, group.index(lane), 0] = totals[lane]
@@ -220,7 +211,7 @@ def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
     """
     (query, lanes), target = schedule, k.target()
     length: Any = query.listed
-    memory, nothing = k.local if target.gpu else k.shared, k.pack([_int32(0)] * lanes)
+    memory, nothing = k.local if target.gpu else k.shared, k.pack([int32(0)] * lanes)
     lists = memory(
         (length, 1) if target.gpu else staging.tile_shape(lanes, length, dtypes.int32, target), dtypes.int32
     )
@@ -231,25 +222,21 @@ def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
         for top in range(start, stop, _WORD):
             end = min(top + _WORD, stop)
             marks = group.tally(nothing, 2, top, end)
-            for _ in range(_over_lanes("maximum", k.count_ones(marks))):
+            for _ in range(lanes_total(k.count_ones(marks), "maximum")):
                 rest = marks & marks - 1
-                found = group.indices_at(_int32(end) - 1 - k.count_ones(marks - rest - 1), marks != 0)
+                found = group.indices_at(int32(end) - 1 - k.count_ones(marks - rest - 1), marks != 0)
                 queue[waiting, 0], marks = found, rest
                 totals, waiting = k.where(found != _LAST, totals + 1, totals), waiting + 1
             if waiting > _QUEUE:
-                waiting, filled = _int32(0), _sort_in(lists, filled, queue, waiting, totals, length)
+                waiting, filled = int32(0), _sort_in(lists, filled, queue, waiting, totals, length)
         return totals, waiting, filled
 
     for group in _groups(query, lanes, out, sources):
-        totals, waiting, filled = group.search(
-            (nothing, _int32(0), _int32(0)), functools.partial(visit, group)
-        )
+        totals, waiting, filled = group.search((nothing, int32(0), int32(0)), functools.partial(visit, group))
         filled = _sort_in(lists, filled, queue, waiting, totals, length)
         for slot in range(length):
             found = lists.vector((slot, 0), lanes) if slot < filled else nothing
-            lists[slot, 0] = k.where(
-                totals > length, -1, k.where(_int32(slot) < totals, found, group.numbers)
-            )
+            lists[slot, 0] = k.where(totals > length, -1, k.where(int32(slot) < totals, found, group.numbers))
         give = functools.partial(_give, out, group)
         if target.gpu:
             for slot in k.vectorized(length, math.gcd(length, 4)):
@@ -267,8 +254,8 @@ def _sort_in(
     lists: k.Buffer, filled: Value, queue: k.Buffer, waiting: Value, totals: Value, length: int
 ) -> Value:
     """Moves the queue into each lane's ascending list, and gives how many slots are then in use."""
-    lanes, last = totals.lanes, k.pack([_int32(_LAST)] * totals.lanes)
-    longest: Scalar = k.minimum(_over_lanes("maximum", totals), length)
+    lanes, last = totals.lanes, k.pack([int32(_LAST)] * totals.lanes)
+    longest: Scalar = k.minimum(lanes_total(totals, "maximum"), length)
     for extra in k.unrolled(_BATCH):
         queue[waiting + extra, 0] = last
     for slot in range(filled, longest):

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from accy import kernel as k
 from accy.base import extents
 from accy.kernel import Scalar, Value
-from accy.library.factor.gpu.team import Row, Team, Tile, division, enter, int32, padded, steps, subtract
+from accy.library.factor.gpu.team import Row, Team, Tile, division, enter, padded, steps, subtract
 from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
+from accy.library.pieces import int32
 
 
 @k.inline

@@ -11,9 +11,10 @@ from accy.base import dtypes, extents
 from accy.kernel import Scalar, Value, collectives
 from accy.kernel.schedules import power_of_two
 from accy.library.factor.gpu.substitution import Unknowns, reciprocals
-from accy.library.factor.gpu.team import Row, Team, Tile, division, enter, int32, padded, steps, subtract
+from accy.library.factor.gpu.team import Row, Team, Tile, division, enter, padded, steps, subtract
 from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
+from accy.library.pieces import int32
 
 
 def _high_word(x: Value) -> Value:

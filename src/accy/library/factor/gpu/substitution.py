@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from accy import kernel as k
 from accy.base import dtypes
 from accy.kernel import Scalar, Value
-from accy.library.factor.gpu.team import SIDES, Row, Team, enter, int32, padded, sides, subtract
+from accy.library.factor.gpu.team import SIDES, Row, Team, enter, padded, sides, subtract
 from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
+from accy.library.pieces import int32
 
 
 def reciprocals(team: Team, diagonal: Sequence[Value]) -> list[Value]:

@@ -187,7 +187,3 @@ def subtract(
         for row, factor in zip(rows, factors, strict=True):
             if j + shift < row.length - done:
                 row.held[j] = k.fma(-factor, pivot, row.held[j + shift])
-
-
-def int32(x: Scalar) -> Value:
-    return k.convert(x, dtypes.int32)
