@@ -41,6 +41,15 @@ def test_descending_is_stable_in_every_dtype(agrees, dtype):
     agrees(sorts(descending=True), [x], *ordered(x, descending=True))
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int16", "uint64", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize(("shape", "descending"), [((37, 13), False), ((2, 7, 35), True)])
+def test_short_rows_side_by_side(dtype, shape, descending):
+    x = keys(shape, dtype)
+    free = accy.spec(x.dtype, ("m", shape[1], "n")[: x.ndim])
+    found = accy.trace(sorts(1, descending), free if dtype == "float32" else x).compile()(x)
+    assert [np.asarray(y).tobytes() for y in found] == [y.tobytes() for y in ordered(x, 1, descending)]
+
+
 @pytest.mark.parametrize(
     ("dtype", "length"), [("int64", 5200), ("float64", 900), ("float16", 2**15), ("uint8", (2, 5000))]
 )

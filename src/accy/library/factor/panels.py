@@ -13,8 +13,7 @@ from accy.base import dtypes
 from accy.kernel import Scalar, Value, collectives
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
-from accy.library import pieces
-from accy.library.factor import staging
+from accy.library import pieces, staging
 from accy.library.factor.query import LARGEST_WHOLE, Elimination, Factor
 from accy.library.family import Sink, Source
 from accy.tensor.node import Node, Type

@@ -15,8 +15,7 @@ from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
-from accy.library import pieces
-from accy.library.factor import staging
+from accy.library import pieces, staging
 from accy.library.factor.query import SOLVERS, Factor, Whitening
 from accy.library.family import Sink
 from accy.tensor import build

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
-from accy.base.elementwise import identity
 from accy.base.extents import Extent
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Family, Problem, Query, result_types
 from accy.library.pieces import position_dtype
-from accy.library.sorting import keys, merging, radix, selection
+from accy.library.sorting import insertion, keys, merging, radix
 from accy.library.sorting.first import TopK, by_groups, groupings
+from accy.library.sorting.insertion import Insertion, insertion_sort
 from accy.library.sorting.merging import Merging, merge_sort
 from accy.library.sorting.radix import Radix, radix_sort
 from accy.library.sorting.ties import with_ties_restored
@@ -43,6 +43,8 @@ class Sort(Query):
     length: Extent
     descending: bool = False
     values: bool = False
+    beside: Extent = field(default=1, kw_only=True, repr=False, compare=False)
+    """So many consecutive rows are likely to be interleaved in memory."""
 
     @property
     def operands(self) -> tuple[Type, ...]:
@@ -68,8 +70,9 @@ def _by_rows(x: Node, axis: int, query: Callable[[Extent, Extent], Query]) -> Pr
 def _pose_sort(
     node: Node, x: Node, *, axis: int, descending: bool, batched: Sequence[Any] = (), **_: Any
 ) -> Problem:
-    values = node.op != "argsort"
-    return _by_rows(x, axis + len(batched), lambda rows, n: Sort(x.dtype, rows, n, descending, values))
+    values, axis = node.op != "argsort", axis + len(batched)
+    beside = x.shape[-1] if axis < x.ndim - 1 else 1
+    return _by_rows(x, axis, lambda rows, n: Sort(x.dtype, rows, n, descending, values, beside=beside))
 
 
 def _pose_top_k(
@@ -95,9 +98,8 @@ def _is_packed(query: Sort) -> bool:
 
 
 def _merge_schedules(query: Sort, target: Target) -> Iterator[Merging]:
-    if not (
-        query.values and target.gpu and query.dtype in dtypes.FLOATS
-    ):  # There, positions order the zeros.
+    """A GPU sorts floats by way of their positions, which keep the zeros in order."""
+    if not (query.values and target.gpu and query.dtype in dtypes.FLOATS):
         yield from merging.schedules(query.rows, query.length, *_entry(query, target), target)
 
 
@@ -116,6 +118,27 @@ def _restored(ordered: Node, x: Node, descending: bool) -> Node:
     """The sorted elements of `x`, from their exact keys in order."""
     ordered = keys.decoded(ordered, x.dtype, descending)
     return with_ties_restored(ordered, x, descending) if x.dtype in dtypes.FLOATS else ordered
+
+
+# Insertion
+
+
+def _short_schedules(query: Sort, target: Target) -> Iterator[Insertion]:
+    yield from insertion.schedules(
+        query.rows, query.length, query.beside, max(4, query.dtype.itemsize), target
+    )
+
+
+def _by_insertion(query: Sort, schedule: Insertion, target: Target, x: Node) -> list[Node]:
+    """Floats move beside their keys, which do not tell the zeros apart, nor the NaNs."""
+    found = keys.encoded(x, query.descending)
+    if query.values and x.dtype not in dtypes.FLOATS:
+        return [keys.decoded(insertion_sort([found], query.beside, schedule), x.dtype, query.descending)]
+    moved = keys.recast(x, keys.signed(x.dtype)) if query.values else p.iota(shape=x.shape, axis=1)
+    moved = insertion_sort([found, build.convert(moved, found.dtype)], query.beside, schedule)
+    if query.values:
+        return [keys.recast(build.convert(moved, keys.signed(x.dtype)), x.dtype)]
+    return [build.convert(moved, dtypes.int64)]
 
 
 # Radix
@@ -172,6 +195,7 @@ def _by_counting(query: Sort, schedule: Counting, target: Target, x: Node) -> li
 
 _LONG_ROW = Sort(dtypes.float32, 1, 2**22)
 _MANY_BYTES = Sort(dtypes.uint8, 1, 2**22, values=True)
+_SHORT_ROWS = Sort(dtypes.float32, 2**18, 9)
 _NARROW = frozenset(dtype for dtype in dtypes.ALL if dtype.itemsize <= 2)
 SORT = Family(
     "sort",
@@ -180,6 +204,7 @@ SORT = Family(
     [
         Descriptor("radix_sort", 2, dtypes.ALL, _radix_schedules, _by_radix, ["gpu"], _LONG_ROW),
         Descriptor("counting_sort", 1, _NARROW, _counting_schedules, _by_counting, ["cpu"], _MANY_BYTES),
+        Descriptor("insertion_sort", 1, dtypes.ALL, _short_schedules, _by_insertion, ["cpu"], _SHORT_ROWS),
         Descriptor("merge_sort", 2, dtypes.ALL, _merge_schedules, _by_merging, example=_LONG_ROW),
     ],
 )

@@ -17,7 +17,7 @@ from accy.kernel import Scalar, Value
 from accy.kernel.hardware import CACHE_LINE, Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Sink, Source
-from accy.library.pieces import bisect, call, cpu_rows, how_many, part, row_vector
+from accy.library.pieces import bisect, call, cpu_rows, how_many, lane_numbers, part, row_vector
 from accy.library.sorting import network
 from accy.library.sorting.network import Entry, Registers
 from accy.tensor import build
@@ -252,6 +252,6 @@ def _window(schedule: Merging, source: list[k.Buffer], start: Scalar, stop: Scal
     left, lanes = k.convert(k.minimum(stop - start, schedule.step), source[0].dtype), schedule.lanes
     entries = []
     for first in range(0, schedule.step, lanes):
-        inside = k.pack([k.convert(first + lane, left.dtype) for lane in range(lanes)]) < left
+        inside = lane_numbers(lanes, left.dtype) + first < left
         entries.append(network.chosen(inside, _at(source, start + first, lanes), [*map(_greatest, source)]))
     return entries

@@ -17,8 +17,7 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
-from accy.library import pieces
-from accy.library.factor import staging
+from accy.library import pieces, staging
 from accy.library.family import Descriptor, Family, Problem, Query, Sink, Source, with_every_batch_axis
 from accy.library.pieces import int32, lanes_total
 from accy.tensor.node import Node, Type
