@@ -27,9 +27,8 @@ def view(storage: Storage, dtype: DType, shape: tuple[int, ...], writable: bool 
     """An array over host memory, which keeps `storage` alive."""
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(storage.address)
     memory.storage = storage  # type: ignore[attr-defined]
-    return np.frombuffer(memoryview(memory) if writable else memoryview(memory).toreadonly(), dtype).reshape(
-        shape
-    )
+    buffer = memoryview(memory) if writable else memoryview(memory).toreadonly()
+    return np.frombuffer(buffer, dtype).reshape(shape)
 
 
 class HostMemory:

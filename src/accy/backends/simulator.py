@@ -6,7 +6,7 @@ import numpy as np
 
 from accy.backends.device import Device, Executable, Storage
 from accy.backends.host import HostMemory, HostStorage, view
-from accy.backends.plan import Launch, Plan, Slot, Step, in_order
+from accy.backends.plan import Launch, Plan, Slot, Step, in_order, known
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.errors import KernelError
@@ -45,7 +45,7 @@ class _Call:
         self.flags = np.zeros((len(plan.errors), 1), dtypes.int32)
 
     def known(self, e: Extent) -> int:
-        return extents.evaluator([e], list(self.symbols))(*self.symbols.values())[0]
+        return known(e, self.symbols)
 
     def results(self) -> list[Storage]:
         self.run(self.plan.steps)

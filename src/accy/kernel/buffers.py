@@ -18,7 +18,6 @@ from accy.kernel.values import Scalar, Value, as_dtype, convert, index, lift, na
 PRIVATE_BYTES = 64 * 1024
 """The largest private array. Such arrays live on a thread's stack, which is small."""
 
-
 MOST_LANES = 1024
 
 SUBGROUP = 32

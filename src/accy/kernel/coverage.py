@@ -17,7 +17,7 @@ from accy.kernel.ir import Address, Block, For, If, Kernel, Memory, Need, Op
 
 def overwritten(outline: Kernel) -> set[Memory]:
     """The buffers whose every element the kernel writes, and which it never reads."""
-    read = {op.operands[0] for op in ir.ops(outline.body) if op.name in ("load", "peek", "atomic")}
+    read = {op.address.memory for op in ir.ops(outline.body) if op.name in ("load", "peek", "atomic")}
     facts = Facts(outline)
 
     def stores(block: Block, guards: Sequence[Extent | None], counts: Mapping[Expr, Extent]) -> set[Memory]:
@@ -36,7 +36,7 @@ def overwritten(outline: Kernel) -> set[Memory]:
                     found |= stores(body, guards, {**counts, counter: count})
         return found
 
-    return stores(outline.body, [], {}) - {x.memory for x in read if isinstance(x, Address)}
+    return stores(outline.body, [], {}) - read
 
 
 def _covers(needs: Sequence[Need], guards: Sequence[Extent | None], counts: Mapping[Expr, Extent]) -> bool:

@@ -20,8 +20,6 @@ _FEWEST_ELEMENTS = 2**14
 # A test has a usual outcome if that is the same with every counter so many eighths through its range.
 _EIGHTHS = 2, 4, 6
 
-_TRUE = Constant(dtypes.bool_, True)
-
 
 def split_interior(kernel: Kernel) -> Kernel:
     return dataclasses.replace(kernel, body=_outside(kernel.body, estimate(kernel.blocks)))
@@ -69,7 +67,7 @@ class _Interior:
         if not self.masks_saved:
             return [self.loop]
         statements: list[Statement] = []
-        inside: Operand = _TRUE
+        inside: Operand = ir.TRUE
         for varying, fixed in self.margins.items():
             holds, both = Register(dtypes.bool_), Register(dtypes.bool_)
             statements.append(Op("less", (holds,), (ir.index_operand(varying), ir.index_operand(-fixed))))
@@ -85,7 +83,7 @@ class _Interior:
             elif isinstance(statement, Op) and (outcome := self.outcome(statement)) is not None:
                 self.outcomes[statement.results[0]] = outcome
                 known = Constant(dtypes.bool_, outcome)
-                yield Op("select", statement.results, (_TRUE, known, known))
+                yield Op("select", statement.results, (ir.TRUE, known, known))
             else:
                 yield statement
 

@@ -71,6 +71,12 @@ class Op:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     location: Location | None = None
 
+    @property
+    def address(self) -> Address:
+        """The first operand of an op on memory."""
+        assert isinstance(self.operands[0], Address)
+        return self.operands[0]
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class If:
@@ -231,9 +237,9 @@ class Kernel:
 
     def __str__(self) -> str:
         names: dict[object, str] = {}
-        buffers = ", ".join(_declared(memory, names) for memory in self.buffers)
+        buffers = ", ".join(_typed(memory, names) for memory in self.buffers)
         head = f"kernel {self.name}({buffers}) on {self.blocks} blocks of {self.threads}:"
-        shared = (f"  shared {_declared(memory, names)}" for memory in self.shared)
+        shared = (f"  shared {_typed(memory, names)}" for memory in self.shared)
         return "\n".join([head, *shared, *_lines(self.body, names, "  ")])
 
 
@@ -273,6 +279,11 @@ def walk(block: Sequence[Statement]) -> Iterator[Statement]:
 
 def ops(block: Sequence[Statement]) -> Iterator[Op]:
     return (statement for statement in walk(block) if isinstance(statement, Op))
+
+
+def declared(block: Sequence[Statement]) -> list[Memory]:
+    """The private memories that begin to exist in it."""
+    return [op.address.memory for op in ops(block) if op.name == "declare"]
 
 
 def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
@@ -324,7 +335,7 @@ def _shown(x: Operand | Memory, names: dict[object, str]) -> str:
     return str(x)
 
 
-def _declared(x: Memory | Register | Expr, names: dict[object, str]) -> str:
+def _typed(x: Memory | Register | Expr, names: dict[object, str]) -> str:
     if isinstance(x, Memory):
         return f"{_shown(x, names)}: {x.dtype}[{x.size}]"
     return f"{_shown(x, names)}: {dtype_of(x)}" + (f"x{lanes_of(x)}" if lanes_of(x) > 1 else "")
@@ -335,10 +346,10 @@ def _lines(block: Block, names: dict[object, str], indent: str) -> Iterator[str]
     for statement in block:
         match statement:
             case Op("declare", _, (Address(memory),)):
-                yield f"{indent}private {_declared(memory, names)}"
+                yield f"{indent}private {_typed(memory, names)}"
             case Op(name, results, operands, attributes):
                 arguments = [_shown(x, names) for x in operands] + [f"{k}={v}" for k, v in attributes.items()]
-                targets = ", ".join(_declared(x, names) for x in results)
+                targets = ", ".join(_typed(x, names) for x in results)
                 yield f"{indent}{targets}{' = ' if results else ''}{name}({', '.join(arguments)})"
             case If(condition, then, otherwise):
                 yield f"{indent}if {_shown(condition, names)}:"

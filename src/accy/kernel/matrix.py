@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from accy.base import dtypes
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
-from accy.kernel.buffers import Buffer
+from accy.kernel.buffers import SUBGROUP, Buffer
 from accy.kernel.builder import current, error, target
 from accy.kernel.ir import Address, Operand
 from accy.kernel.values import Scalar, Value, operand
 
-WARP, WARPGROUP = 32, 128
+WARP, WARPGROUP = SUBGROUP, 4 * SUBGROUP
 
 EMULATED = ("copy_async", "warp_product")
 """The features that a CPU runs too, slowly: see `accy.kernel.emulation`."""

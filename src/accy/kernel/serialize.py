@@ -120,8 +120,10 @@ class _Cutter:
         return (*asking, *answer), anyone
 
     def piece(self, statements: Sequence[Statement], mask: Memory | None) -> Block:
-        own = [op for op in ir.ops(statements) if op.name == "declare"]
-        present: set[object] = {*_uses(own), *(x for op in ir.ops(statements) for x in op.results)}
+        present: set[object] = {
+            *ir.declared(statements),
+            *(x for op in ir.ops(statements) for x in op.results),
+        }
         saving = [
             _store(self.place(x, x.lanes), x, x.lanes)
             for op in ir.ops(statements)
@@ -182,7 +184,7 @@ def _store(address: Address, x: Operand, lanes: int = 1) -> Op:
 
 
 def _loads_an_input(op: Op) -> bool:
-    return op.name == "load" and isinstance(op.operands[0], Address) and not op.operands[0].memory.writable
+    return op.name == "load" and not op.address.memory.writable
 
 
 def _synchronizes(statement: Statement) -> bool:

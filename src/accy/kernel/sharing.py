@@ -127,8 +127,7 @@ def probe(spans: Sequence[Span]) -> Generator[Any, None, Body]:
 
 
 def _require_independent(ops: Sequence[Op]) -> None:
-    declared = (x for op in ops if op.name == "declare" for x in op.operands)
-    own = current().accumulators | {x.memory for x in declared if isinstance(x, Address)}
+    own = current().accumulators.union(ir.declared(ops))
     for op in ops:
         if ir.is_collective(op):
             raise KernelError(f"a loop whose iterations are shared out cannot hold a {op.name}", op.location)

@@ -22,7 +22,7 @@ from accy.kernel.schedules import BLOCK_WORK, MOST_THREADS, coordinates, power_o
 from accy.kernel.sharing import Body, Point, Span, plain, within
 from accy.kernel.values import Scalar, index, lift
 
-# Operations for a CPU block: a few microseconds, which outweighs handing it to another core. Where the body
+# The points of a CPU block whose body has not been probed, at a guess of eight operations each.
 _CPU_POINTS = BLOCK_WORK // 8
 # A GPU starts blocks more slowly than it streams this many points.
 _GPU_POINTS = 1024

@@ -102,8 +102,8 @@ class _Verifier:
             re.fullmatch(signature.operands.replace("M", "V?"), kinds),
             f"{op.name} takes the operands {signature.operands!r}, but got {kinds!r}",
         )
-        if op.name == "declare" and isinstance(op.operands[0], Address):
-            visible.add(op.operands[0].memory)
+        if op.name == "declare":
+            visible.add(op.address.memory)
         for x in op.operands:
             self.use(x, visible)
         self.require(visible.isdisjoint(op.results), f"{op.name} assigns a value a second time")
@@ -116,8 +116,7 @@ class _Verifier:
         if not (fits and (rule is None or rule(op))):
             self.require(False, f"{op.name} cannot take {_types(op.operands)} and give {_types(op.results)}")
 
-    def writes(self, address: Operand) -> None:
-        assert isinstance(address, Address)
+    def writes(self, address: Address) -> None:
         self.require(address.memory.writable, f"{address.memory.name or 'an input'} must not be written to")
 
     # One rule for each op, which says whether its types fit.
@@ -166,29 +165,26 @@ class _Verifier:
         return _gives(op, 1) and dtype_of(op.operands[0]) in dtypes.BITS
 
     def declare(self, op: Op) -> bool:
-        (address,) = op.operands
-        assert isinstance(address, Address)
-        self.stack_bytes += (
-            extents.bounds(address.memory.size)[1] * address.memory.dtype.itemsize * (self.in_lanes or 1)
-        )
+        memory = op.address.memory
+        self.stack_bytes += extents.bounds(memory.size)[1] * memory.dtype.itemsize * (self.in_lanes or 1)
         self.require(
             self.stack_bytes <= _STACK_BYTES,
             f"the local arrays of a thread's lanes pass {_STACK_BYTES} bytes",
         )
-        return address.memory.space == "private"
+        return memory.space == "private"
 
     def load(self, op: Op) -> bool:
         return _gives(op) and _masks(lanes_of(op.results[0]), op.operands[1:])
 
     def store(self, op: Op) -> bool:
         (address, value, *mask), lanes = op.operands, op.attributes["lanes"]
-        self.writes(address)
+        self.writes(op.address)
         return not op.results and _alike(address, value) and _spans(lanes, [value]) and _masks(lanes, mask)
 
     gather, scatter = load, store
 
     def atomic(self, op: Op) -> bool:
-        self.writes(op.operands[0])
+        self.writes(op.address)
         return (
             _gives(op, 1)
             and _alike(*op.operands)

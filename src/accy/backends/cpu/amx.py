@@ -34,22 +34,16 @@ def _run(code: Code, name: str, *operands: int | Value) -> None:
 
 @contextlib.contextmanager
 def configured(code: Code) -> Iterator[None]:
-    code.declarations[f"@shapes = private constant [64 x i8] [{', '.join(f'i8 {n}' for n in _SHAPES)}]"] = (
-        None
-    )
+    shapes = ", ".join(f"i8 {n}" for n in _SHAPES)
+    code.declarations[f"@shapes = private constant [64 x i8] [{shapes}]"] = None
     _run(code, "ldtilecfg", Value(POINTER, "@shapes"))
     yield
     _run(code, "tilerelease")
 
 
 def _move(code: Code, name: str, register: int, corner: Value, pitch: int, down: int, across: int) -> None:
-    _run(
-        code,
-        name,
-        register,
-        code.offset(corner, "i32", (down * pitch + across) * _SIDE),
-        constant(I64, 4 * pitch),
-    )
+    start = code.offset(corner, "i32", (down * pitch + across) * _SIDE)
+    _run(code, name, register, start, constant(I64, 4 * pitch))
 
 
 def move_sums(code: Code, move: str, corner: Value, pitch: int) -> None:

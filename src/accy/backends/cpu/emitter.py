@@ -22,7 +22,7 @@ from accy.base.elementwise import ELEMENTWISE
 from accy.kernel.emulation import emulate
 from accy.kernel.hardware import UNCACHEABLE_BYTES, Target
 from accy.kernel.interior import split_interior
-from accy.kernel.ir import Address, Block, Kernel, Memory, Op, dtype_of, lanes_of, walk
+from accy.kernel.ir import Address, Block, Kernel, Memory, Op, dtype_of, lanes_of, ops
 from accy.kernel.schedules import power_of_two
 from accy.kernel.serialize import serialize
 from accy.kernel.values import apply
@@ -33,8 +33,8 @@ def _only_written(kernel: Kernel, body: Block) -> set[Memory]:
     """The buffers that are too large for any cache, and that the kernel never reads."""
     written = (x for x in kernel.buffers if x.writable)
     large = {x for x in written if extents.estimate(x.size) * x.dtype.itemsize >= UNCACHEABLE_BYTES}
-    ops = (op for op in walk(body) if isinstance(op, Op) and op.name not in ("store", "prefetch"))
-    return large and large - {x.memory for op in ops for x in op.operands if isinstance(x, Address)}
+    others = (op for op in ops(body) if op.name not in ("store", "prefetch"))
+    return large and large - {x.memory for op in others for x in op.operands if isinstance(x, Address)}
 
 
 @functools.cache
@@ -75,8 +75,7 @@ class CpuEmitter(Emitter):
 
     def op_store(self, op: Op) -> None:
         """Whole vectors of a result that no cache could hold go straight to memory."""
-        address, x, *mask = op.operands
-        assert isinstance(address, Address)
+        address, (x, *mask) = op.address, op.operands[1:]
         lanes, itemsize = op.attributes["lanes"], address.memory.dtype.itemsize
         aligned = math.gcd(lanes, extents.multiple(address.offset)) * itemsize % self.target.vector_bytes == 0
         if mask or not aligned or address.memory not in self.streamed:
@@ -114,8 +113,7 @@ class CpuEmitter(Emitter):
         return code.binary("icmp ne", code.effect(I64, f"load volatile i64, {word}"), 0)
 
     def op_prefetch(self, op: Op) -> None:
-        assert isinstance(op.operands[0], Address)
-        if op.operands[0].memory not in self.streamed:
+        if op.address.memory not in self.streamed:
             super().op_prefetch(op)
 
     def op_move_sums(self, op: Op) -> None:
@@ -127,8 +125,7 @@ class CpuEmitter(Emitter):
 
     def op_atomic(self, op: Op) -> Value:
         """One thread runs a whole block, so nothing contends for its shared memory."""
-        (address, x), dtype = op.operands, dtype_of(op.operands[1])
-        assert isinstance(address, Address)
+        address, x, dtype = op.address, op.operands[1], dtype_of(op.address)
         if address.memory.space != "shared" or dtype in dtypes.HALVES | {dtypes.bool_}:
             return super().op_atomic(op)
         pointer, value = self.pointer(address), self.value(x)
@@ -156,7 +153,7 @@ class CpuEmitter(Emitter):
             self.indices.bind(kernel.thread, Value(I64, "0"))
             self.block(body)
 
-        multiplies = any(isinstance(op, Op) and op.name == "move_sums" for op in walk(body))
+        multiplies = any(op.name == "move_sums" for op in ops(body))
         with amx.configured(code) if multiplies else contextlib.nullcontext():
             code.count(Value(I64, "%first"), Value(I64, "%stop"), run, surely=True)
         code.line("fence seq_cst\nret void" if self.streamed else "ret void")

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Sequence
 
-from accy.backends.llvm.arithmetic import Arithmetic, literal
+from accy.backends.llvm.arithmetic import literal
 from accy.backends.llvm.code import I32, Type, Value, constant
+from accy.backends.llvm.halves import SoftHalves
 from accy.base import dtypes
 from accy.base.dtypes import DType
 
 
-class X86Arithmetic(Arithmetic):
+class X86Arithmetic(SoftHalves):
     def float_extreme(self, name: str, a: Value, b: Value) -> Value:
         """x86's own instruction passes on a NaN in one operand, which leaves only the other to test."""
         code = self.code
@@ -71,20 +72,6 @@ class X86Arithmetic(Arithmetic):
         a, b = (self.code.pure(halves, f"bitcast {x} to {halves}", x) for x in (a, b))
         return self.code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
 
-    def widen_half(self, x: Value, source: DType) -> Value:
-        if source != dtypes.float16 or "f16c" in self.features:
-            return super().widen_half(x, source)
-        code = self.code
-        bits = code.cast("sext", code.cast("bitcast", x, "i16"), "i32")
-        moved = code.binary("shl", code.binary("and", bits, 0x7FFF), 13)
-        # One multiplication corrects the exponent's bias, and normalises a subnormal too.
-        bias = literal(2.0**112, dtypes.float32, x.type.lanes)
-        rebiased = code.binary("fmul", code.cast("bitcast", moved, "float"), bias)
-        special = code.binary("icmp uge", moved, 0x7C00 << 13)
-        infinite_or_nan = code.binary("or", moved, 0x7F800000)
-        size = code.select(special, infinite_or_nan, code.cast("bitcast", rebiased, "i32"))
-        return code.cast("bitcast", code.binary("or", size, code.binary("and", bits, -(2**31))), "float")
-
     def _rounded_to_bfloat16(self, x: Value) -> Value:
         """One instruction rounds two registers, but LLVM does not choose it."""
         code, lanes = self.code, x.type.lanes
@@ -106,18 +93,4 @@ class X86Arithmetic(Arithmetic):
     def narrow_to_half(self, x: Value, dtype: DType) -> Value:
         if dtype == dtypes.bfloat16 and "avx512bf16" in self.features and x.type.lanes % 16 == 0:
             return self._narrow_to_bfloat16(x)
-        if dtype != dtypes.float16 or "f16c" in self.features:
-            return super().narrow_to_half(x, dtype)
-        code = self.code
-        bits, size = code.cast("bitcast", x, "i32"), code.cast("bitcast", code.intrinsic("fabs", x), "i32")
-        odd = code.binary("and", code.binary("lshr", size, 13), 1)
-        rebiased = code.binary("add", size, 0xFFF - (112 << 23))  # With just under half of the last place.
-        normal = code.binary("lshr", code.binary("add", rebiased, odd), 13)
-        # Adding one half rounds a small number to a multiple of 2**-24, and leaves that in the low bits.
-        shifted = code.binary("fadd", code.intrinsic("fabs", x), literal(0.5, dtypes.float32, x.type.lanes))
-        subnormal = code.binary("and", code.cast("bitcast", shifted, "i32"), 0x7FF)
-        result = code.select(code.binary("icmp ult", size, 113 << 23), subnormal, normal)
-        is_nan = code.binary("fcmp uno", x, x)
-        result = code.select(is_nan, 0x7E00, code.intrinsic("umin", result, constant(size.type, 0x7C00)))
-        signed = code.binary("or", result, code.binary("and", code.binary("lshr", bits, 16), 0x8000))
-        return code.cast("bitcast", code.cast("trunc", signed, "i16"), "half")
+        return super().narrow_to_half(x, dtype)

@@ -12,7 +12,7 @@ from accy.backends.cuda.clusters import ClusterOps
 from accy.backends.cuda.matrix import MatrixOps
 from accy.backends.cuda.vectors import VectorAccesses
 from accy.backends.llvm.arithmetic import Arithmetic, stored_type
-from accy.backends.llvm.code import I32, I64, VOID, Type, Value, constant
+from accy.backends.llvm.code import I32, I64, VOID, Code, Type, Value, constant
 from accy.backends.llvm.machine import Machine
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
@@ -83,12 +83,16 @@ def _waits_in_time(kernel: Kernel) -> bool:
     return False
 
 
+def _packed(code: Code, scalars: list[Value]) -> Value:
+    return code.pack(scalars, len(scalars)) if len(scalars) > 1 else scalars[0]
+
+
 class _PtxArithmetic(Arithmetic):
     def approximate(self, function: str, x: Value) -> Value:
         instruction = f"{function}.approx.ftz.f32 $0, $1;"
         text = f'call float asm "{instruction}", "=f,f"({{}}) memory(none) nounwind willreturn'
         each = [self.code.pure(lane.type, text.format(lane), lane) for lane in lanes(self.code, x)]
-        return self.code.pack(each, len(each)) if len(each) > 1 else each[0]
+        return _packed(self.code, each)
 
     def exp2(self, dtype: DType, x: Value) -> Value:
         return self.approximate("ex2", x)
@@ -105,7 +109,7 @@ class _PtxArithmetic(Arithmetic):
             text = 'call i32 asm "mov.b32 $0, $1;", "=r,r"({}) memory(none) nounwind willreturn'
             words = lanes(self.code, self.code.resize(x, "i32"))
             each = [self.code.pure(I32, text.format(word), word) for word in words]
-            x, source = self.code.pack(each, len(each)) if len(each) > 1 else each[0], dtypes.int32
+            x, source = _packed(self.code, each), dtypes.int32
         return super().convert(x, source, dtype)
 
     def widen_half(self, x: Value, source: DType) -> Value:
@@ -196,9 +200,8 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
             assert isinstance(memory.size, int)
             return 16 * math.ceil(memory.size * memory.dtype.itemsize / 16)
 
-        self.code.declarations[
-            f"@tiles = external addrspace(3) global [0 x i8], align {_SHARED_ALIGNMENT}"
-        ] = None
+        tiles = f"@tiles = external addrspace(3) global [0 x i8], align {_SHARED_ALIGNMENT}"
+        self.code.declarations[tiles] = None
         total = 0
         for memory in sorted(
             [*kernel.shared, self.reserve_maps(kernel), *self.reserve_mailboxes(kernel)],
@@ -267,8 +270,7 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
 
     def op_atomic(self, op: Op) -> Value:
         """One whose result nothing reads need not send it back, which the driver's linker does not see."""
-        (address, x), combine = op.operands, op.attributes["combine"]
-        assert isinstance(address, Address)
+        address, x, combine = op.address, op.operands[1], op.attributes["combine"]
         dtype, width = ir.dtype_of(x), ir.lanes_of(op.results[0])
         native = combine == "add" or (combine in _REDUCE and dtype in dtypes.INTEGERS)
         if not native or dtype.itemsize < 4 or address.memory.space != "global" or op.results[0] in self.read:
@@ -281,8 +283,7 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
 
     def op_gather(self, op: Op) -> Value:
         """As ordinary loads, which can use the read-only cache and be moved ahead of stores."""
-        address, *mask = op.operands
-        assert isinstance(address, Address)
+        address, mask = op.address, op.operands[1:]
         if mask or address.memory.writable:
             return super().op_gather(op)
         code, dtype, width = self.code, address.memory.dtype, ir.lanes_of(op.results[0])
@@ -311,18 +312,11 @@ class _PtxEmitter(MatrixOps, ClusterOps, VectorAccesses):
             code.store(Value(element, "zeroinitializer"), result)
             code.branch(active, lambda at=at, result=result: code.store(code.load(element, at), result))  # type: ignore[misc]
             results.append(code.load(element, result))
-        return (
-            code.pack(results, type_.lanes)
-            if len(results) > 1
-            else results[0]
-            if results
-            else Value(VOID, "")
-        )
+        return Value(VOID, "") if value else _packed(code, results)
 
     def op_prefetch(self, op: Op) -> None:
-        address = op.operands[0]
-        if isinstance(address, Address) and address.memory.space == "global":
-            assembly(self.code, VOID, "prefetch.global.L2 [$0];", self.pointer(address))
+        if op.address.memory.space == "global":
+            assembly(self.code, VOID, "prefetch.global.L2 [$0];", self.pointer(op.address))
 
     def op_set_condition(self, op: Op) -> None:
         handle, value = map(self.value, op.operands)

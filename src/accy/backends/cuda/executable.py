@@ -13,9 +13,9 @@ from accy.backends import host
 from accy.backends.cuda import native
 from accy.backends.cuda.blas import Routine
 from accy.backends.cuda.graph import Graph
-from accy.backends.cuda.launch import FLAG_BYTES, DirectLaunch, Entry, Layout, addresses_of
+from accy.backends.cuda.launch import FLAG_BYTES, DirectLaunch, Layout, addresses_of
 from accy.backends.device import NativeCall, Storage
-from accy.backends.plan import Branch, HostCall, Launch, Plan, Repeat, Slot, Step, While, walk
+from accy.backends.plan import HostCall, Launch, Plan, Slot, Step, in_order, walk
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.errors import AccyError
@@ -175,29 +175,19 @@ class _Stepper:
         self._device, self._layout, self._checks = device, layout, checks
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        self._addresses = addresses
-        self._run(self._layout.plan.steps, {})
+        device, layout, counters = self._device, self._layout, dict(self._layout.values)
 
-    def _address(self, slot: Slot) -> int:
-        word = self._layout.word(slot)
-        return self._addresses[word.number] if isinstance(word, Entry) else word
+        def address(slot: Slot) -> int:
+            return addresses_of([layout.word(slot)], addresses)[0]
 
-    def _read(self, slot: Slot, dtype: DType = dtypes.bool_, shape: Shape = ()) -> np.ndarray:
-        return self._device.read(self._address(slot), dtype, tuple(map(self._layout.evaluate, shape)))
+        def read(slot: Slot, dtype: DType = dtypes.bool_, shape: Shape = ()) -> np.ndarray:
+            return device.read(address(slot), dtype, tuple(map(layout.evaluate, shape)))
 
-    def _run(self, steps: Sequence[Step], counters: Mapping[Expr, int]) -> None:
-        for step in steps:
-            match step:
-                case Launch():
-                    _direct(self._device, self._layout, [step], counters)(self._addresses)
-                case Repeat(counter, count, body):
-                    for i in range(self._layout.evaluate(count)):
-                        self._run(body, {**counters, counter: 2 * i})
-                case While(test, condition, body):
-                    self._run(test, counters)
-                    while self._read(condition) and not (self._checks and self._checks.flags.any()):
-                        self._run(body + test, counters)
-                case Branch(condition, if_true, if_false):
-                    self._run(if_true if self._read(condition) else if_false, counters)
-                case HostCall():
-                    step.on_copies(self._read, lambda slot, x: self._device.write(self._address(slot), x))
+        def failed() -> bool:
+            return bool(self._checks and self._checks.flags.any())
+
+        for step in in_order(layout.plan.steps, counters, lambda slot: bool(read(slot)), failed):
+            if isinstance(step, Launch):
+                _direct(device, layout, [step], {symbol: 2 * n for symbol, n in counters.items()})(addresses)
+            else:
+                step.on_copies(read, lambda slot, x: device.write(address(slot), x))

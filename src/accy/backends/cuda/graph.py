@@ -78,8 +78,9 @@ class _Builder:
         self, device: CudaDevice, layout: Layout, table: int, kept: list[object], graph: Any
     ) -> None:
         self.device, self.layout, self.table, self.kept, self.graph = device, layout, table, kept, graph
-        # In a graph with conditional nodes, programmatic edges have made compute-sanitizer fault.
         self.is_straight = _is_straight(layout)
+        """Only then do kernels start early. That is a precaution: graphs with conditional nodes have, rarely,
+        met a bad address under compute-sanitizer, with programmatic edges or none, and never without it."""
         self.waiting: list[tuple[Function, int, list[int | Entry], list[Access]]] = []
         self.last: list[Any] = []
         """The nodes that nothing depends on yet."""

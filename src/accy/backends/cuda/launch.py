@@ -17,8 +17,7 @@ from accy.backends.cuda.blas import Routine
 from accy.backends.cuda.driver import Context, checked, cuda, filled
 from accy.backends.cuda.memory import Memory
 from accy.backends.cuda.modules import Function
-from accy.backends.plan import Launch, Plan, Slot
-from accy.base import extents
+from accy.backends.plan import Launch, Plan, Slot, known
 from accy.base.extents import Expr, Extent
 from accy.kernel.ir import Kernel
 
@@ -38,15 +37,13 @@ class Layout:
 
     plan: Plan
     functions: Mapping[Kernel, Function | Routine]
-    values: Mapping[Expr, Extent]
+    values: Mapping[Expr, int]
     constants: Sequence[int]
     flags: int
     arena: int
 
     def evaluate(self, e: Extent) -> int:
-        value = extents.substitute(e, self.values)
-        assert isinstance(value, int), f"{e} must be known before the launch"
-        return value
+        return known(e, self.values)
 
     def word(self, slot: Slot) -> int | Entry:
         match slot.kind:

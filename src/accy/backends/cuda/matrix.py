@@ -26,7 +26,7 @@ class MatrixOps(Emitter):
 
     def reserve_maps(self, kernel: ir.Kernel) -> ir.Memory:
         """A block's tile maps take `scratch_bytes` of global memory, and as much of shared for drafts."""
-        self.maps = [op for op in ir.walk(kernel.body) if isinstance(op, Op) and op.name == "map_tiles"]
+        self.maps = [op for op in ir.ops(kernel.body) if op.name == "map_tiles"]
         self.scratch_bytes = _MAP_BYTES * len(self.maps)
         self.drafts = ir.Memory("shared", dtypes.uint8, self.scratch_bytes)
         return self.drafts
@@ -173,8 +173,7 @@ class MatrixOps(Emitter):
 
     # Products by warpgroups
 
-    def updating(self, sums: ir.Operand, text: str, *operands: Value) -> None:
-        assert isinstance(sums, Address)
+    def updating(self, sums: Address, text: str, *operands: Value) -> None:
         assert isinstance(sums.memory.size, int)
         code, type_, pointer = self.code, Type("float", sums.memory.size), self.pointer(sums)
         before = code.effect(type_, f"load {type_}, {pointer}, align 16")
@@ -196,16 +195,13 @@ class MatrixOps(Emitter):
         return assembly(code, I64, f"mov.b64 $0, {{$1, {eight_rows | swizzled}}};", low)
 
     def op_warpgroup_product(self, op: Op) -> None:
-        (sums, a, b, keep), k_major = op.operands, op.attributes["k_major"]
-        assert isinstance(sums, Address)
+        sums, (a, b, keep), k_major = op.address, op.operands[1:], op.attributes["k_major"]
         count, name = sums.memory.size, _NAMES[ir.dtype_of(a)]
         assert isinstance(count, int)
         depth = product_depth(ir.dtype_of(a))
         transposes = "".join(f", {int(not flag)}" for flag in k_major if ir.dtype_of(a) in dtypes.HALVES)
-        lines, operands = (
-            [f"{{ .reg .pred keep; setp.ne.b32 keep, ${count}, 0; wgmma.fence.sync.aligned;"],
-            [self.word(keep)],
-        )
+        lines = [f"{{ .reg .pred keep; setp.ne.b32 keep, ${count}, 0; wgmma.fence.sync.aligned;"]
+        operands = [self.word(keep)]
         for step in range(0, op.attributes["depth"], depth):
             first = count + len(operands)
             operands += [
@@ -221,8 +217,7 @@ class MatrixOps(Emitter):
         self.run("fence.proxy.async.shared::cta;")
 
     def op_warpgroup_accumulate(self, op: Op) -> None:
-        sums, a, b = op.operands
-        assert isinstance(sums, Address)
+        sums, (a, b) = op.address, op.operands[1:]
         count, name, depth = sums.memory.size, _NAMES[ir.dtype_of(a)], 2 * ir.lanes_of(a)
         assert isinstance(count, int)
         words = self.reinterpreted(self.value(a), Type("i32", depth // 4))
@@ -236,7 +231,7 @@ class MatrixOps(Emitter):
         self.updating(sums, text, words, *tiles)
 
     def op_await_products(self, op: Op) -> None:
-        self.updating(op.operands[0], f"wgmma.wait_group.sync.aligned {op.attributes['pending']};")
+        self.updating(op.address, f"wgmma.wait_group.sync.aligned {op.attributes['pending']};")
 
     def op_keep_registers(self, op: Op) -> None:
         direction = "inc" if op.attributes["more"] else "dec"

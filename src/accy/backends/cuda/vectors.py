@@ -5,7 +5,7 @@ from accy.backends.llvm.arithmetic import stored_type
 from accy.backends.llvm.code import I32, I64, Type, Value, constant
 from accy.backends.llvm.emitter import Emitter
 from accy.kernel import ir
-from accy.kernel.ir import Address, Op
+from accy.kernel.ir import Op
 
 _WORD_BYTES = 4
 
@@ -13,8 +13,8 @@ _WORD_BYTES = 4
 class VectorAccesses(Emitter):
     def op_load(self, op: Op) -> Value:
         """Narrow lanes that may start within a word are shifted out of the words that they lie in."""
-        (address, *mask), dtype, lanes = op.operands, ir.dtype_of(op.results[0]), ir.lanes_of(op.results[0])
-        assert isinstance(address, Address)
+        address, mask = op.address, op.operands[1:]
+        dtype, lanes = address.memory.dtype, ir.lanes_of(op.results[0])
         count, rest = divmod(lanes * dtype.itemsize, _WORD_BYTES)
         if mask or address.memory.writable or self.alignment(address) >= _WORD_BYTES or rest or count < 2:
             return super().op_load(op)

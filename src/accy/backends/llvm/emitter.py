@@ -185,8 +185,7 @@ class Emitter:
         return self.code.binary("icmp ne", x, 0) if dtype == dtypes.bool_ else x
 
     def op_declare(self, op: Op) -> None:
-        assert isinstance(op.operands[0], Address)
-        memory = op.operands[0].memory
+        memory = op.address.memory
         array = f"[{memory.size} x {stored_type(memory.dtype)}]"
         self.memories[memory] = self.code.variable(array, self.target.vector_bytes)
 
@@ -198,8 +197,7 @@ class Emitter:
         return extents.at_most(0, offset) and extents.at_most(offset + lanes, memory.size)
 
     def op_load(self, op: Op) -> Value:
-        address, *mask = op.operands
-        assert isinstance(address, Address)
+        address, mask = op.address, op.operands[1:]
         code, memory, pointer = self.code, address.memory, self.pointer(address)
         type_ = Type(stored_type(memory.dtype), ir.lanes_of(op.results[0]))
         text = f"load {type_}, {pointer}, align {self.alignment(address)}"
@@ -212,8 +210,7 @@ class Emitter:
         return self.loaded(value, memory.dtype)
 
     def op_store(self, op: Op) -> None:
-        address, x, *mask = op.operands
-        assert isinstance(address, Address)
+        address, (x, *mask) = op.address, op.operands[1:]
         code, pointer, alignment = self.code, self.pointer(address), self.alignment(address)
         value = self.stored(x, op.attributes["lanes"])
         if mask and not self._in_registers(address, value.type.lanes):

@@ -17,7 +17,7 @@ from accy.base import dtypes, extents
 from accy.base.errors import DTypeError
 from accy.base.extents import Extent
 from accy.kernel import ir
-from accy.kernel.ir import Address, Memory, Op
+from accy.kernel.ir import Memory, Op
 
 _ATOMICS = {"add": "atomicAdd", "maximum": "atomicMax", "minimum": "atomicMin"}
 
@@ -31,12 +31,10 @@ class Place(NamedTuple):
 
 def _run(op: Op) -> int:
     """Into aligned runs of how many elements an access falls."""
-    address = op.operands[0]
-    assert isinstance(address, Address)
     if op.name not in ("load", "store"):
         return 1
     lanes = ir.lanes_of(op.results[0]) if op.results else op.attributes["lanes"]
-    return math.gcd(lanes, extents.multiple(address.offset))
+    return math.gcd(lanes, extents.multiple(op.address.offset))
 
 
 def _stored_run(op: Op) -> int:

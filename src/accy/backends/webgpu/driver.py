@@ -27,6 +27,7 @@ def start() -> tuple[Any, Adapter]:
         raise DeviceError(
             f"the webgpu device needs int64, which {info['device']} lacks on {info['backend_type']}"
         )
+    largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32)
     adapter = Adapter(
         name=info["device"],
         kind=info["adapter_type"],
@@ -37,9 +38,7 @@ def start() -> tuple[Any, Adapter]:
         buffers=min(
             limits["max-storage-buffers-per-shader-stage"], limits["max-bindings-per-bind-group"] - 1
         ),
-        buffer_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32)
-        // 16
-        * 16,
+        buffer_bytes=largest // 16 * 16,
         stores_components=info["backend_type"] == "Vulkan",
     )
     return found.request_device_sync(required_features=sorted(features), required_limits=limits), adapter

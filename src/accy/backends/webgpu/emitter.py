@@ -169,16 +169,14 @@ class _Emitter:
     # Memory
 
     def places(self, op: Op, count: int) -> tuple[Cells, list[Place]]:
-        assert isinstance(op.operands[0], Address)
-        memory, offset = op.operands[0]
+        memory, offset = op.address
         cells = self.memories[memory]
         if op.name in ("gather", "scatter"):
             return cells, [cells.place(offset, lane) for lane in range(count)]
         return cells, [cells.place(offset + lane) for lane in range(count)]
 
     def op_declare(self, op: Op) -> None:
-        assert isinstance(op.operands[0], Address)
-        self.code.line(f"var {self.declared(op.operands[0].memory)};")
+        self.code.line(f"var {self.declared(op.address.memory)};")
 
     def op_load(self, op: Op) -> list[str]:
         cells, places = self.places(op, ir.lanes_of(op.results[0]))

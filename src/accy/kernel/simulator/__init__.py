@@ -75,16 +75,12 @@ def simulate(
     step = _blocks_at_once(kernel)
     with np.errstate(all="ignore"):
         for first in range(0, blocks, step):
-            MatrixLockstep(kernel, target, buffers, symbols, range(first, min(first + step, blocks))).block(
-                kernel.body
-            )
+            some = range(blocks)[first : first + step]
+            MatrixLockstep(kernel, target, buffers, symbols, some).block(kernel.body)
 
 
 def _blocks_at_once(kernel: ir.Kernel) -> int:
-    declared = (
-        op.operands[0] for op in ir.walk(kernel.body) if isinstance(op, ir.Op) and op.name == "declare"
-    )
-    private = extents.estimate(sum(x.memory.size for x in declared if isinstance(x, ir.Address)))
+    private = extents.estimate(sum(memory.size for memory in ir.declared(kernel.body)))
     elements = private * kernel.threads + extents.estimate(sum(memory.size for memory in kernel.shared))
     most = max(1, min(_THREADS_AT_ONCE // kernel.threads, _ELEMENTS_AT_ONCE // max(1, elements)))
     return most + -most % kernel.cluster

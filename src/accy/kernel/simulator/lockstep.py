@@ -253,10 +253,8 @@ class Lockstep:
     def atomic(self, op: Op, address: Address, x: np.ndarray) -> np.ndarray:
         """In each turn, every element is updated by the next of the threads that want it."""
         result, values = np.zeros(self.active.shape, x.dtype), self.spread(x)[self.active]
-        with self.access("updates", address.memory, self.index(address.offset), self.active) as (
-            cells,
-            access,
-        ):
+        offsets = self.index(address.offset)
+        with self.access("updates", address.memory, offsets, self.active) as (cells, access):
             old = cells.read(access, "updates")
         order = np.argsort(access.at, kind="stable")
         turns = np.arange(len(order)) - np.searchsorted(access.at[order], access.at[order])

@@ -133,9 +133,8 @@ class MatrixLockstep(Lockstep):
         """A thread that is alone in its block is a producer: it runs ahead, and its effects queue up."""
         rows, keys = self.each(self.rows), self.gate_keys(gate)
         alone = len(set(rows // self.kernel.threads)) == len(rows)
-        for (key, wanted), row in dict(
-            zip(zip(keys, self.each(parity), strict=True), rows, strict=True)
-        ).items():
+        waiting = dict(zip(zip(keys, self.each(parity), strict=True), rows, strict=True))
+        for (key, wanted), row in waiting.items():
             state = self.gates[key]
             if alone:
                 self.backlog[row].append(functools.partial(state.has_ended, wanted))

@@ -38,10 +38,8 @@ def _outside(block: Block) -> Block:
 
 def _as_vectors(counter: Expr, count: Extent, body: Block, width: int) -> Sequence[Statement]:
     """Where the body has loops, its variables are taken to be the same in all lanes until shown otherwise."""
-    everything = list(ir.walk(body))
-    declared = (op.operands[0] for op in everything if isinstance(op, Op) and op.name == "declare")
-    has_loops = any(isinstance(statement, For) for statement in everything)
-    uniform = {x.memory for x in declared if has_loops and isinstance(x, Address)}
+    has_loops = any(isinstance(statement, For) for statement in ir.walk(body))
+    uniform = set(ir.declared(body) if has_loops else ())
     while True:
         lanes = _Lanes(counter, width, set(uniform))
         statements = lanes.loop(count, body)
@@ -140,8 +138,8 @@ class _Lanes(VectorCode):
         if op.name == "declare":
             self.declare(op)
             return
-        if op.name == "store" and isinstance(op.operands[0], Address):
-            self.note_store(op.operands[0].memory, op)
+        if op.name == "store":
+            self.note_store(op.address.memory, op)
         signature, uniform = ir.OPS[op.name], self.same_in_all_lanes(op)
         if signature.lanewise and not uniform and self.narrowly(op):
             return
@@ -170,8 +168,7 @@ class _Lanes(VectorCode):
 
     def declare(self, op: Op) -> None:
         """A variable that is not uniform gets room for every lane."""
-        assert isinstance(op.operands[0], Address)
-        memory = op.operands[0].memory
+        memory = op.address.memory
         if memory not in self.uniform:
             memory = self.give_lanes(memory)
             op = dataclasses.replace(op, operands=(Address(memory, 0),))

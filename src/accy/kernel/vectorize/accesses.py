@@ -16,6 +16,7 @@ from accy.base import dtypes, extents
 from accy.base.errors import KernelError
 from accy.base.extents import Expr, Extent
 from accy.kernel import ir
+from accy.kernel.control import SHARED_VARIABLE
 from accy.kernel.hardware import CACHE_LINE
 from accy.kernel.ir import Address, Memory, Op, Operand, Register
 from accy.kernel.vectorize.code import VectorCode
@@ -32,8 +33,7 @@ Runs: TypeAlias = Sequence[tuple[Extent, Sequence[int]]]
 
 def access(code: VectorCode, op: Op) -> None:
     """Adds a load or a store whose operands have been rewritten."""
-    address, *value = op.operands
-    assert isinstance(address, Address)
+    address, value = op.address, op.operands[1:]
     memory, offset = address
     first = extents.substitute(offset, {code.lane: 0})
     stride = None if code.varies(first) else extents.stride(offset, code.lane)
@@ -42,8 +42,7 @@ def access(code: VectorCode, op: Op) -> None:
         mask = []
     attributes = {**op.attributes, "lanes": code.width} if value else op.attributes
     if stride == 0 and memory.space == "private":
-        message = "iterations that run in parallel must be independent, but these share a variable"
-        raise KernelError(message, op.location)
+        raise KernelError(SHARED_VARIABLE, op.location)
     if stride == 1:
         operands = Address(memory, first), *value, *mask
         code.statements.append(code.widen(op, operands=operands, attributes=attributes))
@@ -70,26 +69,33 @@ def access(code: VectorCode, op: Op) -> None:
         code.statements.append(code.widen(op, name=name, operands=operands, attributes=attributes))
 
 
-def atomic(code: VectorCode, op: Op) -> None:
-    """Adds an atomic that the target can do on a whole vector, if that is aligned."""
-    address, value = op.operands
-    assert isinstance(address, Address)
+def _start_of_row(code: VectorCode, address: Address) -> Address | None:
+    """The first lane's address, if the others follow it."""
     first = extents.substitute(address.offset, {code.lane: 0})
     in_a_row = not code.varies(first) and extents.stride(address.offset, code.lane) == 1
-    if code.mask is None and in_a_row and code.width in (2, 4) and extents.multiple(first) % code.width == 0:
-        code.statements.append(code.widen(op, operands=(Address(address.memory, first), value)))
+    return Address(address.memory, first) if in_a_row else None
+
+
+def atomic(code: VectorCode, op: Op) -> None:
+    """Adds an atomic that the target can do on a whole vector, if that is aligned."""
+    start = _start_of_row(code, op.address)
+    if (
+        start
+        and code.mask is None
+        and code.width in (2, 4)
+        and extents.multiple(start.offset) % code.width == 0
+    ):
+        code.statements.append(code.widen(op, operands=(start, op.operands[1])))
     else:
         code.lane_by_lane(op)
 
 
 def prefetch(code: VectorCode, op: Op) -> None:
     """One hint for each cache line if the lanes are neighbours, and otherwise none."""
-    (address,) = op.operands
-    assert isinstance(address, Address)
-    first = extents.substitute(address.offset, {code.lane: 0})
-    if not code.varies(first) and extents.stride(address.offset, code.lane) == 1:
-        for lane in range(0, code.width, CACHE_LINE // address.memory.dtype.itemsize):
-            code.statements.append(dataclasses.replace(op, operands=(Address(address.memory, first + lane),)))
+    if start := _start_of_row(code, op.address):
+        memory, first = start
+        for lane in range(0, code.width, CACHE_LINE // memory.dtype.itemsize):
+            code.statements.append(dataclasses.replace(op, operands=(Address(memory, first + lane),)))
 
 
 def _window(code: VectorCode, address: Address, first: Extent) -> tuple[Extent, tuple[int, ...]] | None:
