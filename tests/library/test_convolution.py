@@ -114,6 +114,24 @@ def test_gradients(monkeypatch, compiled, image, weights, options):
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("image", "window", "options"),
+    [
+        ((2, 29, 7, 7), (7, 7), {"padding": 3}),
+        ((1, 16, 33, 75), (3, 4), {"padding": 5, "dilation": 2}),
+        ((1, 15, 31, 70), (5, 3), {"padding": 1, "stride": 2}),
+    ],
+)
+@pytest.mark.parametrize("compiled", ["cpu", "plain cpu"], indirect=True)
+def test_depthwise_with_channels_in_the_lanes(compiled, image, window, options):
+    options = options | {"groups": image[1]}
+    x, w, change = operands(small_integers, image, (image[1], 1, *window), options)
+    sides = accy.spec(accy.float32, (*image[:2], "height", "width")), w
+    for examples in ((x, w), sides):
+        (found,) = compiled(lambda x, w: nn.conv(x, w, **options), *examples)(x, w)
+        np.testing.assert_array_equal(found, expected(x, w, change, **options)[0])
+
+
 @pytest.mark.parametrize("filters", [3, 20])
 def test_an_infinity_reaches_only_the_weights_that_meet_it(filters):
     arrays = [abs(y) + 1 for y in operands(small_integers, (2, 2, 9, 21), (filters, 2, 3, 4), {})]

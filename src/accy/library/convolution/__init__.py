@@ -12,6 +12,7 @@ from accy.base import dtypes
 from accy.base.extents import Extent
 from accy.library.convolution import (
     cpu,
+    cpu_banded,
     cpu_depthwise,
     cpu_gradient,
     cpu_winograd,
@@ -68,7 +69,8 @@ FAMILY = Family(
     [
         Descriptor("patch_convolution", 1, _FLOATS, plain.if_patches, plain.patches, _CPU),
         Descriptor("winograd_convolution", 1, _FLOATS, cpu_winograd.schedules, cpu_winograd.expand, _CPU),
-        Descriptor("banded_convolution", 1, _FLOATS, cpu_depthwise.schedules, cpu_depthwise.expand, _CPU),
+        Descriptor("depthwise_convolution", 1, _FLOATS, cpu_depthwise.schedules, cpu_depthwise.expand, _CPU),
+        Descriptor("banded_convolution", 1, _FLOATS, cpu_banded.schedules, cpu_banded.expand, _CPU),
         Descriptor("slab_convolution", 1, _FLOATS, cpu.schedules, cpu.expand, _CPU, _EXAMPLE),
         Descriptor("direct_convolution", 1, _FLOATS, gpu_direct.schedules, gpu_direct.expand, _GPU),
         Descriptor("sliced_convolution", 1, _FLOATS, plain.if_few_slices, plain.depthwise),

@@ -234,21 +234,11 @@ def _turn_inputs(
     pixels: k.Buffer, box: Box, corner: Sequence[Scalar], x: Source, group: Scalar, first: Scalar
 ) -> None:
     """Fills a plane whose elements are vectors of channels."""
-    (batch, _, channels, height, width), (_, down, across) = map(k.lift, x.extents), box.sides
-    left, lanes, span = across.source(corner[2], 0), box.lanes, box.spans[2]
-    for image, i in slabs.nested([min(k.lift(box.spans[0]), batch - corner[0]), box.spans[1]]):
-        row, start = down.source(corner[1] + i, 0), (image * k.lift(box.spans[1]) + i) * k.lift(span)
-
-        def place(j: Scalar, c: Scalar) -> tuple[Scalar, ...]:
-            return corner[0] + image, group, first + c, row, left + j
-
-        def element(j: Scalar, c: Scalar) -> Scalar:
-            inside = (row >= 0) & (row < height) & (left + j >= 0) & (left + j < width)
-            return x[place(j, c)] if inside else 0
-
-        line = k.Buffer(pixels.memory, (1, *pixels.extents), k.index(start * lanes))
-        ahead = lambda j, c: x.prefetch(place(j, c))  # noqa: E731
-        pack_transposing(line, lanes, element, k.lift(span), min(lanes, channels - first), lanes, ahead)
+    (_, down, across), images = box.sides, min(k.lift(box.spans[0]), k.lift(x.extents[0]) - corner[0])
+    for image, i in slabs.nested([images, box.spans[1]]):
+        start = corner[0] + image, group, first, down.source(corner[1] + i, 0), across.source(corner[2], 0)
+        to = pixels.address(((image * k.lift(box.spans[1]) + i) * k.lift(box.spans[2]), 0))
+        slabs.turn_row(to, x, start, k.lift(box.spans[2]), box.lanes)
 
 
 @k.inline

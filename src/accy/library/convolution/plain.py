@@ -25,7 +25,7 @@ _FEWEST_PLACES = 512
 
 
 def if_few_slices(query: Convolution | Pool, target: Target) -> Iterator[str]:
-    if query.taps <= _MOST_SLICES and (isinstance(query, Pool) or query.channels == query.filters == 1):
+    if query.taps <= _MOST_SLICES and (isinstance(query, Pool) or query.is_depthwise):
         yield "fused"
 
 

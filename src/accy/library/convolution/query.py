@@ -31,6 +31,10 @@ class Convolution(Query):
         return math.prod(window.size for window in self.windows)
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.channels == self.filters == 1
+
+    @property
     def operands(self) -> tuple[Type, ...]:
         weights = (self.groups * self.filters, self.channels, *(window.size for window in self.windows))
         return Type(self.dtype, (self.batch, self.groups * self.channels, *self.lengths)), Type(

@@ -17,6 +17,8 @@ from accy import kernel as k
 from accy.base import extents
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
+from accy.kernel.ir import Address
+from accy.kernel.transposing import transposed
 from accy.library.family import Source
 from accy.library.matmul.cpu_tiles import even
 from accy.tensor.windows import Window
@@ -214,6 +216,31 @@ def fill(
                 store(
                     to + j, k.branch(present, lambda: loaded(row, first), lambda: k.pack([padding] * lanes))
                 )
+
+
+@k.inline
+def turn_row(to: Address, x: Source, start: Sequence[Scalar], span: Scalar, lanes: int) -> None:
+    """Stores `span` vectors of channels, from `x[image, group, channel, row, column]` at `start` on.
+
+    What lies beyond the image is zero. Up to `lanes` further vectors may be overwritten.
+    """
+    (image, group, first, row, left), (_, _, channels, height, width) = start, map(k.lift, x.extents)
+    line, dtype = k.Buffer(to.memory, (k.index(span) + lanes, lanes), to.offset), to.memory.dtype
+    before = min(max(-left, 0), span)
+    inside = max(min(width - left, span) - before, 0) if 0 <= row < height else 0
+
+    def along_row(c: int, j: Scalar) -> k.Value:
+        channel, column = min(first + c, channels - 1), left + before + j
+        x.prefetch((image, group, channel, row + 1, column))
+        count = min(lanes, inside - j)
+        return k.vector_of(lambda lane: x[image, group, channel, row, column + lane], dtype, lanes, count)
+
+    for j in range(0, inside, lanes):
+        for n, vector in enumerate(transposed([along_row(c, j) for c in k.unrolled(lanes)])):
+            line[before + j + n, 0] = vector
+    for edges in ((0, before), (before + inside, span)):
+        for j in range(*edges):
+            line[j, 0] = k.pack([k.convert(0, dtype)] * lanes)
 
 
 @k.loop

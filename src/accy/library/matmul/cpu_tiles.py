@@ -101,6 +101,11 @@ def best_shape(m: Extent, vectors: int, shapes: list[tuple[int, int]]) -> tuple[
     return min(fitted, key=lambda shape: tile_time(shape, estimate(m), vectors))
 
 
+def fills_lanes(length: Extent, lanes: int) -> bool:
+    """Whether it uses three quarters of the lanes of the vectors that it takes."""
+    return 4 * estimate(length) >= 3 * lanes * max(1, estimate(ceil_div(length, lanes)))
+
+
 def even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
     """The size, a multiple of `unit` up to `most`, that cuts `length` evenly into a multiple of `pieces`.
 
