@@ -98,3 +98,10 @@ def test_a_long_sum_of_odd_length_is_shared_among_cores(compiled, m, k, n, eager
     a, b = (rng.integers(-3, 4, shape).astype("f") for shape in ((k, m), (k, n)))
     found = accy.einsum("ki,kj->ij", a, b) if eager else compiled(lambda a, b: a.T @ b, a, b)(a, b)[0]
     np.testing.assert_array_equal(found, a.T @ b)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 20, 7), (6, 3, 30), (20, 21, 22)])
+def test_stacks_with_the_batch_last(m, k, n):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-9, 10, shape).astype("f") for shape in ((m, k, 37), (k, n, 37)))
+    np.testing.assert_array_equal(accy.einsum("ikc,kjc->ijc", a, b), np.einsum("ikc,kjc->ijc", a, b))

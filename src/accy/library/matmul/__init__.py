@@ -47,12 +47,12 @@ def pose(
     groups = (batch[0], free[0], contract[0]), (batch[1], contract[1], free[1])
     a, b = _as_matrices(a, *groups[0]), _as_matrices(b, *groups[1])
     (count, m, k), n = a.shape, b.shape[2]
-    transposed = (
-        views.last_stored(node.operands[0]) in free[0],
-        views.last_stored(node.operands[1]) not in free[1],
-    )
+    last = [views.last_stored(x) for x in node.operands]
+    transposed = last[0] in free[0], last[1] not in free[1]
     steady = all(views.steps(_as_matrices(x, *axes)) for x, axes in zip(node.operands, groups, strict=True))
-    return Problem(BatchedProduct(a.dtype, dtype, count, m, n, k, tf32, transposed, steady), [a, b])
+    interleaved = count != 1 and last[0] in batch[0] and last[1] in batch[1]
+    query = BatchedProduct(a.dtype, dtype, count, m, n, k, tf32, transposed, steady, interleaved)
+    return Problem(query, [a, b])
 
 
 def _as_matrices(x: Node, *groups: Axes) -> Node:
@@ -61,7 +61,7 @@ def _as_matrices(x: Node, *groups: Axes) -> Node:
 
 
 def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
-    if cpu_skinny.streams_better(query, target):
+    if cpu_skinny.streams_better(query, target) and not query.interleaved:
         return []
     tiny = target.gpu and all(extents.at_most(length, _TINY) for length in (query.m, query.n, query.k))
     return ["fused"] if tiny or 1 in (query.m, query.n) or extents.at_most(query.k, _SHORT_SUM) else []
@@ -69,22 +69,22 @@ def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
 
 def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node, b: Node) -> list[Node]:
     """A thin product reuses nothing, so it goes to the fuser, with its axes in their stored order."""
-    return [build.convert(_summed_terms(query, a, b), query.result_dtype)]
+    across = not query.transposed[1] if query.m == 1 else query.transposed[0] or query.n != 1
+    order = "mknb" if query.interleaved and not target.gpu else "bkmn" if across else "bmnk"
+    return [build.convert(_summed_terms(a, b, order), query.result_dtype)]
 
 
-def _summed_terms(query: BatchedProduct, a: Node, b: Node) -> Node:
-    (count, m, k), n = a.shape, b.shape[2]
+def _summed_terms(a: Node, b: Node, order: str) -> Node:
+    """The product as a sum over an array of all its terms, whose axes b, m, n and k are in that `order`."""
+    lengths = dict(zip("bmkn", (*a.shape, b.shape[2]), strict=True))
+
+    def spread(x: Node, axes: str) -> Node:
+        x = build.transpose(x, [axes.index(axis) for axis in order if axis in axes])
+        return build.broadcast(x, [lengths[axis] for axis in order], sorted(map(order.index, axes)))
+
     a, b = build.widen(a), build.widen(b)
-    across = not query.transposed[1] if m == 1 else query.transposed[0] or n != 1
-    if across:
-        shape = (count, k, m, n)
-        left = build.broadcast(build.transpose(a, (0, 2, 1)), shape, (0, 1, 2))
-        terms = left * build.broadcast(b, shape, (0, 1, 3))
-    else:
-        shape = (count, m, n, k)
-        left = build.broadcast(a, shape, (0, 1, 3))
-        terms = left * build.broadcast(build.transpose(b, (0, 2, 1)), shape, (0, 2, 3))
-    return build.reduce(terms, "add", [1 if across else 3])
+    total = build.reduce(spread(a, "bmk") * spread(b, "bkn"), "add", [order.index("k")])
+    return build.transpose(total, list(map(order.replace("k", "").index, "bmn")))
 
 
 def _part(query: BatchedProduct, splits: int) -> BatchedProduct:
@@ -127,7 +127,7 @@ def _tiled(
     (parts,) = build.results(p.custom_call(left, right, instance=instance))
     total = build.reduce(build.reshape(parts, (query.batch, splits, query.m, query.n)), "add", [1])
     if (rest := query.k % splits) != 0:
-        total += _summed_terms(query, *steps(splits * part.k, rest))
+        total += _summed_terms(*steps(splits * part.k, rest), "bkmn")
     return [build.convert(total, query.result_dtype)]
 
 

@@ -23,6 +23,8 @@ class BatchedProduct(Query):
     """A hint: whether each operand seems to be stored by columns."""
     steady: bool = field(default=True, compare=False, repr=False)
     """Another: whether neighbours along each axis of the operands seem to be evenly spaced."""
+    interleaved: bool = field(default=False, compare=False, repr=False)
+    """And whether they seem to be stored with the batch as their last axis."""
 
     @property
     def operands(self) -> tuple[Type, ...]:
