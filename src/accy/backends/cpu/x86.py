@@ -41,6 +41,8 @@ class X86Arithmetic(SoftHalves):
         is_wide_root = name == "sqrt" and dtype == dtypes.float32 and operands[0].type.lanes >= 16
         if is_wide_root and "slow_sqrt" in self.features:
             return self._sqrt(*operands)
+        if name in ("floor", "ceil", "trunc", "round"):  # LLVM would round a widened float16 lane by lane.
+            operands = (self.code.intrinsic("arithmetic.fence", *operands),)
         return super().apply(name, dtype, *operands)
 
     def _sqrt(self, x: Value) -> Value:
