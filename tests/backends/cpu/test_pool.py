@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 
 import accy
+from accy.backends.cpu import pool
+from accy.backends.llvm.machine import Machine
 
 PROGRAM = """
-import os, numpy as np, accy
+import os, time, numpy as np, accy
 x = np.arange(3_000_000) % 7
 total = accy.jit(lambda x: (x * x).sum())
 assert all(total(x) == (x * x).sum() for _ in range(20))
+for size in range(2**19 - 1, 2**22, 2**18 + 1):  # The workers have fallen asleep.
+    time.sleep(0.002)
+    assert np.array_equal(accy.asarray(x.view("u1")[1:size]), x.view("u1")[1:size])
 if hasattr(os, "fork"):
     if not (child := os.fork()):
         os._exit(0 if total(x) == (x * x).sum() else 1)
@@ -31,6 +36,11 @@ def run(threads):
 def test_any_number_of_threads_and_fork(threads):
     finished = run(threads)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_arm_s_workers_pause_as_they_spin():
+    machine = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", assembly=True)
+    assert b"\tisb" in machine.compile(pool.module(machine.triple))
 
 
 def test_a_bad_thread_count_is_named():

@@ -29,6 +29,9 @@ from accy.kernel.ir import Kernel
 _TINY_BYTES = 384
 """Python's allocator gives a result of this size more quickly than a shelf does."""
 
+_SHARED_COPY_BYTES = 2**19
+"""From this size on, the pool's threads save more of a copy than it costs to call them."""
+
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # A CFUNCTYPE call releases the GIL.
 _address_of = operator.attrgetter("address")
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
@@ -54,7 +57,10 @@ class CpuDevice(host.HostMemory):
 
     def upload(self, array: np.ndarray) -> Storage:
         storage = PooledStorage(shelf_for(array.nbytes))
-        np.ndarray(array.shape, array.dtype, storage.block[1])[...] = array
+        if array.nbytes >= _SHARED_COPY_BYTES and array.flags.c_contiguous:
+            self.pool.copy(storage.address, array.ctypes.data, array.nbytes)
+        else:
+            np.ndarray(array.shape, array.dtype, storage.block[1])[...] = array
         return storage
 
     def emit(self, kernel: Kernel) -> Code:

@@ -7,7 +7,7 @@ redundancy elimination that kernels need, and it costs far less than LLVM's own 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -52,6 +52,13 @@ def constant(type_: Type, text: object) -> Value:
 
 def integers(element: str, numbers: Sequence[int]) -> Value:
     return Value(Type(element, len(numbers)), f"<{', '.join(f'{element} {n}' for n in numbers)}>")
+
+
+def joined(modules: Iterable[str]) -> str:
+    """One module of several, with what they declare said once."""
+    lines = [line for text in modules for line in text.splitlines()]
+    declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))
+    return "\n".join([*(line for line in lines if line not in declarations), *declarations])
 
 
 @dataclass

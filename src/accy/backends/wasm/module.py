@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accy.backends.cpu.emitter import CpuEmitter
-from accy.backends.llvm.code import I64, Value
+from accy.backends.llvm.code import I64, Value, joined
 from accy.backends.llvm.machine import Machine
 from accy.backends.llvm.steps import Steps
 from accy.backends.plan import ALIGNMENT, HostCall, Launch, Plan, Slot, walk
@@ -71,10 +71,8 @@ def build(plan: Plan, argument_bytes: Sequence[Extent], fixed: Sequence[np.ndarr
     functions = [
         text.replace("define void @kernel(", f"define internal void {name}(") for text, name in texts.items()
     ]
-    lines = "\n".join([_Driver(plan, names, addresses, scratch).module(), *functions]).splitlines()
-    declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))
     return Module(
-        MACHINE.compile("\n".join([*(line for line in lines if line not in declarations), *declarations])),
+        MACHINE.compile(joined([_Driver(plan, names, addresses, scratch).module(), *functions])),
         b"".join(x.tobytes() + bytes(-x.nbytes % ALIGNMENT) for x in stored),
         [addresses[slot] for slot in given],
         [addresses[slot] for slot in plan.results],
