@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +23,13 @@ from accy.compiler.stages import Stage
 from accy.compiler.totals import Accumulator, accumulate, chooser, combined
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import BLOCK_WORK
 from accy.library.family import Unused
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
+
+# An update by itself takes about as long as so many operations on each lane of a vector.
+_UPDATE_COST = 64
 
 
 def lower(
@@ -149,10 +153,21 @@ def _lower_scatter(stage: Stage, elements: Elements, out: k.Buffer, target: Targ
             else:
                 out[at] = k.apply(combine, out[at], value) if combine else value
 
+    if collides and not target.gpu and node.ndim - 1 in axes and space.rows != 1:
+        return _row_by_row(space, update)
     for tile in mapping.tiles():
         for segment in mapping.segments(tile):
             for point in mapping.sweep(tile, segment) if any(space.reduced) else mapping.rows(tile):
                 update(point)
+
+
+def _row_by_row(space: Space, update: Callable[[Point], None]) -> None:
+    """Updates along the last axis go one by one, as lanes would each be in a row, and a cache line, apart."""
+    height = extents.maximum(BLOCK_WORK // _UPDATE_COST // extents.maximum(space.terms, 1), 1)
+    top, count = k.piece(k.blocks(extents.ceil_div(space.rows, height)), height, space.rows)
+    for row in k.serial(count):
+        for term in k.serial(space.terms):
+            update(Point(k.assume(top + row, 0, space.rows - 1), 0, term))
 
 
 # Elementwise work and reductions

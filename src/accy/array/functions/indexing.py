@@ -475,6 +475,21 @@ def take_along_axis(x: Array, indices: Array, /, axis: Axis | None = -1) -> Arra
     return selection.rows_at(x, manipulation.broadcast_to(indices, shape), at)
 
 
+def _as_slices(x: Array, starts: Any, sizes: Sequence[Size]) -> tuple[slice, ...] | None:
+    """A window that is known to lie within `x`, whose accesses need no clamping."""
+    if not isinstance(starts, list | tuple) or not len(starts) == len(sizes) == x.ndim:
+        return None
+    sides = list(zip(starts, sizes, x.shape, strict=True))
+    if all(
+        isinstance(start, int | Length)
+        and lengths.is_known(start, size, n)
+        and 0 <= start <= start + size <= n
+        for start, size, n in sides
+    ):
+        return tuple(slice(start, start + size) for start, size, _ in sides)
+    return None
+
+
 def _dynamic_window(x: Array, starts: Any, sizes: Sequence[Size]) -> tuple[tuple[int, ...], list[Node]]:
     """The axes on which a window is not the whole of `x`, and the index arrays for those."""
     starts = list(traced(starts) if isinstance(starts, np.ndarray) else starts)
@@ -499,6 +514,8 @@ def _dynamic_window(x: Array, starts: Any, sizes: Sequence[Size]) -> tuple[tuple
 @operation
 def dynamic_slice(x: Array, start_indices: Index, slice_sizes: Sizes) -> Array:
     """The window of shape `slice_sizes` at `start_indices`, which may be traced. Overrunning `x` raises."""
+    if slices := _as_slices(x, start_indices, as_shape(slice_sizes)):
+        return x[slices]
     axes, indices = _dynamic_window(x, start_indices, as_shape(slice_sizes))
     if not axes:
         return x
@@ -511,6 +528,8 @@ def dynamic_slice(x: Array, start_indices: Index, slice_sizes: Sizes) -> Array:
 def dynamic_update_slice(x: Array, update: Array, start_indices: Index) -> Array:
     """`x` with `update` written at `start_indices`, which may be traced. Overrunning `x` raises."""
     update = _as_update(x, update)
+    if slices := _as_slices(x, start_indices, update.shape):
+        return x.at[slices].set(update)
     axes, indices = _dynamic_window(x, start_indices, update.shape)
     if not axes:
         return update
