@@ -53,9 +53,8 @@ def _optimizer(
             weight = (weight - rate * way).astype(weight.dtype)
             return weight.astype(x.dtype), updated | ({"master": weight} if "master" in slots else {})
 
-        decays = (
-            tree.map(lambda _: True, params) if mask is None else mask(params) if callable(mask) else mask
-        )
+        decays = mask(params) if callable(mask) else mask
+        decays = tree.map(lambda _: True, params) if decays is None else decays
         pairs = tree.map(update, params, grads, state["slots"], decays)
         new, slots = (tree.map(lambda _, pair, at=at: pair[at], params, pairs) for at in (0, 1))
         return new, {"steps": steps, "slots": slots}
@@ -105,10 +104,9 @@ def adamw(
         mean = b1 * slots["mean"] + (1 - b1) * gradient
         square = b2 * slots["square"] + (1 - b2) * gradient * gradient
         way = unbiased(mean, b1) / (accy.sqrt(unbiased(square, b2)) + eps)
-        return way + weight_decay * weight if weight_decay and decays else way, {
-            "mean": mean,
-            "square": square,
-        }
+        if weight_decay and decays:
+            way += weight_decay * weight
+        return way, {"mean": mean, "square": square}
 
     return _optimizer(lr, ("mean", "square"), direction, mask)
 

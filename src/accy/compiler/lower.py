@@ -154,7 +154,8 @@ def _lower_scatter(stage: Stage, elements: Elements, out: k.Buffer, target: Targ
                 out[at] = k.apply(combine, out[at], value) if combine else value
 
     if collides and not target.gpu and node.ndim - 1 in axes and space.rows != 1:
-        return _row_by_row(space, update)
+        _row_by_row(space, update)
+        return
     for tile in mapping.tiles():
         for segment in mapping.segments(tile):
             for point in mapping.sweep(tile, segment) if any(space.reduced) else mapping.rows(tile):

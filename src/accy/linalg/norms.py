@@ -8,7 +8,7 @@ from typing import Any
 from accy.array.core import Array
 from accy.array.functions import products
 from accy.array.functions.elementwise import sqrt, where
-from accy.array.functions.manipulation import stack, unstack
+from accy.array.functions.manipulation import stack, two_axes, unstack
 from accy.array.named import listed
 from accy.array.operation import Axes, Axis, operation
 from accy.array.promotion import converted, inexact, many_axes, one_axis, widened
@@ -40,7 +40,7 @@ def matrix_norm(
     x: Array, /, *, keepdims: bool = False, ord: float | str = "fro", axis: Axes = (-2, -1)
 ) -> Array:
     """The Frobenius norm, or the greatest (1, inf) or least (-1, -inf) sum over a column or a row."""
-    rows, columns = many_axes(x, axis)
+    rows, columns = two_axes(x, axis)
     if ord == "fro":
         return vector_norm(x, axis=axis, keepdims=keepdims)
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):

@@ -98,6 +98,5 @@ def cross_entropy(
         return accy.sum(losses)
     if ignore_index is None:
         return accy.mean(losses)
-    return accy.sum(losses) / accy.maximum(
-        losses.size - accy.sum(accy.broadcast_to(ignored, losses.shape)), 1
-    )
+    kept = losses.size - accy.sum(accy.broadcast_to(ignored, losses.shape))
+    return accy.sum(losses) / accy.maximum(kept, 1)

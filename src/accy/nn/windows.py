@@ -119,13 +119,13 @@ def _convolved(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> 
     def backward(operands: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
         """Without strides, the input's gradient is a convolution too, with the filters turned round."""
         x, w = operands
-        of_filters = composite(
-            "conv_filter_gradient", functools.partial(share, 1), x, w, change, **attributes
-        )
+
+        def gradient(name: str, at: int) -> Array:
+            return composite(name, functools.partial(share, at), x, w, change, **attributes)
+
+        of_filters = gradient("conv_filter_gradient", 1)
         if any(v.stride > 1 or max(v.before, v.after) > v.reach for v in windows):
-            return composite(
-                "conv_input_gradient", functools.partial(share, 0), x, w, change, **attributes
-            ), of_filters
+            return gradient("conv_input_gradient", 0), of_filters
         filters, taps = w.shape[0] // groups, w.shape[2:]
         turned = accy.flip(w, axis=tuple(range(2, w.ndim))).reshape(groups, filters, *w.shape[1:])
         turned = _materialized(accy.moveaxis(turned, 1, 2)).reshape(x.shape[1], filters, *taps)
@@ -151,13 +151,8 @@ def conv(
 
     `padding` adds zeros on both sides, and may also be "same" or "valid".
     """
-    if (
-        w.ndim != x.ndim
-        or x.ndim < 3
-        or groups < 1
-        or w.shape[0] % groups
-        or w.shape[1] * groups != x.shape[1]
-    ):
+    ranks_match = w.ndim == x.ndim >= 3
+    if not ranks_match or groups < 1 or w.shape[0] % groups or w.shape[1] * groups != x.shape[1]:
         raise ShapeError(
             f"conv needs (batch, channels, ...) and (out channels, channels / groups, ...), with channels "
             f"that divide into {groups} groups, but got {listed([x, w])}"

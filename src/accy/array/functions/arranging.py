@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from accy.array.core import Array
+from accy.array.core import Array, form_of
 from accy.array.functions import creation, elementwise, selection
 from accy.array.functions.manipulation import (
     concat,
@@ -20,10 +20,11 @@ from accy.array.functions.manipulation import (
     split,
     stack,
     swapaxes,
+    two_axes,
 )
 from accy.array.lengths import Size, greater, lesser
 from accy.array.operation import Axes, Axis, Sizes, operation
-from accy.array.promotion import as_shape, converted, many_axes, one_axis
+from accy.array.promotion import as_shape, converted, one_axis
 from accy.array.transforms.vmap import vmap
 from accy.base import dtypes
 from accy.base.errors import ShapeError
@@ -81,7 +82,7 @@ def flipud(x: Any, /) -> Array:
 @positional
 def rot90(x: Array, /, k: int = 1, axes: Axes = (0, 1)) -> Array:
     """`x` turned by `k` right angles, from the first of `axes` towards the second."""
-    first, second = many_axes(x, axes)
+    first, second = two_axes(x, axes)
     for _ in range(k % 4):
         x = swapaxes(flip(x, second), first, second)
     return x
@@ -121,10 +122,12 @@ def indices(dimensions: Sizes, dtype: Any = int) -> Array:
 
 
 def ix_(*vectors: Any) -> tuple[Array, ...]:
-    """An index that picks every combination of the positions in the vectors."""
-    return tuple(creation.meshgrid(*vectors, indexing="ij", sparse=True))
+    """An index that picks every combination of the positions in the vectors, or where masks hold."""
+    positions = [flatnonzero(x) if form_of(x).dtype == dtypes.bool_ else x for x in vectors]
+    return tuple(creation.meshgrid(*positions, indexing="ij", sparse=True))
 
 
+@operation
 def tri(N: Size, M: Size | None = None, k: Size = 0, dtype: Any = None) -> Array:
     """A matrix with ones on and below diagonal `k`, and zeros above."""
     return creation.tril(creation.ones((N, N if M is None else M), dtype), k)

@@ -145,12 +145,8 @@ def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Array:
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None) -> Array:
     """`start`, `start + step`, ... up to but not including `stop`."""
     start, stop, step = map(_number, (0, start, step) if stop is None else (start, stop, step))
-    if (
-        type(start) is type(step) is int
-        and (start, step) == (0, 1)
-        and type(stop) is not float
-        and dtype is None
-    ):
+    from_zero_by_ones = type(start) is type(step) is int and (start, step) == (0, 1)
+    if from_zero_by_ones and type(stop) is not float and dtype is None:
         return _count(stop, device=device)
     if step == 0:
         raise ShapeError("arange needs a step that is not 0")
@@ -209,8 +205,14 @@ def linspace(
     return (values, converted(step, inexact(dtype))) if retstep else values
 
 
+@operation
 def logspace(
-    start: Any, stop: Any, num: Size = 50, endpoint: bool = True, base: float = 10.0, dtype: Any = None
+    start: Array,
+    stop: Array,
+    num: Size = 50,
+    endpoint: bool = True,
+    base: Array | float = 10.0,
+    dtype: Any = None,
 ) -> Array:
     """`base` to the powers in `linspace(start, stop, num)`."""
     powers = base ** linspace(start, stop, num, endpoint, dtype=dtypes.float64)

@@ -2,167 +2,41 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from accy.array import lengths, named
 from accy.array.context import is_tracing
 from accy.array.core import Array, form_of, node_of, to_host, traced, wrap
-from accy.array.defining import checked
 from accy.array.functions import elementwise, manipulation, selection
 from accy.array.functions.creation import asarray, ones_like, positions
+from accy.array.functions.subscripts import (
+    EVERYTHING,
+    Range,
+    Selection,
+    by_position,
+    in_range,
+    out_of_range,
+    resolve,
+    wrapped,
+)
 from accy.array.lengths import Length, Size, extent_of, extents_of
 from accy.array.operation import Axis, Index, Sizes, operation
 from accy.array.promotion import as_shape, common_shape, converted, inexact, one_axis, result_type, stretched
 from accy.base import dtypes
-from accy.base.errors import BoundsError, DTypeError, IndexingError, ShapeError
+from accy.base.errors import DTypeError, IndexingError, ShapeError
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
 
-_MODES = (None, "clip", "wrap", "fill", "drop")
-_EVERYTHING = slice(None)
 _PLAIN = frozenset({int, slice, type(None), type(...), Length})
 
 
-class _Range(NamedTuple):
-    """The `count` positions `first`, `first + step`, ... that a slice picks."""
-
-    first: Size
-    count: Size
-    step: int
-
-    def covers(self, length: Size) -> bool:
-        return self.step == 1 and extent_of(self.count) == extent_of(length)
-
-
-def _range(cut: slice, length: Size) -> _Range:
-    step = 1 if cut.step is None else int(as_shape(cut.step)[0])
-    if step == 0:
-        raise ShapeError("a slice needs a step that is not 0")
-
-    def bound(given: Any, default: Size) -> Size:
-        if given is None:
-            return default
-        given = as_shape(given)[0]
-        return (given + length if given < 0 else given) + (step < 0)
-
-    # Both directions pick from the positions in [low, high).
-    low, high = (cut.start, cut.stop) if step > 0 else (cut.stop, cut.start)
-    low, high = lengths.greater(bound(low, 0), 0), lengths.lesser(bound(high, length), length)
-    count = (lengths.greater(high - low, 0) + abs(step) - 1) // abs(step)
-    if isinstance(count, int) and count <= 1:
-        return _Range((low if step > 0 else high - 1) if count else 0, count, 1)
-    return _Range(low if step > 0 else high - 1, count, step)
-
-
-def _wrapped(index: Array, length: Size) -> Array:
-    """An index in a type that holds `length`, with negative values counted from the end."""
-    if index.dtype not in dtypes.INTEGERS:
-        raise IndexingError(f"an index array holds integers or bools, but got {index._form}")
-    if index.dtype == dtypes.uint64:
-        index = elementwise.minimum(index, 2**62)
-    narrow = index.dtype in dtypes.SIGNED - {dtypes.int64}
-    index = converted(index, lengths.index_dtype(length) if narrow else dtypes.int64)
-    return elementwise.where(index < 0, index + wrap(build.full((), extent_of(length), index.dtype)), index)
-
-
-def _within(index: Array, length: Size) -> Array:
-    return (index >= 0) & (index < wrap(build.full((), extent_of(length), index.dtype)))
-
-
-def in_range(index: Array, length: Size, message: str) -> Array:
-    """`index`, which raises an IndexError with `message` where it is used and lies outside [0, length)."""
-    return checked(index, _within(index, length), message, bounds=True)
-
-
-def _out_of_range(x: Array, axis: int, index: Any = "an index") -> str:
-    shown = x._form if all(isinstance(n, int) for n in x._form.shape) else f"a {x.ndim}-d {x.dtype} array"
-    return f"{index} is out of range for axis {axis} of {shown}"
-
-
-@dataclasses.dataclass
-class _Selection:
-    """What an index picks. Apart from new axes, the result has the `ranges`, with `block` among them."""
-
-    ranges: dict[int, _Range]
-    points: dict[int, Size]
-    """The axes that are indexed by an int, if no axis is indexed by an array."""
-    indices: dict[int, Array]
-    block: tuple[Size, ...]
-    """The shape that the `indices` broadcast to."""
-    block_position: int
-    shape: list[Size]
-    inside: Array | None
-    """Where the indices are in range, if the mode allows them not to be."""
-
-
-def _expanded(x: Array, index: tuple[Any, ...]) -> list[Any]:
-    """The index with an item for each axis. An Ellipsis stays, as it parts index arrays even when empty."""
-    dots = [at for at, item in enumerate(index) if item is ...]
-    spare = x.ndim - sum(item is not None and item is not ... for item in index)
-    if spare < 0 or len(dots) > 1:
-        raise IndexingError(f"{x._form} has {x.ndim} axes, so it cannot take the index {index}")
-    at = dots[0] if dots else len(index)
-    return [*index[:at], *[_EVERYTHING] * spare, *index[at:]]
-
-
-def _select(x: Array, index: tuple[Any, ...], mode: str | None) -> _Selection:
-    if mode not in _MODES:
-        raise ShapeError(f"the mode of an index is one of {_MODES}, but got {mode!r}")
-    items = [traced(item) if isinstance(item, np.ndarray) else item for item in _expanded(x, index)]
-    found = _Selection({}, {}, {}, (), 0, [], None)
-    picks = []  # For each int or array: its place in the index, among the ranges and in the result.
-    axes = iter(range(x.ndim))
-    for place, item in enumerate(items):
-        if item is None or item is ...:
-            found.shape += [1] * (item is None)
-            continue
-        axis = next(axes)
-        length = x.shape[axis]
-        if isinstance(item, slice):
-            found.ranges[axis] = _range(item, length)
-            found.shape.append(found.ranges[axis].count)
-            continue
-        picks.append((place, len(found.ranges), len(found.shape)))
-        if isinstance(item, Array) or mode or not lengths.is_known(length, item):
-            found.indices[axis] = _wrapped(
-                traced(item if isinstance(item, Array | Length) else int(item)), length
-            )
-        elif -length <= item < length:
-            found.points[axis] = item + length if item < 0 else item
-        else:
-            raise BoundsError(_out_of_range(x, axis, f"index {item}"))
-    if not found.indices:
-        return found
-
-    block = common_shape([array.shape for array in found.indices.values()])
-    if block is None:
-        raise IndexingError(
-            f"the index arrays {named.listed(found.indices.values())} do not broadcast together"
-        )
-    together = picks[-1][0] - picks[0][0] == len(picks) - 1
-    _, found.block_position, place = picks[0] if together else (0, 0, 0)
-    found.block, found.shape[place:place] = block, block
-    for axis, array in found.indices.items():
-        length = x.shape[axis]
-        if mode is None:
-            found.indices[axis] = in_range(array, length, _out_of_range(x, axis))
-        elif mode == "wrap":
-            found.indices[axis] = array % wrap(build.full((), extent_of(length), array.dtype))
-        elif mode == "clip":
-            found.indices[axis] = elementwise.clip(array, 0, length - 1)
-        else:
-            found.inside = _within(array, length) & (True if found.inside is None else found.inside)
-    return found
-
-
-def _window(x: Node, spans: dict[int, _Range]) -> Node:
-    whole = [spans.get(axis, _Range(0, lengths.size_of(n), 1)) for axis, n in enumerate(x.shape)]
+def _window(x: Node, spans: dict[int, Range]) -> Node:
+    whole = [spans.get(axis, Range(0, lengths.size_of(n), 1)) for axis, n in enumerate(x.shape)]
     start = extents_of(r.first if r.step > 0 else r.first + (r.count - 1) * r.step for r in whole)
     shape = extents_of(r.count for r in whole)
     if shape != x.shape:
@@ -171,7 +45,7 @@ def _window(x: Node, spans: dict[int, _Range]) -> Node:
     return p.reverse(x, axes=backwards) if backwards else x
 
 
-def _block_order(found: _Selection) -> list[int]:
+def _block_order(found: Selection) -> list[int]:
     """The transposition that moves the block's axes from the front to their place among the ranges."""
     width = len(found.block)
     order = list(range(width, width + len(found.ranges)))
@@ -181,9 +55,9 @@ def _block_order(found: _Selection) -> list[int]:
 
 @operation(names="own")
 def _get(x: Array, index: Index, mode: str | None = None, fill_value: Array | None = None) -> Array:
-    index, names = _by_position(x, index)
-    found = _select(x, index, mode)
-    node = _window(node_of(x), found.ranges | {axis: _Range(at, 1, 1) for axis, at in found.points.items()})
+    index, names = by_position(x, index)
+    found = resolve(x, index, mode)
+    node = _window(node_of(x), found.ranges | {axis: Range(at, 1, 1) for axis, at in found.points.items()})
     if found.indices:
         indices = [stretched(array, found.block) for array in found.indices.values()]
         node = p.gather(node, *indices, axes=tuple(found.indices))
@@ -213,8 +87,8 @@ def _as_update(x: Array, values: Array, combine: str | None = None) -> Array:
 def _update(
     x: Array, index: Index, values: Array, combine: str | None, mode: str | None, unique: bool
 ) -> Array:
-    index, names = _by_position(x, index)
-    found = _select(x, index, mode)
+    index, names = by_position(x, index)
+    found = resolve(x, index, mode)
     if names or values.names:
         target = wrap(build.full(extents_of(found.shape), 0, x.dtype))
         named.lengths_by_name([named.with_names(target, names), values])
@@ -252,41 +126,6 @@ def _update(
         node_of(x), updates, *(indices[axis] for axis in axes), axes=axes, combine=combine, unique=unique
     )
     return named.with_names(wrap(result), x.names)
-
-
-def _by_position(x: Array, index: Any) -> tuple[tuple[Any, ...], Sequence[str] | None]:
-    """A positional index for one by name, and the names of the result.
-
-    An index array's axes take the place of the axis that it indexes. Those that `x` has too line up.
-    """
-    if not isinstance(index, dict):
-        arrays = [item for item in index if isinstance(item, Array)]
-        if any(array.names for array in arrays) or (x.names and index not in ((), (...,))):
-            raise IndexingError(
-                f"index named arrays with a dict, such as x[{{'time': 0}}]; got {named.listed([x, *arrays])}"
-            )
-        return index, x.names
-    if not x.names:
-        raise IndexingError(f"a dict indexes axes by name, but {x._form} has no names")
-    chosen = {
-        named.position(x, name): traced(i) if isinstance(i, np.ndarray) else i for name, i in index.items()
-    }
-    if any(item is None or item is ... for item in chosen.values()):
-        raise IndexingError(f"an axis takes an integer, a slice or a named array, but got {index}")
-    block = named.lengths_by_name([item for item in chosen.values() if isinstance(item, Array)])
-    items, kept = [], []
-    for axis, name in enumerate(x.names or ()):
-        item = chosen.get(axis, _EVERYTHING)
-        if isinstance(item, slice) and name in block:
-            first, count, step = _range(item, x.shape[axis])
-            if count != block[name]:
-                raise ShapeError(f"the axis {name!r} has the length {block[name]} in the index of {x._form}")
-            item = named.with_names(manipulation.count_to(count) * step + first, [name])
-        items.append(named.arranged(item, list(block)) if isinstance(item, Array) else item)
-        kept += [name] * isinstance(item, slice)
-    picks = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
-    place = picks[0] if picks and picks[-1] - picks[0] == len(picks) - 1 else 0
-    return tuple(items), [*kept[:place], *block, *kept[place:]]
 
 
 # From what Python passes to an index of ints, slices and integer arrays
@@ -453,10 +292,12 @@ def _update_where(x: Array, mask: Array, values: Array, combine: str | None) -> 
 @operation(names="own")
 def take(x: Array, indices: Array, /, axis: Axis | None = None, *, mode: str | None = None) -> Array:
     """The slices of `x` at `indices` along `axis`. With no axis, `x` is taken as one row."""
+    if isinstance(indices.size, int) and not indices.size:  # An empty list counts as floats.
+        indices = indices.astype(dtypes.int64)
     if x.names:
         return _get(x, {axis: indices}, mode)
     x, at = (manipulation.ravel(x), 0) if axis is None else (x, one_axis(x, axis))
-    return _get(x, (*[_EVERYTHING] * at, indices), mode)
+    return _get(x, (*[EVERYTHING] * at, indices), mode)
 
 
 @operation(names="own")
@@ -471,7 +312,7 @@ def take_along_axis(x: Array, indices: Array, /, axis: Axis | None = -1) -> Arra
             f"take_along_axis needs shapes that broadcast off axis {at}, but got {named.listed([x, indices])}"
         )
     x = manipulation.broadcast_to(x, build.replaced(shape, at, x.shape[at]))
-    indices = in_range(_wrapped(indices, x.shape[at]), x.shape[at], _out_of_range(x, at))
+    indices = in_range(wrapped(indices, x.shape[at]), x.shape[at], out_of_range(x, at))
     return selection.rows_at(x, manipulation.broadcast_to(indices, shape), at)
 
 
@@ -505,7 +346,7 @@ def _dynamic_window(x: Array, starts: Any, sizes: Sequence[Size]) -> tuple[tuple
         start = traced(start)
         if start.ndim:
             raise ShapeError(f"the start of a window on each axis is a scalar, but got {start._form}")
-        start = in_range(_wrapped(start, length), length - size + 1, _out_of_range(x, axis, "a window"))
+        start = in_range(wrapped(start, length), length - size + 1, out_of_range(x, axis, "a window"))
         firsts[axis] = elementwise.clip(converted(start, dtypes.int64), 0, length - size)
     grid = [sizes[axis] for axis in firsts]
     return tuple(firsts), [node_of(first + positions(grid, at)) for at, first in enumerate(firsts.values())]

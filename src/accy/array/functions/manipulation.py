@@ -74,6 +74,13 @@ def _positions(x: Array, axes: Any) -> tuple[int, ...]:
     return many_axes(x, axes)
 
 
+def two_axes(x: Array, axes: Axes) -> tuple[int, ...]:
+    """The positions of the two axes of a plane."""
+    if len(found := many_axes(x, axes)) != 2:
+        raise ShapeError(f"expected two axes of {x._form}, but got {axes}")
+    return found
+
+
 def _permuted(x: Array, order: Sequence[int]) -> Array:
     result = wrap(build.transpose(node_of(x), order))
     return named.with_names(result, x.names and [x.names[axis] for axis in order])
@@ -203,13 +210,22 @@ def window(x: Array, axis: int, start: Size, length: Size) -> Array:
     return wrap(build.slice_axis(node_of(x), axis, extent_of(start), extent_of(length)))
 
 
+def cut(x: Array, axis: int, start: Size | None, stop: Size | None) -> Array:
+    """The slice `start:stop` along `axis`."""
+    return x[(slice(None),) * (axis % x.ndim) + (slice(start, stop),)]
+
+
+def laid_along(vector: Array, x: Array, axis: int) -> Array:
+    """`vector` in a shape that broadcasts along that axis of `x`."""
+    return vector[(..., *[None] * (x.ndim - 1 - axis))]
+
+
 @operation
 def split(x: Array, /, indices_or_sections: Any, axis: Axis = 0) -> list[Array]:
     """`x` cut along `axis` into that many equal parts, or at the given positions."""
     at = one_axis(x, axis)
     if isinstance(indices_or_sections, Sequence | np.ndarray):
-        cuts = itertools.pairwise([None, *indices_or_sections, None])
-        return [x[(slice(None),) * at + (slice(*cut),)] for cut in cuts]
+        return [cut(x, at, *ends) for ends in itertools.pairwise([None, *indices_or_sections, None])]
     (count,) = map(int, as_shape(indices_or_sections))
     if count <= 0 or x.shape[at] % count:
         raise ShapeError(f"axis {axis} of {x._form} does not split into {count} equal parts")

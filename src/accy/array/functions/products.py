@@ -197,9 +197,8 @@ def _einsum(subscripts: str, operands: Sequence[Array], optimize: str) -> Array:
             raise ValueError("a subscript of the result repeats")
         order: Any = [range(len(operands))]
         if len(operands) > 2:
-            order = opt_einsum.contract_path(f"{inputs}->{output}", *shapes, shapes=True, optimize=optimize)[
-                0
-            ]
+            explicit = f"{inputs}->{output}"
+            order, _ = opt_einsum.contract_path(explicit, *shapes, shapes=True, optimize=optimize)
     except (ValueError, LookupError) as error:
         raise ShapeError(f"einsum cannot apply {subscripts!r} to {named.listed(operands)}: {error}") from None
     labelled = [list(labels) for labels in inputs.split(",")]

@@ -48,11 +48,9 @@ def _count(x: Array, axis: Axes) -> Size:
 
 
 def _masked(x: Array, where: Array | None, blank: Any) -> Array:
-    return (
-        x
-        if where is None
-        else elementwise.where(manipulation.broadcast_to(where, x.shape), x, converted(blank, x.dtype))
-    )
+    if where is None:
+        return x
+    return elementwise.where(manipulation.broadcast_to(where, x.shape), x, converted(blank, x.dtype))
 
 
 @operation
@@ -310,8 +308,8 @@ def diff(
     if n < 0:
         raise ShapeError(f"diff needs an order of at least 0, but got {n}")
 
-    def part(array: Array, cut: slice) -> Array:
-        return array[{axis: cut} if x.names else (slice(None),) * one_axis(x, axis) + (cut,)]
+    def part(array: Array, *ends: int | None) -> Array:
+        return array[{axis: slice(*ends)}] if x.names else manipulation.cut(array, one_axis(x, axis), *ends)
 
     def filled(edge: Array) -> Array:
         if edge.ndim:
@@ -323,12 +321,9 @@ def diff(
         )
         return full(shape, edge, result_type(x, edge))
 
-    result = (
-        manipulation.concat([filled(piece) for piece in (prepend, x, append) if piece is not None], axis)
-        if n
-        else x
-    )
+    pieces = [filled(piece) for piece in (prepend, x, append) if piece is not None]
+    result = manipulation.concat(pieces, axis) if n else x
     for _ in range(n):
-        later, earlier = part(result, slice(1, None)), part(result, slice(None, -1))
+        later, earlier = part(result, 1, None), part(result, None, -1)
         result = later != earlier if result.dtype == dtypes.bool_ else later - earlier
     return result

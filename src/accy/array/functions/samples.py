@@ -9,6 +9,7 @@ from accy.array import named
 from accy.array.core import Array, node_of, wrap
 from accy.array.functions import creation, manipulation, reductions, selection
 from accy.array.functions.elementwise import clip, isnan, where
+from accy.array.functions.manipulation import cut
 from accy.array.operation import Axes, Axis, operation
 from accy.array.promotion import converted, inexact, many_axes, one_axis, result_type, widened
 from accy.base import dtypes
@@ -21,6 +22,11 @@ def _require_vectors(function: str, *arrays: Array) -> None:
         raise ShapeError(f"{function} needs vectors that are not empty, but got {named.listed(arrays)}")
 
 
+def _signed(places: Array) -> Array:
+    """Coordinates whose differences neither wrap around nor, like those of times in float32, are lost."""
+    return places if places.dtype in dtypes.FLOATS else converted(places, dtypes.int64)
+
+
 @operation
 def interp(x: Array, xp: Array, fp: Array, left: Array | None = None, right: Array | None = None) -> Array:
     """The broken line through the points `(xp, fp)`, at `x`. `xp` ascends; beyond it the line is level."""
@@ -28,11 +34,14 @@ def interp(x: Array, xp: Array, fp: Array, left: Array | None = None, right: Arr
     if xp.shape != fp.shape:
         raise ShapeError(f"interp needs a value for each point, but got {named.listed([xp, fp])}")
     dtype = inexact(result_type(x, xp, fp))
-    x, xp, fp = (converted(a, dtypes.widened(dtype)) for a in (x, xp, fp))
+    fp = converted(fp, dtypes.widened(dtype))
+    if result_type(x, xp) in dtypes.FLOATS:
+        x, xp = converted(x, fp.dtype), converted(xp, fp.dtype)
     after = selection.searchsorted(xp, x, "right")
     (x0, y0), (x1, y1) = ((xp[at], fp[at]) for at in (clip(after - n, 0, xp.size - 1) for n in (1, 0)))
     level = x1 == x0
-    line = y0 + (x - x0) * ((y1 - y0) / where(level, 1, x1 - x0))
+    line = y0 + (_signed(x) - _signed(x0)) * ((y1 - y0) / where(level, 1, _signed(x1) - _signed(x0)))
+    level |= isnan(line) & ((x == x0) | (y0 == y1))  # A value that is not finite spoils no other.
     y = where(level & ~isnan(x), y0, line)
     y = y if left is None else where(x < xp[0], left, y)
     return converted(y if right is None else where(x > xp[-1], right, y), dtype)
@@ -56,16 +65,18 @@ def polyval(coefficients: Array, x: Array, /) -> Array:
     return total
 
 
-def _along(x: Array, vector: Array, axis: int) -> Array:
-    return vector[(..., *[None] * (x.ndim - 1 - axis))] if vector.ndim == 1 else vector
+def _steps(places: Array, samples: Array, axis: int) -> Array:
+    """The gaps between the coordinates of samples along `axis`."""
+    places = manipulation.laid_along(places, samples, axis) if places.ndim == 1 else places
+    return reductions.diff(_signed(places), axis=axis - samples.ndim)
 
 
 @operation
 def trapezoid(y: Array, x: Array | None = None, dx: Array | float = 1.0, axis: Axis = -1) -> Array:
     """The integral along `axis` by the trapezoid rule, of samples that are at `x` or else `dx` apart."""
     at = one_axis(y, axis)
-    steps = dx if x is None else reductions.diff(_along(y, x, at), axis=at - y.ndim)
-    heights = widened(y)[(slice(None),) * at + (slice(1, None),)] + y[(slice(None),) * at + (slice(-1),)]
+    steps = dx if x is None else _steps(x, y, at)
+    heights = cut(widened(y), at, 1, None) + cut(y, at, None, -1)
     return converted((heights * steps).sum(at) / 2, inexact(result_type(y, steps)))
 
 
@@ -92,14 +103,17 @@ def _gradient(f: Array, spacings: Sequence[Array], axis: Axes) -> Any:
 
 
 def _slopes(f: Array, spacing: Array, axis: int) -> Array:
-    def part(x: Array, *cut: int | None) -> Array:
-        return x[(..., slice(*cut), *[slice(None)] * (f.ndim - 1 - axis))]
+    def part(x: Array, start: int | None, stop: int | None) -> Array:
+        return cut(x, axis - f.ndim, start, stop)
 
-    steps = reductions.diff(_along(f, spacing, axis), axis=axis - f.ndim) if spacing.ndim else spacing
+    steps = _steps(spacing, f, axis) if spacing.ndim else spacing
     slopes = reductions.diff(f, axis=axis) / steps
-    before, after = (part(steps, -1), part(steps, 1, None)) if spacing.ndim else (1, 1)
-    inside = (part(slopes, -1) * after + part(slopes, 1, None) * before) / (before + after)
-    return manipulation.concat([part(slopes, 1), inside, part(slopes, -1, None)], axis)
+    if spacing.ndim:
+        before, after = part(steps, None, -1), part(steps, 1, None)
+        inside = (part(slopes, None, -1) * after + part(slopes, 1, None) * before) / (before + after)
+    else:
+        inside = (part(f, 2, None) - part(f, None, -2)) / spacing / 2
+    return manipulation.concat([part(slopes, None, 1), inside, part(slopes, -1, None)], axis)
 
 
 @operation

@@ -15,7 +15,7 @@ from accy.array.defining import checked
 from accy.array.functions import elementwise, manipulation, reductions, selection
 from accy.array.functions.creation import asarray, full
 from accy.array.functions.elementwise import where
-from accy.array.functions.indexing import in_range
+from accy.array.functions.subscripts import in_range
 from accy.array.lengths import Size, index_dtype
 from accy.array.operation import operation
 from accy.array.promotion import converted, inexact

@@ -7,11 +7,12 @@ from typing import Any
 
 from accy.array import lengths, named
 from accy.array.core import Array, form_of, node_of, wrap
+from accy.array.defining import checked
 from accy.array.functions import elementwise, manipulation, reductions
 from accy.array.functions.creation import full, positions
 from accy.array.lengths import Size, extent_of
-from accy.array.operation import Axis, Sizes, operation
-from accy.array.promotion import as_shape, converted, one_axis, result_type
+from accy.array.operation import Axes, Axis, Sizes, operation
+from accy.array.promotion import as_shape, converted, many_axes, one_axis, result_type
 from accy.array.tracing import composite
 from accy.base import dtypes, extents
 from accy.base.errors import DTypeError, ShapeError, TracingError
@@ -68,6 +69,8 @@ def searchsorted(x1: Array, x2: Array, /, side: str = "left", sorter: Array | No
             f"searchsorted needs a vector and 'left' or 'right', but got {x1._form} and {side!r}"
         )
     dtype, table = result_type(x1, x2), named.with_names(x1, None)
+    if x2._form.weak and x2.dtype in dtypes.FLOATS and x1.dtype not in dtypes.FLOATS:
+        dtype = dtypes.float64  # As in a comparison, the integers are not rounded to the default float.
     table = table if sorter is None else table[named.with_names(sorter, None)]
 
     def definition(table: Array, values: Array) -> Array:
@@ -151,17 +154,26 @@ def _nonzero(x: Array, count: Size) -> tuple[Array, ...]:
     flat, _ = compact(
         manipulation.count_to(x.size), manipulation.ravel(converted(x, dtypes.bool_)), size=count
     )
-    return unravel_index(flat, x.shape)
+    return _coordinates(flat, x.shape)
 
 
 @operation(names="own")
 def unravel_index(indices: Array, shape: Sizes) -> tuple[Array, ...]:
     """For each axis of `shape`, the coordinates of the elements at the row-major positions `indices`."""
-    rest, coordinates = indices, []
-    for length in reversed(as_shape(shape)[1:]):
+    if indices.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"unravel_index needs integers, but got {indices._form}")
+    flat, shape = indices.astype(dtypes.int64), as_shape(shape)
+    inside = (flat >= 0) & (flat < math.prod(shape))
+    flat = checked(flat, inside, "a position to unravel lies outside the shape", bounds=True)
+    return _coordinates(flat, shape)
+
+
+def _coordinates(flat: Array, shape: tuple[Size, ...]) -> tuple[Array, ...]:
+    rest, coordinates = flat, []
+    for length in reversed(shape[1:]):
         rest, coordinate = rest // length, rest % length
         coordinates.append(coordinate)
-    return rest, *reversed(coordinates)
+    return (rest, *reversed(coordinates))[: len(shape)]
 
 
 def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
@@ -172,14 +184,21 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
 
 
 @operation
-def median(x: Array, /, axis: Axis | None = None, *, keepdims: bool = False) -> Array:
-    """The middle element along `axis`, or the mean of the middle two. NaN if there is one."""
-    ordered, at = sort(x, axis), 0 if axis is None else one_axis(x, axis)
+def median(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The middle element over `axis`, or the mean of the middle two. NaN if there is one."""
+    ordered, at = sorted_over(x, axis, keepdims)
     length = ordered.shape[at]
     if length == 0:
-        return reductions.mean(x, axis, keepdims=keepdims)
+        return reductions.mean(ordered, at)
     middle = reductions.mean(manipulation.window(ordered, at, (length - 1) // 2, 2 - length % 2), at)
-    result = elementwise.where(reductions.any(elementwise.isnan(x), axis), math.nan, middle)
-    return (
-        manipulation.expand_dims(result, tuple(range(x.ndim)) if axis is None else at) if keepdims else result
-    )
+    last = manipulation.window(ordered, at, length - 1, 1).squeeze(at)
+    return elementwise.where(elementwise.isnan(last), math.nan, middle)
+
+
+def sorted_over(x: Array, axis: Axes, keepdims: bool) -> tuple[Array, int]:
+    """`x` with these axes made one and sorted, and its position among the axes of a reduction's result."""
+    axes = sorted(many_axes(x, axis))
+    at = axes[0] if axes else 0
+    kept = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
+    together = manipulation.moveaxis(x, axes, range(at, at + len(axes)))
+    return sort(together.reshape((*kept[:at], math.prod(x.shape[a] for a in axes), *kept[at:])), at), at

@@ -16,7 +16,7 @@ from accy.array.lengths import Size
 from accy.array.operation import operation
 from accy.array.promotion import converted
 from accy.base import dtypes
-from accy.base.extents import at_most
+from accy.base.extents import at_most, estimate
 from accy.tensor import primitives as p
 
 # Fewer integers are sorted in less time than it takes to ask for their range.
@@ -113,11 +113,8 @@ def _describe_tally(
 def _unique(x: Any, *parts: str) -> tuple[Array, ...]:
     """These fields of `UniqueAll`. Many integers from a narrow range are counted, and all else is sorted."""
     form = x._form if isinstance(x, Array) else form_of(x)
-    if (
-        form.dtype in dtypes.INTEGERS
-        and not is_tracing()
-        and (size := math.prod(form.shape)) >= _WORTH_TALLYING
-    ):
+    size = estimate(math.prod(form.shape))
+    if form.dtype in dtypes.INTEGERS and size >= _WORTH_TALLYING and not is_tracing():
         extremes = _extremes(x)
         least, greatest = extremes.tolist()
         if 4 * (greatest - least) <= size:

@@ -13,7 +13,7 @@ from accy.array.functions.arranging import atleast_2d
 from accy.array.functions.elementwise import ceil, clip, floor, isnan, maximum, sqrt, where
 from accy.array.functions.products import diagonal
 from accy.array.operation import Axes, Axis, operation
-from accy.array.promotion import converted, inexact, many_axes, one_axis, result_type, widened
+from accy.array.promotion import converted, inexact, one_axis, result_type, widened
 from accy.base import dtypes
 from accy.base.errors import ShapeError
 
@@ -31,7 +31,7 @@ def average(x: Array, /, axis: Axes = None, weights: Array | None = None, *, kee
         return reductions.mean(x, axis, keepdims=keepdims)
     dtype = inexact(result_type(x, weights))
     if weights.ndim == 1 and x.ndim > 1:
-        weights = weights[(..., *[None] * (x.ndim - 1 - one_axis(x, axis)))]
+        weights = manipulation.laid_along(weights, x, one_axis(x, axis))
     weights = manipulation.broadcast_to(converted(weights, dtypes.widened(dtype)), x.shape)
     return converted((x * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims), dtype)
 
@@ -48,16 +48,13 @@ def quantile(x: Array, q: Array, axis: Axes = None, *, keepdims: bool = False) -
         plain = named.with_names(x, None), named.with_names(q, None)
         result = quantile(*plain, [named.position(x, name) for name in chosen], keepdims=keepdims)
         return named.with_names(result, [name for name in lengths if keepdims or name not in chosen])
-    axes = many_axes(x, axis)
-    count = math.prod(x.shape[a] for a in axes)
-    kept = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
+    ordered, at = selection.sorted_over(x, axis, keepdims)
+    ordered, q = manipulation.moveaxis(ordered, at, 0), converted(q, dtypes.float64)
+    count, *kept = ordered.shape
     if count == 0:
         raise ShapeError(f"{x._form} has no quantile along an empty axis")
-    ordered = selection.sort(manipulation.moveaxis(x, axes, range(len(axes))).reshape((count, *kept)), 0)
-    q = converted(q, dtypes.float64)
-    place = checked(q, (q >= 0) & (q <= 1), "a quantile must lie in [0, 1], and a percentile in [0, 100]") * (
-        count - 1
-    )
+    q = checked(q, (q >= 0) & (q <= 1), "a quantile must lie in [0, 1], and a percentile in [0, 100]")
+    place = q * (count - 1)
     low, high = (widened(ordered.take(side(place).astype(int), 0, mode="clip")) for side in (floor, ceil))
     share = converted(place - floor(place), low.dtype)[(..., *[None] * len(kept))]
     result = where(low == high, low, low + (high - low) * share)
@@ -114,9 +111,10 @@ def nanvar(x: Array, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = 
     return converted(where(freedom > 0, total / freedom, math.nan), inexact(x.dtype))
 
 
-def nanstd(x: Any, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
+@operation
+def nanstd(x: Array, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
     """`std`, without the NaNs."""
-    return sqrt(nanvar(x, axis, ddof=ddof, keepdims=keepdims))
+    return converted(sqrt(nanvar(widened(x), axis, ddof=ddof, keepdims=keepdims)), inexact(x.dtype))
 
 
 def _extreme_number(x: Array, extreme: Any, blank: float, axis: Axis, keepdims: bool) -> Array:
