@@ -117,7 +117,9 @@ def _copies_a_carry(body: Program, carries: int, target: Target) -> bool:
     moves = any(y in large and y is not x for x, y in zip(body.parameters, body.results, strict=False))
     fused = upstream(body.results[:carries], given=pair_sums(body))
     shifts = any(node.op in _SHIFTING and node.operands[0] in large for node in fused)
-    return (moves or shifts) and len(body.nodes) <= _MOST_UNROLLED_NODES
+    gathers = (node for node in fused if node.op == "gather" and node.operands[0] in large)
+    shuffles = any(2 * estimate(x.type.size) >= estimate(x.operands[0].type.size) for x in gathers)
+    return (moves or shifts or shuffles) and len(body.nodes) <= _MOST_UNROLLED_NODES
 
 
 def _batched(

@@ -11,6 +11,7 @@ from accy.compiler.loops import improve_loops
 from accy.compiler.pairs import reduce_pairs
 from accy.compiler.planner import make_plan
 from accy.compiler.preparing import out_of_loops, preparations
+from accy.compiler.resident.regions import place_by_place
 from accy.compiler.select import select
 from accy.compiler.simplify import simplify
 from accy.kernel.hardware import Target
@@ -30,7 +31,7 @@ def plan_program(
 ) -> Plan:
     """`stages` is given the Programs on the way. `constants` are the parameters that never change."""
     simple = prune(simplify(recognise(program), target))
-    improved = reduce_pairs(improve_loops(simple, target), target)
+    improved = place_by_place(reduce_pairs(improve_loops(simple, target), target), target)
     selected = out_of_loops(simplify(choose_layouts(select(improved, target, constants))))
     prepared = preparations(selected, constants)
     each_call = (

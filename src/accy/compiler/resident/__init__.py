@@ -38,6 +38,9 @@ _MOST_CARRIED = 160
 _FEWEST_THREADS, _MOST_THREADS = 32, 128
 _MOST_VECTORS = 4
 
+# Addresses that are a multiple of this apart share a set of the nearest cache.
+_WAY_BYTES = 4096
+
 # What a while_loop is taken to run for, when weighing whether its operands are worth storing.
 _ASSUMED_STEPS = 64
 
@@ -58,7 +61,7 @@ def resident(node: Node, target: Target, returned: Container[int] = ()) -> list[
             words = sum(batch.held(x.shape) * max(1, x.dtype.itemsize // 4) for x in carried)
             loop = _Loop(node, batch, _width(batch, words, target), checks, returned)
             if loop.is_possible(target):
-                return loop.results()
+                return loop.results(target)
     return None
 
 
@@ -72,6 +75,14 @@ def _width(batch: Batch, words: int, target: Target) -> int:
     for_each_core = estimate(count) // (lanes * target.cores)
     vectors = max(1, min(_MOST_VECTORS, in_half_the_registers, for_each_core))
     return min(lanes * (1 << vectors.bit_length() - 1), power_of_two(extents.bounds(count)[1]))
+
+
+def _collides(x: Node) -> bool:
+    """Whether it is a transpose whose lanes would all read through one set of a CPU's nearest cache."""
+    if x.op != "transpose" or x.params["axes"][0] == 0:
+        return False
+    pitch = extents.size(x.operands[0].shape[x.params["axes"][0] :]) * x.dtype.itemsize
+    return extents.multiple(pitch) % _WAY_BYTES == 0
 
 
 @dataclass(frozen=True)
@@ -115,7 +126,7 @@ class _Loop:
             return False
         return True
 
-    def results(self) -> list[Node]:
+    def results(self, target: Target) -> list[Node]:
         node, steps = self.node, estimate(self.node.params.get("length", _ASSUMED_STEPS))
         once = node.params.get("carries", len(self.orders)) + node.params.get("mapped", 0)
         places = estimate(extents.size(self.batch.shape))
@@ -126,7 +137,8 @@ class _Loop:
 
         reads = tuple(times_read(position, x) for position, x in enumerate(node.operands))
         instance = Instance("loop", _kernel, self, self.types, reads)
-        stored = build.results(p.custom_call(*node.operands, instance=instance))
+        operands = [p.materialize(x) if _collides(x) and not target.gpu else x for x in node.operands]
+        stored = build.results(p.custom_call(*operands, instance=instance))
         results = [
             build.transpose(x, [order.index(a) for a in range(x.ndim)])
             for x, order in zip(stored, self.orders, strict=False)

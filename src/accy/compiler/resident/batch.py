@@ -64,17 +64,16 @@ class Batch:
 
     def work(self, program: Program) -> float:
         """The scalar operations for one place. They are infinite if some op cannot be written out."""
+        return sum(map(self.work_of, program.nodes)) + sum(self.held(y.shape) for y in program.results)
 
-        def of(node: Node) -> float:
-            if node.op in _UNSUPPORTED or (node.op == "dot_general" and self.long_axes(_terms_of(node))):
-                return math.inf
-            if isinstance(node.types, tuple):
-                return copies(node) * sum(map(self.work, subprograms(node)))
-            if node.op in p.VIEWS or node.op == "projection":
-                return 0
-            return self.held(node.shape + _terms_of(node))
-
-        return sum(map(of, program.nodes)) + sum(self.held(y.shape) for y in program.results)
+    def work_of(self, node: Node) -> float:
+        if node.op in _UNSUPPORTED or (node.op == "dot_general" and self.long_axes(_terms_of(node))):
+            return math.inf
+        if isinstance(node.types, tuple):
+            return copies(node) * sum(map(self.work, subprograms(node)))
+        if node.op in p.VIEWS or node.op == "projection":
+            return 0
+        return self.held(node.shape + _terms_of(node))
 
 
 def copies(inner: Node) -> int:
