@@ -10,12 +10,14 @@ LENGTHS = {"small": (2, 4, 128, 4), "large": (2, 12, 1024, 8), "large_on_gpu": (
 """The batch, the heads, the length, and the head size in eights."""
 
 
-def in_both_types(**lengths):
+def in_both_types(half_tolerance=None, **lengths):
     """Each peer makes one call of its own kernel, which no compiler improves on."""
     lengths["libraries_on_gpu"] = "accy", "torch", "jax"
 
     def register(make):
-        case(f"{make.__name__}_bfloat16", dtype="bfloat16", answer="torch", **lengths)(make)
+        case(
+            f"{make.__name__}_bfloat16", dtype="bfloat16", answer="torch", tolerance=half_tolerance, **lengths
+        )(make)
         return case(answer="torch", **lengths)(make)
 
     return register
@@ -62,7 +64,9 @@ def causal_attention(lib, batch, heads, length, eighths):
     return comparable(lib, lib.work(*arrays, generic=attention_of(lib, causal=True), flops=flops))
 
 
-@in_both_types(**LENGTHS)
+# The first queries see few keys, so their gradients are large, and sums of those cancel. FlashAttention's
+# roundings to bfloat16 alone, in otherwise exact arithmetic, need up to 0.04 at 128 keys and 0.06 at 4096.
+@in_both_types(half_tolerance=8e-2, **LENGTHS)
 def causal_attention_gradient(lib, batch, heads, length, eighths):
     """The forward and the backward pass."""
     *arrays, cotangent = (heads_of(lib, batch, heads, length, 8 * eighths) for _ in range(4))
