@@ -111,8 +111,15 @@ def test_a_tall_panel_is_cut_in_halves_where_no_kernel_takes_it(monkeypatch):
 
 
 def test_a_tall_panel_need_not_fit_the_scratch_space_of_a_core(monkeypatch):
-    monkeypatch.setattr(panels, "_fits", lambda *_: False)
-    check("det", (2,), 70, 1, "cpu")
+    monkeypatch.setattr(panels, "fits", lambda *_: False)
+    check("det", (2,), 140, 1, "cpu")
+
+
+@pytest.mark.parametrize("function", ["cholesky", "slogdet"])
+@pytest.mark.parametrize("compiled", ["plain cpu"], indirect=True)
+def test_large_matrices_on_many_cores_with_narrow_vectors(function, compiled):
+    op, operands, expected = problem(function, (2,), 290, 1)
+    np.testing.assert_allclose(*compiled(op, *operands)(*operands), expected, atol=1e-11)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

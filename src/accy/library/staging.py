@@ -6,8 +6,8 @@ from accy import kernel as k
 from accy.base.dtypes import DType
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
+from accy.kernel.transposing import transposed
 from accy.library import pieces
-from accy.library.matmul.cpu_tiles import transposed
 
 
 def tile_shape(rows: int, columns: int, dtype: DType, target: Target) -> tuple[int, int]:
@@ -17,10 +17,12 @@ def tile_shape(rows: int, columns: int, dtype: DType, target: Target) -> tuple[i
 
 
 @k.inline
-def load(tile: k.Buffer, element: Callable[..., Scalar], rows: Scalar, columns: int) -> None:
-    """Sets `tile[j, i]` to `element(i, j)`. The last row is repeated to fill a vector."""
+def load(
+    tile: k.Buffer, element: Callable[..., Scalar], rows: Scalar, columns: int, start: Scalar = 0
+) -> None:
+    """Sets `tile[j, i]` to `element(i, j)`, from the row `start` on. Copies of the last fill a vector."""
     side = k.target().lanes(tile.dtype.itemsize)
-    for top in range(0, rows, side):
+    for top in range(start, rows, side):
         for left, count in pieces.vectors(columns, side):
             square = [
                 k.vector_of(lambda j: element(min(top + i, rows - 1), left + j), tile.dtype, side, count)
@@ -31,10 +33,10 @@ def load(tile: k.Buffer, element: Callable[..., Scalar], rows: Scalar, columns: 
 
 
 @k.inline
-def store(tile: k.Buffer, give: Callable[..., None], rows: Scalar, columns: int) -> None:
-    """Calls `give(i, j, tile[j, i])`."""
+def store(tile: k.Buffer, give: Callable[..., None], rows: Scalar, columns: int, start: Scalar = 0) -> None:
+    """Calls `give(i, j, tile[j, i])`, from the row `start` on."""
     side = k.target().lanes(tile.dtype.itemsize)
-    for top in range(0, rows, side):
+    for top in range(start, rows, side):
         for left, count in pieces.vectors(columns, side):
             square = k.local((side, side), tile.dtype)
             vectors = [tile.vector((left + min(j, count - 1), top), side) for j in k.unrolled(side)]

@@ -187,7 +187,12 @@ def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool) 
 
 
 def lu(a: Array) -> LU:
-    """Gaussian elimination with partial pivoting. Within a stage, rows stay where they are."""
+    """Gaussian elimination with partial pivoting."""
+    return _lu_by_stages(a) if _is_whole(a) else LU(*composite("lu", lambda a: tuple(_lu_by_stages(a)), a))
+
+
+def _lu_by_stages(a: Array) -> LU:
+    """Within a stage, rows stay where they are."""
     batch, n = a.shape[:-2], a.shape[-1]
     order, sign = broadcast_to(count_to(n), (*batch, n)), full(batch, 1, a.dtype)
     if isinstance(n, int) and n == 0:
@@ -206,7 +211,7 @@ def lu(a: Array) -> LU:
         return (rest - panel @ rows, order), (panel, rows, sign)
 
     (rest, order), (panels, rows, signs) = _loop(step, (a, order), done // _PANEL)
-    inner = lu(_rows(rest[..., done:], order[..., done:]))
+    inner = _lu_by_stages(_rows(rest[..., done:], order[..., done:]))
     order = concat([order[..., :done], rows_at(order[..., done:], inner.order, len(batch))], -1)
     left, top = _rows(_joined(panels.mT).mT, order), _joined(rows)
     block = count_to(done) // _PANEL

@@ -10,16 +10,17 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes
+from accy.base.extents import estimate
 from accy.kernel import Scalar, Value, collectives
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library import pieces, staging
 from accy.library.factor.query import LARGEST_WHOLE, Elimination, Factor
 from accy.library.family import Sink, Source
-from accy.tensor.node import Node, Type
+from accy.tensor.node import Node
 
 
-def _widths(rows: int, itemsize: int, target: Target) -> list[int]:
+def widths(rows: int, itemsize: int, target: Target) -> list[int]:
     """The rows that a core works on at once. Several vectors hide the latency of a dot product."""
     lanes = target.lanes(itemsize)
     return [lanes * n for n in ((4, 2) if rows > 8 * lanes else (2, 1) if rows > lanes else (1,))]
@@ -27,17 +28,19 @@ def _widths(rows: int, itemsize: int, target: Target) -> list[int]:
 
 def cholesky_schedules(query: Factor, target: Target) -> Iterator[int]:
     if query.function == "cholesky" and isinstance(query.order, int) and query.order <= LARGEST_WHOLE:
-        yield from _widths(query.order, dtypes.widened(query.dtype).itemsize, target)
+        yield from widths(query.order, dtypes.widened(query.dtype).itemsize, target)
 
 
 def lu_schedules(query: Elimination, target: Target) -> Iterator[int]:
     if isinstance(query.rows, int) and isinstance(query.columns, int):
-        yield from _widths(query.rows, query.dtype.itemsize, target)
+        yield from (n for n in widths(query.rows, query.dtype.itemsize, target) if fits(query, n, target))
 
 
-def _fits(query: Any, width: int, target: Target) -> bool:
-    tile, upper = _tile_shape(query.rows, query.columns, width, query.dtype, target), query.columns**2
-    return (math.prod(tile) + upper + query.rows) * query.dtype.itemsize <= 0.9 * target.shared_bytes
+def fits(query: Elimination, width: int, target: Target) -> bool:
+    """Whether a core's scratch space holds the panel."""
+    rows, columns = estimate(query.rows), estimate(query.columns)
+    tile = tile_shape(rows, columns, width, query.dtype, target)
+    return (math.prod(tile) + columns**2 + rows) * query.dtype.itemsize <= 0.9 * target.shared_bytes
 
 
 def cholesky(query: Factor, width: int, target: Target, a: Node) -> list[Node]:
@@ -45,15 +48,10 @@ def cholesky(query: Factor, width: int, target: Target, a: Node) -> list[Node]:
 
 
 def lu(query: Elimination, width: int, target: Target, *operands: Node) -> list[Node]:
-    """A panel that is too tall for a core's scratch space gets its tile from ordinary memory."""
-    if _fits(query, width, target):
-        return pieces.call(_lu, width, query.results, *operands)
-    shape = _tile_shape(query.rows, query.columns, width, query.dtype, target)
-    scratch = Type(query.dtype, (query.batch, *shape)), Type(dtypes.int32, (query.batch, query.rows))
-    return pieces.call(_tall_lu, width, [*query.results, *scratch], *operands, buffers=2)[:-2]
+    return pieces.call(_lu, width, query.results, *operands)
 
 
-def _tile_shape(rows: Any, columns: Any, width: int, dtype: dtypes.DType, target: Target) -> tuple[int, int]:
+def tile_shape(rows: int, columns: int, width: int, dtype: dtypes.DType, target: Target) -> tuple[int, int]:
     return staging.tile_shape(rows + -rows % width, columns, dtype, target)
 
 
@@ -83,12 +81,8 @@ def _less_products(total: Value, count: Scalar, factors: Callable[[Scalar], tupl
 
 
 @k.inline
-def _cholesky(width: int, out: Sink, a: Source) -> None:
-    (batch, n, _), dtype = a.extents, dtypes.widened(a.dtype)
-    assert isinstance(n, int)
-    item, tile = k.blocks(batch), k.shared(_tile_shape(n, n, width, dtype, k.target()), dtype)
-    _clear_below(tile, n, width)
-    staging.load(tile, lambda i, j: k.where(j <= i, a[item, i, j], 0), n, n)
+def factorise(tile: k.Buffer, n: int, width: int) -> Value:
+    """Leaves the Cholesky factor on and below the diagonal, and gives whether there is one."""
     definite = k.convert(True, dtypes.bool_)
     for j in range(n):
         for i in _down(j, n, width):
@@ -97,6 +91,17 @@ def _cholesky(width: int, out: Sink, a: Source) -> None:
         definite &= root > 0
         for i in _down(j, n, width):
             tile[j, i] = k.where(i > j, tile[j, i] / root, k.where(i == j, root, 0))
+    return definite
+
+
+@k.inline
+def _cholesky(width: int, out: Sink, a: Source) -> None:
+    (batch, n, _), dtype = a.extents, dtypes.widened(a.dtype)
+    assert isinstance(n, int)
+    item, tile = k.blocks(batch), k.shared(tile_shape(n, n, width, dtype, k.target()), dtype)
+    _clear_below(tile, n, width)
+    staging.load(tile, lambda i, j: k.where(j <= i, a[item, i, j], 0), n, n)
+    definite = factorise(tile, n, width)
 
     def give(i: Scalar, j: Scalar, x: Value) -> None:
         out[item, i, j] = k.where(definite, x, math.nan)
@@ -104,39 +109,43 @@ def _cholesky(width: int, out: Sink, a: Source) -> None:
     staging.store(tile, give, n, n)
 
 
+@k.inline
 def _lu(width: int, new_order: Sink, sign: Sink, out: Sink, a: Source, order: Source, start: Source) -> None:
-    batch, rows, columns = a.extents
-    tile = k.shared(_tile_shape(rows, columns, width, a.dtype, k.target()), a.dtype)
-    places = k.shared(rows, dtypes.int32)  # type: ignore[arg-type]
-    _eliminate(width, k.blocks(batch), tile, places, new_order, sign, out, a, order, start)
+    item, (rows, columns) = k.blocks(a.extents[0]), map(estimate, a.extents[1:])
+    tile = k.shared(tile_shape(rows, columns, width, a.dtype, k.target()), a.dtype)
+    places = k.shared(rows, dtypes.int32)
+    first = k.assume(min(max(start[item], 0), rows - columns), 0, rows - columns)
 
+    def give(at: tuple[Scalar, Scalar], x: Scalar) -> None:
+        out[item, *at] = x
 
-def _tall_lu(
-    width: int, new_order: Sink, sign: Sink, out: Sink, tiles: k.Buffer, places: k.Buffer, *sources: Source
-) -> None:
-    item = k.blocks(tiles.extents[0])
-    _eliminate(
-        width, item, pieces.part(tiles, item), pieces.part(places, item), new_order, sign, out, *sources
-    )
+    for i in k.together(rows):
+        places[i] = min(max(order[item, i], 0), rows - 1)
+    for i in range(first):
+        for j in k.vectorized(columns, width):
+            give((k.assume(places[i], 0, rows - 1), j), 0)
+    sign[item] = eliminate(width, tile, places, first, columns, lambda at: a[item, *at], give)
+    for i in k.together(rows):
+        new_order[item, i] = places[i]
 
 
 @k.inline
-def _eliminate(width: int, item: Scalar, tile: k.Buffer, places: k.Buffer, *arrays: Any) -> None:
-    """L grows in the tile, whose rows are swapped. U has a tile of its own, for lanes along its rows."""
-    new_order, sign, out, a, order, start = arrays
-    _, rows, columns = a.extents
-    across = min(width, power_of_two(columns))
-    upper = k.shared((columns, columns + -columns % across), a.dtype)
-    first = k.assume(min(max(start[item], 0), rows - columns), 0, rows - columns)
-    swaps = k.convert(1, a.dtype)
+def eliminate(
+    width: int, tile: k.Buffer, places: k.Buffer, first: Scalar, columns: int, element: Any, give: Any
+) -> Value:
+    """Factorises the rows of a panel from `first` on in the order `places`, and gives the sign of its swaps.
+
+    It reads `element((row, column))`, and calls `give((row, column), x)` with L and U.
+    L grows in the tile, whose rows are swapped. U has a tile of its own, for lanes along its rows.
+    """
+    rows, across = estimate(places.extents[0]), min(width, power_of_two(columns))
+    upper, swaps = k.shared((columns, columns + -columns % across), tile.dtype), k.convert(1, tile.dtype)
 
     def place(i: Scalar) -> Scalar:
         return k.assume(places[i], 0, rows - 1)
 
-    for i in k.together(rows):
-        places[i] = min(max(order[item, i], 0), rows - 1)
     _clear_below(tile, rows, width)
-    staging.load(tile, lambda i, j: a[item, place(i), j], rows, columns)
+    staging.load(tile, lambda i, j: element((place(i), j)), rows, columns, first // width * width)
     for step in range(columns):
         top = first + step
         for i in _down(top, rows, width):
@@ -155,15 +164,12 @@ def _eliminate(width: int, item: Scalar, tile: k.Buffer, places: k.Buffer, *arra
         for i in _down(top + 1, rows, width):
             tile[step, i] = k.where((i > top) & (i < rows), tile[step, i] / k.where(pivot == 0, 1, pivot), 0)
 
-    def give(i: Scalar, j: Scalar, lower: Value) -> None:
-        step = i - first
-        found = k.where(j < step, lower, upper[min(max(step, 0), columns - 1), j])
-        out[item, place(i), j] = k.where(step < 0, 0, found)
+    def finish(i: Scalar, j: Scalar, lower: Value) -> None:
+        if i >= first:
+            give((place(i), j), k.where(j < i - first, lower, upper[min(max(i - first, 0), columns - 1), j]))
 
-    staging.store(tile, give, rows, columns)
-    for i in k.together(rows):
-        new_order[item, i] = places[i]
-    sign[item] = swaps
+    staging.store(tile, finish, rows, columns, first // width * width)
+    return swaps
 
 
 @k.inline

@@ -57,6 +57,15 @@ class Whitening(Factor):
 
 
 @dataclass(frozen=True)
+class Pivoting(Factor):
+    """The LU factorisation of a large matrix: L and U in one, the order of its rows, and its sign."""
+
+    @property
+    def results(self) -> tuple[Type, ...]:
+        return *self.operands, Type(dtypes.int64, (self.batch, self.order)), Type(self.dtype, (self.batch,))
+
+
+@dataclass(frozen=True)
 class Elimination(Query):
     """A step of a blocked LU factorisation: partial pivoting in a panel of `columns` columns.
 

@@ -12,10 +12,11 @@ from accy.base import dtypes, extents
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
+from accy.kernel.transposing import lane_sums
 from accy.library import pieces
 from accy.library.factor.query import LONGEST_COLUMN, Factor
 from accy.library.family import Sink, Source
-from accy.library.matmul.cpu_tiles import is_row_major, lane_sums
+from accy.library.matmul.cpu_tiles import is_row_major
 from accy.tensor.node import Node
 
 # A core solves for several rows at once, so that each vector that it loads meets them all.

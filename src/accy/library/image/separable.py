@@ -16,9 +16,9 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div
 from accy.kernel import Scalar
 from accy.kernel.schedules import power_of_two
+from accy.kernel.transposing import transposed
 from accy.library.family import Sink, Source
 from accy.library.image.task import Taps, Task
-from accy.library.matmul.cpu_tiles import transposed
 from accy.library.pieces import part
 from accy.library.windows import GPU_THREADS, accumulate, clamped, nothing, pitch, spread
 

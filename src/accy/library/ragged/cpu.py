@@ -11,9 +11,9 @@ from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
+from accy.kernel.transposing import lane_sums
 from accy.library import pieces
 from accy.library.family import Sink, Source
-from accy.library.matmul.cpu_tiles import lane_sums
 from accy.library.pieces import int32
 from accy.library.ragged.path import Chunk, Cut, Path
 
