@@ -13,7 +13,7 @@ from accy import Array
 from accy.array.context import current
 from accy.array.core import node_of, wrap
 from accy.array.defining import float_op
-from accy.array.lengths import extent_of
+from accy.array.lengths import extent_of, is_known
 from accy.array.named import listed
 from accy.array.operation import operation
 from accy.array.promotion import converted, inexact, result_type, widened
@@ -159,6 +159,9 @@ def conv(
         )
     if bias is not None and bias.shape != w.shape[:1]:
         raise ShapeError(f"conv needs a bias for each out channel, but got {listed([w, bias])}")
+    if groups > 1:  # Kernels are built for one size of group, which a model never changes.
+        for length in filter(is_known, w.shape[:2]):
+            operator.index(length)
     windows, dtype = _windows("conv", x, w.shape[2:], stride, padding, dilation), inexact(result_type(x, w))
     y = _convolved(converted(x, dtype), converted(w, dtype), windows, groups)
     return y if bias is None else y + bias.reshape(bias.shape + (1,) * len(windows))

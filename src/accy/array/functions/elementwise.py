@@ -142,10 +142,13 @@ def floor_divide(x1: Array, x2: Array, /) -> Array:
 
 _general_power = _binary("pow", "x1 ** x2.")
 
+# These are quicker than the general power, so even an eager call has code for each.
+_SIMPLE_EXPONENTS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
+
 
 def pow(x1: Any, x2: Any, /) -> Array:
     """x1 ** x2. A negative power of an integer is 0, unless the base is 1 or -1."""
-    if type(x2) in (int, float) and x2 in (-1, 0, 0.5, 1, 2, 3, 4):
+    if type(x2) in (int, float) and x2 in _SIMPLE_EXPONENTS:
         return _simple_power(x1, x2)
     return _general_power(x1, x2)
 
@@ -153,7 +156,7 @@ def pow(x1: Any, x2: Any, /) -> Array:
 @elementwise
 def _simple_power(x: Array, exponent: float) -> Array:
     dtype = result_type(x, exponent)
-    if exponent == -1 and dtype not in FLOATS:
+    if exponent in (-2, -0.5) or (exponent == -1 and dtype not in FLOATS):
         return _general_power(x, exponent)
     base = converted(converted(x, dtype), dtypes.widened(dtype))
     if exponent == 0.5:  # Unlike sqrt, pow gives +0 for -0 and +inf for -inf.
@@ -413,8 +416,8 @@ def cbrt(x: Array, /) -> Array:
     """The cube root."""
     size = abs(widened(x))
     root = exp(log(size) * (1 / 3))
-    root = where((size > 0) & isfinite(size), root + (size / root**2 - root) / 3, root)  # A step of Newton's.
-    return converted(copysign(root, x), inexact(x.dtype))
+    refined = root + (size / root**2 - root) * (1 / 3)  # A step of Newton's, which is NaN at 0 and infinity.
+    return converted(copysign(where(isnan(refined), size, refined), x), inexact(x.dtype))
 
 
 @elementwise
