@@ -108,6 +108,7 @@ def test_switch():
         (lambda: accy.scan(lambda c, x: (c + X, x), X[0], X), r"must be float32\[\], but got float32\[7\]"),
         (lambda: accy.scan(lambda c, x: (c + x, x), np.int32(0), X), r"int32\[\] and also float32\[\]"),
         (lambda: accy.scan(lambda c, x: ({"a": X}, x), {"a": 0.0}, X), r"scan at \['a'\] must be"),
+        (lambda: accy.fori_loop(accy.uint8(0), 300, lambda i, x: x, X), "300 does not fit uint8"),
         (lambda: accy.while_loop(True, abs, 0), "needs a function"),
         (lambda: accy.scan(lambda c, x: ([c], x), 0.0, X), "structure"),
         (lambda: accy.cond(X > 0, lambda: 1, lambda: 2), "must be a scalar"),

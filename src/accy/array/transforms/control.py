@@ -12,7 +12,7 @@ import numpy as np
 from accy.array import pytree, tracing
 from accy.array.core import Array, Form, form_of, held_node, node_of, traced, weak, wrap
 from accy.array.lengths import Length, Size, extent_of, maximum, size_of
-from accy.array.promotion import result_type
+from accy.array.promotion import converted, result_type
 from accy.array.tracing import Traced
 from accy.array.transforms.eager import staged
 from accy.array.transforms.trees import (
@@ -180,8 +180,10 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
     for bound in (lower, upper):
         if _scalar(bound, "a bound of fori_loop").dtype not in dtypes.INTEGERS:
             raise DTypeError(f"the bounds of fori_loop must be integers, but got {form_of(bound)}")
-    firm = not (form_of(lower).weak and form_of(upper).weak)
-    first = wrap(node_of(lower, result_type(lower, upper))) if firm else weak(held_node(lower))
+    if form_of(lower).weak and form_of(upper).weak:
+        first, stop = weak(held_node(lower)), upper
+    else:  # A Python bound that does not fit the other's dtype raises, as the count would never reach it.
+        first, stop = (converted(bound, result_type(lower, upper)) for bound in (lower, upper))
 
     def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
         i, value = state
@@ -192,7 +194,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unro
     if all(isinstance(bound, int | np.integer | Length) for bound in (lower, upper)):
         steps = maximum(size_of(extent_of(upper) - extent_of(lower)), 0)
         return scan(lambda state, _: (step(state), None), (first, init_val), None, steps, unroll=unroll)[0][1]
-    return while_loop(lambda state: state[0] < upper, step, (first, init_val))[1]
+    return while_loop(lambda state: state[0] < stop, step, (first, init_val))[1]
 
 
 def _branches(
