@@ -123,11 +123,9 @@ def write(node: Node, lines: dict[Location, int]) -> Record:
     call, names = node.params["instance"], dict[Extent, Expr]()
 
     def named(n: Extent) -> Extent:
-        return (
-            n
-            if isinstance(n, int)
-            else names.setdefault(n, extents.symbol(f"n{len(names)}", max(0, extents.bounds(n)[0])))
-        )
+        if isinstance(n, int):
+            return n
+        return names.setdefault(n, extents.symbol(f"n{len(names)}", max(0, extents.bounds(n)[0])))
 
     sides = _unbatched(result_types(node), node.operands, node.params["batches"])
     outputs, inputs = ([Type(x.dtype, tuple(map(named, x.shape))) for x in side] for side in sides)

@@ -1,4 +1,4 @@
-"""What stencils and image filters share: weighted sums over a window, and the loops around them."""
+"""What stencils, image filters and convolutions share: weighted sums over a window, and their loops."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -45,9 +45,9 @@ def nothing(dtype: DType) -> Value:
     return k.convert(-0.0 if dtype in dtypes.FLOATS else 0, dtype)
 
 
-def pitch(length: int) -> int:
+def pitch(length: int, lanes: int = 16) -> int:
     """Room for a row: an odd number of whole vectors, which spreads a column over a cache's sets."""
-    return (-(-length // 16) | 1) * 16
+    return (-(-length // lanes) | 1) * lanes
 
 
 def clamped(i: Scalar, length: Extent) -> Scalar:

@@ -20,6 +20,7 @@ from accy.backends import cache
 from accy.base import extents
 from accy.base.extents import Expr, Extent
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Query
 
 FORMAT = 1
@@ -52,7 +53,7 @@ def find(descriptor: Descriptor, query: Query, target: Target) -> str | None:
         winner
         for winner in table.winners.get((wanted.device, wanted.kernel, wanted.query), ())
         if len(winner.sizes) == len(ranges)
-        and all(_size(low) <= n <= _size(high) for n, (low, high) in zip(winner.sizes, ranges, strict=True))
+        and all(low <= n <= power_of_two(high) for n, (low, high) in zip(winner.sizes, ranges, strict=True))
     ]
     if any(winner.version != descriptor.version for winner in found):
         table.complain(f"they were measured with another version of {descriptor.target}")
@@ -138,7 +139,7 @@ def _winner(descriptor: Descriptor, query: Query, target: Target, schedule: str)
         f"{target.processor} with {target.cores} cores",
         descriptor.target,
         f"{type(query).__name__}({rest})",
-        [_size(extents.estimate(n)) for n in _lengths(query)],
+        [power_of_two(extents.estimate(n)) for n in _lengths(query)],
         descriptor.version,
         schedule,
     )
@@ -153,7 +154,3 @@ def _fields(query: Query) -> Iterator[tuple[str, Any, bool]]:
 def _lengths(query: Query) -> list[Extent]:
     values = (value for _, value, is_length in _fields(query) if is_length)
     return [n for value in values for n in (value if isinstance(value, tuple) else (value,))]
-
-
-def _size(length: int) -> int:
-    return 1 << max(length - 1, 0).bit_length()

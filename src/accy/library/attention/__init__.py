@@ -11,7 +11,7 @@ from accy.library.attention import cpu, cpu_decoding, gpu, gpu_decoding, gpu_swe
 from accy.library.attention.definition import merge
 from accy.library.attention.query import SHORT, Attention, AttentionGradient, AttentionWithTotals
 from accy.library.attention.softmax import Operands
-from accy.library.family import Descriptor, Family, Instance, Problem, Unused
+from accy.library.family import Descriptor, Family, Instance, Problem, Unused, with_every_batch_axis
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -39,14 +39,8 @@ def _pose(
         return None
     assert isinstance(node.types, tuple)
     *batch, heads, queries = node.types[0].shape[:-1]
-
-    def spread(position: int, x: Node) -> Node:
-        """With every axis that `vmap` has added."""
-        gained = [axis for axis, flags in enumerate(batched) if flags[position]]
-        shape = (*batch[: len(batched)], *x.shape[len(gained) :])
-        return build.broadcast(x, shape, [*gained, *range(len(batched), len(shape))])
-
-    operands = [x if position == 3 else spread(position, x) for position, x in enumerate(given)]
+    operands = with_every_batch_axis(given, batched)
+    operands[3] = given[3]  # The scale stays a scalar.
     q, v = operands[0], operands[2]
     lengths = extents.size(batch), heads, v.shape[-3], queries, v.shape[-2], q.shape[-1], v.shape[-1]
     query = kind(q.dtype, *lengths, causal, operands[4].dtype if masked else None, hidden, strict)

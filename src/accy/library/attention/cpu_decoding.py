@@ -81,11 +81,9 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
     def weigh(row: Scalar, first: Scalar, count: Scalar) -> None:
         greatest = k.pack([k.convert(-math.inf, x.dtype)] * lanes)
         for j in range(0, count, lanes):
+            keys = [first + min(j + n, count - 1) for n in k.unrolled(lanes)]
             scores[row, j] = lane_sums(
-                [
-                    dot(row, first + min(j + n, count - 1), most > 1 and n % most == 0)
-                    for n in k.unrolled(lanes)
-                ]
+                [dot(row, key, most > 1 and n % most == 0) for n, key in enumerate(keys)]
             )
             for lane in k.lanes(lanes):
                 score, key = scores[row, j + lane], first + j + lane

@@ -79,7 +79,12 @@ _SCHEDULERS = 4
 
 # Sweeps of this many heads can run together, and still read most of their keys from the cache.
 _BANDS = (16, 12, 14, 18, 20, 24, 8, 10, 28, 32)
+
+# With this few sweeps for each block all heads make one band, and with more than many, any band is even.
 _FEW_TURNS, _MANY_TURNS = 4, 256
+
+# How much slower a block is that has a multiprocessor to itself, with too few warps to hide its waits.
+_ALONE = 1.6
 
 
 def schedules(query: Attention, target: Target) -> Iterator[tuple[Plan, ...]]:
@@ -110,7 +115,7 @@ def _plans(kind: str, query: Attention, target: Target, mappable: bool = True) -
         if c.engine in engines and max(dims) <= c.longest and needed <= target.shared_bytes and not crowded:
             plan = _planned(kind, query, target, c, min(target.shared_bytes // needed, _ROOMY_WARPS // warps))
             alone = target.shared_bytes // needed * warps < _ROOMY_WARPS and not c.engine.whole_tiles
-            times[plan] = _work(kind, query, target, plan) / c.speed * (1.6 if alone else 1)
+            times[plan] = _work(kind, query, target, plan) / c.speed * (_ALONE if alone else 1)
     return sorted(times, key=times.__getitem__)
 
 

@@ -67,7 +67,7 @@ def schedules(query: Attention, target: Target) -> Iterator[Teams]:
 def forward(teams: Teams, x: Operands, out: Sink, tops: Sink, totals: Sink) -> None:
     query, longest = x.query, max(x.dim, x.value_dim)
     width = math.gcd(x.dim, x.value_dim, k.target().lanes(query.dtype.itemsize))
-    size = min(WARP, 1 << (longest // width - 1).bit_length())
+    size = min(WARP, power_of_two(longest // width))
     count, own = teams.threads // size, range(extents.bounds(query.group * query.queries)[1])
     item, key_head, part = k.blocks(query.batch, query.key_heads, teams.parts)
     thread, (team, member) = k.threads(teams.threads), k.threads(count, size)

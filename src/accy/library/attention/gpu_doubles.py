@@ -9,9 +9,10 @@ import itertools
 from accy import kernel as k
 from accy.base import dtypes
 from accy.kernel import Scalar, matrix
-from accy.library.attention.gpu_engine import Engine, Patch, cleared, pairs_patch
-from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS
+from accy.library.attention.gpu_engine import Engine, Patch, pairs_patch
+from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, cleared
 
+# The floats in one load from shared memory.
 _RUN = 4
 
 

@@ -17,7 +17,7 @@ from accy.kernel import Scalar, matrix
 from accy.kernel.matrix import WARP
 from accy.library.family import Sink, Source
 from accy.library.matmul import gpu_tiles
-from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor
+from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, cleared
 
 Place = Callable[..., tuple[Scalar, ...]]
 """From a row of a matrix, and any column, to their index in an array."""
@@ -193,14 +193,13 @@ class Engine:
         """Straight from the registers, in runs as long as a thread has."""
         width = math.gcd(dim, next(n for n in (4, 2) if n - 1 in sums.offsets))
         for i, own in enumerate(self.rows):
-            for row, j in (
-                (row, j) for row in k.below(span.first + own, span.stop) for j in sums.columns[::width]
-            ):
-                elements = k.local(width, dtypes.float32)
-                elements[0] = k.pack([k.convert(sums[i, j + n], dtypes.float32) for n in range(width)])
-                for run in k.below((sums.start + sums.offsets[j]) // width, dim // width):
-                    for lane in k.lanes(width):
-                        sink[span.at(row, run * width + lane)] = elements[lane]
+            for row in k.below(span.first + own, span.stop):
+                for j in sums.columns[::width]:
+                    elements = k.local(width, dtypes.float32)
+                    elements[0] = k.pack([k.convert(sums[i, j + n], dtypes.float32) for n in range(width)])
+                    for run in k.below((sums.start + sums.offsets[j]) // width, dim // width):
+                        for lane in k.lanes(width):
+                            sink[span.at(row, run * width + lane)] = elements[lane]
 
     def across(self, value: k.Value, combine: Callable[[k.Value, k.Value], k.Value]) -> k.Value:
         """A value combined over the threads that share its row."""
@@ -213,13 +212,6 @@ def across(
     while threads := threads // 2:
         value = combine(value, k.shuffle(value, k.convert(lane, dtypes.int32) ^ threads * apart))
     return value
-
-
-def cleared(shape: tuple[int, ...], dtype: DType = dtypes.float32) -> k.Buffer:
-    cells = k.local(shape, dtype)
-    for at in itertools.product(*map(range, shape)):
-        cells[at] = 0
-    return cells
 
 
 def pairs_patch(cells: k.Buffer, partner: Scalar) -> Patch:
@@ -249,7 +241,8 @@ class Scalars(Engine):
 
     def _patch(self, columns: int, run: int) -> Patch:
         offsets = [first + j for first in range(0, columns, run * self.partners) for j in range(run)]
-        return Patch(cleared((len(self.rows), len(offsets))), self.partner * run, offsets, lambda *at: at)
+        cells = cleared((len(self.rows), len(offsets)), dtypes.float32)
+        return Patch(cells, self.partner * run, offsets, lambda *at: at)
 
     def zeros(self, which: int) -> Patch:
         return self._patch(self.dims[which], self._RUN)
@@ -301,7 +294,7 @@ class Fragments(Engine):
 
     def _patch(self, columns: int, zeroed: bool = True) -> Patch:
         shape = self.tiling.warp_rows // FRAGMENT_ROWS, columns // FRAGMENT_COLUMNS, 4
-        return pairs_patch(cleared(shape) if zeroed else k.local(shape, dtypes.float32), self.partner)
+        return pairs_patch((cleared if zeroed else k.local)(shape, dtypes.float32), self.partner)
 
     def zeros(self, which: int) -> Patch:
         return self._patch(self.dims[which])

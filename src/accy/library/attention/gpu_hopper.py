@@ -22,8 +22,13 @@ from accy.library.family import Source
 from accy.library.matmul.gpu_maps import Mapped
 from accy.library.matmul.gpu_tiles import FRAGMENT_ROWS
 
+# The rows that one warpgroup holds.
 _GROUP_ROWS = 64
+
+# Shared memory besides the tiles: in all, and for two pages of three notes on each streamed row.
 _GATE_AND_MAP_BYTES, _NOTE_BYTES = 1024, 2 * 3 * 4
+
+# Of the block's registers, each thread that only starts copies keeps this many.
 _REGISTERS, _PRODUCER_REGISTERS = 64 * 1024, 24
 
 

@@ -336,13 +336,8 @@ def key_gradient(plan: Plan, x: Operands, of_k: Sink | None, of_v: Sink | None, 
                 score = queries[j].score(scores[i, j])
                 scores[i, j] = score if x.mask is None else x.masked(score, mask(i, j))
             for _ in k.when(tile.first < sight.first(held.first + engine.corner + tiling.warp_rows - 1)):
-                _hide(
-                    engine,
-                    scores,
-                    tile.first,
-                    [sight.first(held.first + row) for row in engine.rows],
-                    beyond=False,
-                )
+                edges = [sight.first(held.first + row) for row in engine.rows]
+                _hide(engine, scores, tile.first, edges, beyond=False)
             for _ in k.when(tile.first + tiling.columns > tile.stop):
                 _hide(engine, scores, tile.first, [tile.stop] * len(engine.rows), beyond=True)
             for i, j in _places(engine, scores):

@@ -36,11 +36,11 @@ def recognise(program: Program) -> Program:
 
 
 def _products(program: Program) -> set[Node]:
-    found, uses = set(), Counter([*program.results, *(x for node in program.nodes for x in node.operands)])
+    found = set()
     for node in program.nodes:
         if node.op == "dot_general" and (match := _Match.of(node, *node.operands)):
             inside = Counter(x for user in {*match.inner, node} for x in user.operands)
-            found |= {node} if all(uses[x] == inside[x] for x in match.inner) else set()
+            found |= {node} if all(program.uses[x] == inside[x] for x in match.inner) else set()
         elif node.op != "composite" or is_composite(node, "checkpoint"):
             found = found.union(*map(_products, subprograms(node)))
     return found
@@ -231,9 +231,8 @@ class _Match:
     def scaled(self, scores: _Term) -> _Term:
         self.scales: list[tuple[str, Node]] = []
         while (op := scores.node.op) in ("multiply", "divide"):
-            own, other = scores.operands[
-                :: -1 if op == "multiply" and not _is_from_product(scores.operands[0]) else 1
-            ]
+            swapped = op == "multiply" and not _is_from_product(scores.operands[0])
+            own, other = reversed(scores.operands) if swapped else scores.operands
             scale = other.node
             while scale.op in p.VIEWS and scale.ndim:
                 scale = scale.operands[0]

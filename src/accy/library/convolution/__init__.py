@@ -25,7 +25,7 @@ from accy.library.family import Descriptor, Family, Problem
 from accy.tensor.node import Node
 from accy.tensor.windows import Window
 
-# In nodes.
+# How many nodes before a convolution are searched for another layer.
 _MOST_BETWEEN_LAYERS = 64
 
 _EXAMPLE = Convolution(dtypes.float32, 8, 64, 64, (56, 56), (Window(3, before=1, after=1),) * 2)

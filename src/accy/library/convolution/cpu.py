@@ -24,6 +24,7 @@ from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs
 from accy.library.matmul.cpu_tiles import even, in_parallel, pieces, tile_shapes, tile_time
+from accy.library.windows import pitch
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -191,15 +192,10 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     tallest, deepest = extents.bounds(blocks.filters)[1], extents.bounds(blocks.channels)[1]
     widest, direct = extents.bounds(box.vectors())[1], w.dtype == dtype and w.address((0, 0, 0)) is not None
     narrow = 0 if (blocks.rows, blocks.vectors) == cpu_pairs.MATRIX_SHAPE else widest % blocks.vectors
-    rows_ahead = -(-blocks.rows // max(1, widest // blocks.vectors))
-    # Only a pointwise convolution does so little with its input that it waits for it.
-    inputs_ahead = min(2, -(-lanes * blocks.rows // estimate(blocks.filters))) * (
-        query.windows == (Window(1),)
-    )
 
     slab = k.shared(deepest * apart + (blocks.vectors + 1) * lanes, packed)
     held_rows = blocks.rows if k.index(slices) == 1 else tallest
-    sums = k.shared((held_rows, (widest + blocks.vectors | 1) * lanes), dtype)
+    sums = k.shared((held_rows, pitch((widest + blocks.vectors) * lanes, lanes)), dtype)
     strip = k.shared((blocks.rows, 0 if direct else deepest * taps + lanes), packed)
 
     group, *numbers, cut = k.blocks(query.groups, *box.counts, ceil_div(query.filters, blocks.filters))
@@ -209,9 +205,7 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
     for number in range(slices):
         first, channels = k.piece(number, blocks.channels, x.extents[2])
         fill(slab, box, corner, x, (group, first), channels, watch)
-        later, next_slice = divmod(number + 1, slices)
-        next_image, next_box = divmod(numbers[-1] + later, k.lift(box.counts[-1]))
-        next_image, next_start = corner[0] + next_image * sizes[0], next_box * k.lift(box.sides[-1].size)
+        ahead = _Ahead(blocks, x, w, out, group, numbers, number, slices)
 
         for row in range(0, filters, blocks.rows):
             count, held = min(blocks.rows, filters - row), 0 if k.index(slices) == 1 else row
@@ -225,21 +219,6 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                     strip[i, step] = weight(i, step)
             if watch:
                 watch.search(strip, blocks.rows, channels * taps)
-
-            def look_ahead(panel: Scalar, turn: Scalar) -> None:
-                """Asks for a few cache lines of the next filters, the next slab and the destination."""
-                following = top + row + blocks.rows + panel * rows_ahead
-                for i in k.unrolled(rows_ahead):
-                    w.prefetch((group, following + i, first * taps + turn * lanes))
-                j = (panel * blocks.vectors + min(turn, blocks.vectors - 1)) * lanes
-                if (share := row // blocks.rows * inputs_ahead) < lanes:
-                    c = next_slice * k.lift(blocks.channels) + turn * lanes + share
-                    for i, line in itertools.product(k.unrolled(inputs_ahead), k.unrolled(blocks.vectors)):
-                        x.prefetch(
-                            (next_image, group, c + i, next_start + (panel * blocks.vectors + line) * lanes)
-                        )
-                for i in k.unrolled(blocks.rows):
-                    out.prefetch((corner[0], first_out + row + i, box.position(corner) + j))
 
             def multiply(panel: Scalar, across: int, fma: Any) -> None:
                 tile = cpu_pairs.tile_for(fma, blocks.rows, across, lanes, dtype)
@@ -263,7 +242,7 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                 else:
                     for start in range(0, channels, lanes):
                         for tap in range(taps):
-                            look_ahead(panel, start // lanes * taps + tap)
+                            ahead.fetch(top + row, row // blocks.rows, panel, start // lanes * taps + tap)
                             for c in range(start, start + min(lanes, channels - start)):
                                 add(c, tap)
                 tile.store(sums, held, left)
@@ -280,6 +259,58 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                 for i in range(count):
                     for image, position, j in slabs.results(box, corner, sizes):
                         out[image, first_out + row + i, position] = sums[held + i, j]
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """Prefetches what follows slice `number` of the channels, for the box with these `numbers`."""
+
+    blocks: Blocks
+    x: Source
+    w: Source
+    out: Sink
+    group: Scalar
+    numbers: Sequence[Scalar]
+    number: Scalar
+    slices: Scalar
+
+    def fetch(self, top: Scalar, strip: Scalar, panel: Scalar, turn: Scalar) -> None:
+        """Asks for a few cache lines at each `turn` of a register tile, whose filters start at `top`."""
+        self._next_filters(top, panel, turn)
+        if self.blocks.query.is_pointwise:  # Others do enough with their input not to wait for it.
+            self._next_slab(strip, panel, turn)
+        self._results(top, panel, turn)
+
+    def _next_filters(self, top: Scalar, panel: Scalar, turn: Scalar) -> None:
+        blocks, box = self.blocks, self.blocks.box
+        count = -(-blocks.rows // max(1, extents.bounds(box.vectors())[1] // blocks.vectors))
+        first, _ = k.piece(self.number, blocks.channels, self.x.extents[2])
+        for i in range(count):
+            following = top + blocks.rows + panel * count + i
+            self.w.prefetch((self.group, following, first * blocks.query.taps + turn * box.lanes))
+
+    def _next_slab(self, strip: Scalar, panel: Scalar, turn: Scalar) -> None:
+        """That of the next slice, or else of the next box. Each strip asks for some channels."""
+        blocks, box, lanes = self.blocks, self.blocks.box, self.blocks.box.lanes
+        count = min(2, -(-lanes * blocks.rows // estimate(blocks.filters)))
+        later, next_slice = divmod(self.number + 1, self.slices)
+        next_image, next_box = divmod(self.numbers[-1] + later, k.lift(box.counts[-1]))
+        corner, sizes = box.placed(self.numbers)
+        image, start = corner[0] + next_image * sizes[0], next_box * k.lift(box.sides[-1].size)
+        for _ in k.when(strip * count < lanes):
+            first = next_slice * k.lift(blocks.channels) + turn * lanes + strip * count
+            for c, line in itertools.product(range(count), range(blocks.vectors)):
+                self.x.prefetch(
+                    (image, self.group, first + c, start + (panel * blocks.vectors + line) * lanes)
+                )
+
+    def _results(self, top: Scalar, panel: Scalar, turn: Scalar) -> None:
+        blocks, box = self.blocks, self.blocks.box
+        corner, _ = box.placed(self.numbers)
+        j = (panel * blocks.vectors + k.minimum(turn, blocks.vectors - 1)) * box.lanes
+        first = self.group * k.lift(blocks.query.filters) + top
+        for i in range(blocks.rows):
+            self.out.prefetch((corner[0], first + i, box.position(corner) + j))
 
 
 def _taps(windows: Sequence[Window]) -> Loop:

@@ -23,13 +23,15 @@ from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, FilterGradient
 from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul import cpu_pairs, cpu_tiles
+from accy.library.matmul import cpu_pairs
 from accy.library.matmul.cpu_tiles import (
     LAUNCH,
     Tile,
     even,
+    fills_lanes,
     in_parallel,
     pack_transposing,
+    steps,
     tile_shapes,
     tile_time,
 )
@@ -87,11 +89,10 @@ def expand(query: FilterGradient, schedule: Planes, target: Target, x: Node, cha
 def _shapes(target: Target, turned: bool, lanes: int) -> list[tuple[int, int]]:
     many = target.vector_registers > 16
     if turned:
-        return [(min(rows, _POINTERS), n) for rows, n in tile_shapes(target.vector_registers)] + [
-            (5, 5)
-        ] * many
-    shapes = [(3, 8), (6, 4), (9, 2), (9, 1)] if many else [(2, 4), (4, 2), (5, 1)]
-    return [(min(rows, lanes), n) for rows, n in shapes]
+        shapes = tile_shapes(target.vector_registers) + ([(5, 5)] if many else [])
+    else:
+        shapes = [(3, 8), (6, 4), (9, 2), (9, 1)] if many else [(2, 4), (4, 2), (5, 1)]
+    return [(min(rows, _POINTERS if turned else lanes), across) for rows, across in shapes]
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,7 +101,7 @@ def _best(query: Convolution, target: Target, schedule: Planes) -> Blocks | None
     itemsize, taps = dtypes.widened(query.dtype).itemsize, query.taps
     lanes, room = target.lanes(itemsize), target.shared_bytes * schedule.percent // 100 // itemsize
     groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, query.channels, query.filters))
-    turned = 4 * filters >= 3 * lanes
+    turned = fills_lanes(min(filters, lanes), lanes)
     matrices = turned and cpu_pairs.has_matrices(query.dtype, target)
     paired = matrices or (turned and cpu_pairs.applies(query.dtype, target) and estimate(query.batch) > 1)
     speed, unit = cpu_pairs.MATRIX_SPEED if matrices else 1, lanes if turned else 1
@@ -121,14 +122,14 @@ def _best(query: Convolution, target: Target, schedule: Planes) -> Blocks | None
         vectors, boxes = estimate(box.vectors()), max(1, estimate(extents.size(box.counts)))
         filling, copying = (time + cpu.FETCH * vectors for time in box.times)
         places = math.prod(estimate(side.size) for side in box.sides)
-        steps, copying = (places + _LANE_SUM, 2 * copying) if turned else (vectors + _LANE_SUM, copying)
+        terms, copying = (places + _LANE_SUM, 2 * copying) if turned else (vectors + _LANE_SUM, copying)
         for most_filters, most_channels in itertools.product(_FILTERS, _CHANNELS):
             down, along = -(-filters // most_filters), -(-channels // most_channels)
             tall, deep = -(-filters // (down * wide)) * wide, -(-channels // along)
             if (wide + deep * box.planes) * box.plane + tall * deep * taps > room:
                 continue
             count, own = groups * -(-filters // tall) * along, min(tall, filters)
-            each = steps * tiles_time(shape, deep * taps, own) + deep * filling + own * copying + cpu.BLOCK
+            each = terms * tiles_time(shape, deep * taps, own) + deep * filling + own * copying + cpu.BLOCK
             writing = (cpu.TURN + 3 * cpu.FETCH) * own * deep * taps / lanes
             sizes = even(query.filters, down, wide, tall), even(query.channels, along, 1, deep)
             evenly = target.cores // math.gcd(count, target.cores)
@@ -228,7 +229,7 @@ def _add_turned(
                 offsets = [x.offsets[row + i] for i in k.unrolled(blocks.rows)]
                 tile.clear()
                 for _, _, start, run in slabs.runs(x.box, x.corner, x.sizes):
-                    for at in cpu_tiles.steps(run):
+                    for at in steps(run):
                         tile.add(
                             lambda i: x.slab[offsets[i] + start + at],
                             lambda j: panel.vector((start + at, j), lanes),

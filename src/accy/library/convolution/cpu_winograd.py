@@ -32,6 +32,7 @@ from accy.library.matmul.cpu_tiles import (
     tile_shapes,
     tile_time,
 )
+from accy.library.windows import pitch
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
@@ -39,6 +40,9 @@ from accy.tensor.windows import Window
 
 # In multiply-adds of one vector: transforming one into a term or back, and carrying a sum to the next slice.
 _TRANSFORM, _CARRY = 5, 3
+
+# How many register tiles wide a block may be.
+_PANELS = (1, 2, 3, 4, 8)
 
 # Transformed filters are kept if they bring the time down to this share.
 _WORTH_A_COPY = 0.95
@@ -110,18 +114,14 @@ def _best(query: Convolution, target: Target, schedule: Terms) -> tuple[float, B
         volume, boxes = extents.size([images, *squares]), estimate(extents.size(box.counts))
         most, count = extents.bounds(volume)[1], max(1, estimate(volume))
         turns = math.prod(map(estimate, box.spans[:-1])) * -(-estimate(box.spans[-1]) // lanes) * lanes
-        for (rows, across), panels in itertools.product(
-            tile_shapes(target.vector_registers), (1, 2, 3, 4, 8)
-        ):
+        for (rows, across), panels in itertools.product(tile_shapes(target.vector_registers), _PANELS):
             vectors = panels * across
             own = vectors * lanes
-            deepest = (
-                min(channels + lanes - 1, (room - most * own) // (most + across * lanes)) // lanes * lanes
-            )
+            fitting = (room - most * own) // (most + across * lanes)
+            deepest = min(channels + lanes - 1, fitting) // lanes * lanes
             by_channels = turns * cpu.TURN + count * TERMS * _TRANSFORM
-            loading = (
-                TERMS * cpu.FETCH if schedule.ready else TAPS * (cpu.TURN + cpu.FETCH) + TERMS * _TRANSFORM
-            )
+            transforming = TAPS * (cpu.TURN + cpu.FETCH) + TERMS * _TRANSFORM
+            loading = TERMS * cpu.FETCH if schedule.ready else transforming
             by_weights = loading + TERMS * tile_time((rows, across), count, across) / across
             carries = _CARRY * -(-channels // max(1, deepest))
             by_filters = count * (TERMS * (_TRANSFORM + carries) + 4 * (2 * cpu.TURN + cpu.FETCH))
@@ -140,12 +140,11 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source, *ready: Source) -
     most = extents.bounds(volume)[1] + blocks.rows
     ahead = min(MOST_AHEAD, -(-blocks.channels * TAPS * blocks.rows // (lanes * estimate(volume))))
     pace = -(-blocks.vectors * lanes // -(-estimate(volume) // blocks.rows))
-    wide, pitch = blocks.vectors * lanes, k.lift(box.spans[-1])
+    wide, span = blocks.vectors * lanes, k.lift(box.spans[-1])
 
-    # Each term takes an odd number of vectors, which spreads the terms over the cache's sets.
-    inputs = k.shared((TERMS, (most * blocks.channels // lanes | 1) * lanes), dtype)
+    inputs = k.shared((TERMS, pitch(most * blocks.channels, lanes)), dtype)
     room = k.shared((0 if ready else TERMS, wide * blocks.channels + lanes), dtype)
-    sums = k.shared((TERMS, (most * blocks.filters // lanes | 1) * lanes), dtype)
+    sums = k.shared((TERMS, pitch(most * blocks.filters, lanes)), dtype)
     pixels = k.shared((box.plane + lanes, lanes), dtype)
     planes = k.shared((1, lanes, box.plane), dtype)
 
@@ -162,7 +161,7 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source, *ready: Source) -
         for c in range(0, channels, lanes):
             _turn_inputs(pixels, box, corner, x, group, start + c)
             for square, pixel in _each_square(box, counts):
-                terms = winograd.FROM_INPUTS(lambda i, j: pixels.vector((pixel + i * pitch + j, 0), lanes))
+                terms = winograd.FROM_INPUTS(lambda i, j: pixels.vector((pixel + i * span + j, 0), lanes))
                 for term, value in enumerate(terms):
                     inputs[term, square * blocks.channels + c] = value
 
@@ -200,7 +199,7 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source, *ready: Source) -
             at = (f // wide * most + square) * wide + f % wide
             results = winograd.TO_RESULTS(lambda i, j: sums.vector((4 * i + j, at), lanes))
             for number, value in enumerate(results):
-                pixels[pixel + number // 2 * pitch + number % 2, 0] = value
+                pixels[pixel + number // 2 * span + number % 2, 0] = value
             poison += winograd.poison(results)
         length = k.lift(box.vectors(sizes)) * lanes
         if any_lane(poison != 0):

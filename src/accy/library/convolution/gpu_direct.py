@@ -12,12 +12,12 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
-from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.library.convolution.query import Convolution, FilterGradient
 from accy.library.family import Instance, Sink, Source
+from accy.library.matmul.gpu_tiles import cleared
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -43,12 +43,12 @@ class Strips:
 
 def schedules(query: Convolution | FilterGradient, target: Target) -> Iterator[Strips]:
     query = query if isinstance(query, Convolution) else query.convolution
-    thin = min(estimate(query.channels), estimate(query.filters)) <= (
-        _THIN_ALONE if query.groups == 1 else _THIN
+    narrower, itemsize = (
+        min(map(estimate, (query.channels, query.filters))),
+        dtypes.widened(query.dtype).itemsize,
     )
-    weights = min(
-        _MOST_WEIGHTS, target.shared_bytes // (_THREADS + 1) // dtypes.widened(query.dtype).itemsize
-    )
+    thin = narrower <= (_THIN_ALONE if query.groups == 1 else _THIN)
+    weights = min(_MOST_WEIGHTS, target.shared_bytes // (_THREADS + 1) // itemsize)
     if thin and query.taps <= weights and not query.channels_last:
         filters = min(_THIN, weights // query.taps, max(1, estimate(query.filters)))
         rows = max(1, estimate(_places(query)[-2]))
@@ -83,16 +83,11 @@ def expand_gradient(
 ) -> list[Node]:
     forward = query.convolution
     cuts = estimate(ceil_div(forward.filters, strips.filters))
-    blocks, turns = (
-        estimate(forward.groups * forward.channels) * cuts,
-        estimate(extents.size(_counts(forward, strips))),
-    )
-    parts = max(
-        1, min(_BLOCKS_AT_ONCE * target.cores // max(1, blocks), turns // (_THREADS * _FEWEST_STRIPS))
-    )
-    result = Type(
-        dtypes.widened(query.dtype), (parts, forward.groups * forward.filters, forward.channels, forward.taps)
-    )
+    blocks = max(1, estimate(forward.groups * forward.channels) * cuts)
+    turns = estimate(extents.size(_counts(forward, strips))) // _THREADS
+    parts = max(1, min(_BLOCKS_AT_ONCE * target.cores // blocks, turns // _FEWEST_STRIPS))
+    shape = parts, forward.groups * forward.filters, forward.channels, forward.taps
+    result = Type(dtypes.widened(query.dtype), shape)
     reads = forward.taps * cuts, estimate(forward.channels)
     instance = Instance("direct_gradient", _gradient, (forward, strips, parts), (result,), reads)
     (shares,) = build.results(p.custom_call(x, change, instance=instance))
@@ -130,13 +125,6 @@ def _windows(
         ]
 
 
-def zeros(rows: int, columns: int, dtype: DType) -> k.Buffer:
-    sums = k.local((rows, columns), dtypes.widened(dtype))
-    for place in itertools.product(range(rows), range(columns)):
-        sums[place] = 0
-    return sums
-
-
 def _convolve(schedule: tuple[Convolution, Strips], out: Sink, x: Source, w: Source) -> None:
     query, strips = schedule
     images, *counts = _counts(query, strips)
@@ -144,10 +132,8 @@ def _convolve(schedule: tuple[Convolution, Strips], out: Sink, x: Source, w: Sou
     block, thread = k.blocks(ceil_div(extents.size(shape), _THREADS)), k.threads(_THREADS)
     for number in k.below(block * _THREADS + thread, extents.size(shape)):
         image, group, cut, within = map(k.lift, extents.unflatten(k.index(number), shape))
-        strip, sums = (
-            _strip(query, strips, image * k.lift(shape[-1]) + within),
-            zeros(strips.height, strips.filters, x.dtype),
-        )
+        strip = _strip(query, strips, image * k.lift(shape[-1]) + within)
+        sums = cleared((strips.height, strips.filters), dtypes.widened(x.dtype))
         weights = k.local(strips.filters, w.dtype)
         for c in k.serial(query.channels):
             for tap, inputs in enumerate(_windows(query, x, group * k.lift(query.channels) + c, strip)):
@@ -168,7 +154,7 @@ def _gradient(schedule: tuple[Convolution, Strips, int], out: Sink, x: Source, c
     part, group, cut, c = k.blocks(
         parts, query.groups, ceil_div(query.filters, strips.filters), query.channels
     )
-    thread, sums = k.threads(_THREADS), zeros(strips.filters, query.taps, x.dtype)
+    thread, sums = k.threads(_THREADS), cleared((strips.filters, query.taps), dtypes.widened(x.dtype))
     top, total = group * k.lift(query.filters) + cut * strips.filters, extents.size(_counts(query, strips))
     for turn in k.serial(part, ceil_div(total, _THREADS), parts):
         for number in k.below(turn * _THREADS + thread, total):

@@ -18,11 +18,11 @@ from accy.kernel import Scalar, Value, matrix
 from accy.kernel.hardware import Target
 from accy.kernel.maths.floats import any_lane
 from accy.library.convolution import winograd
-from accy.library.convolution.gpu_direct import element_or_zero, zeros
+from accy.library.convolution.gpu_direct import element_or_zero
 from accy.library.convolution.query import Convolution, FilterGradient
 from accy.library.convolution.winograd import TAPS, TERMS, Transform
 from accy.library.family import Instance, Sink, Source, strides
-from accy.library.matmul.gpu_tiles import shared_out
+from accy.library.matmul.gpu_tiles import cleared, shared_out
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -152,11 +152,10 @@ def _convolve(query: Convolution, out: Sink, x: Source, w: Source, terms: Source
     _transform_back(tile, winograd.TO_RESULTS, plainly)
     last, runs = query.channels_last, _COLUMNS // _WIDTH
     for turn in range(0, 4 * _ROWS * runs, _THREADS):
-        place = map(
-            k.lift,
-            extents.unflatten(k.index(turn + thread), (2, _ROWS, 2, runs) if last else (runs, 2, _ROWS, 2)),
-        )
-        run, i, row, j = _rotated(*place) if last else place
+        if last:  # Neighbouring threads take neighbours in memory.
+            i, row, j, run = map(k.lift, extents.unflatten(k.index(turn + thread), (2, _ROWS, 2, runs)))
+        else:
+            run, i, row, j = map(k.lift, extents.unflatten(k.index(turn + thread), (runs, 2, _ROWS, 2)))
         (image, y, z), values = _corner(query, top + row), tile.vector((2 * i + j, row, run * _WIDTH), _WIDTH)
         if image < batch and y + i < height and z + j < width:
             if last:
@@ -166,10 +165,6 @@ def _convolve(query: Convolution, out: Sink, x: Source, w: Source, terms: Source
                 for lane in k.unrolled(_WIDTH):
                     for f in k.below(left + run * _WIDTH + lane, filters):
                         out[image, f, y + i, z + j] = values[lane]
-
-
-def _rotated(*items: Scalar) -> tuple[Scalar, ...]:
-    return items[-1], *items[:-1]
 
 
 @k.inline
@@ -211,10 +206,8 @@ def _gradient(schedule: tuple[Convolution, int], out: Sink, x: Source, change: S
 
 def _passer(factor: _Factor, length: int) -> _Fill:
     """Loads the first windows. Each waits in registers for a step before its terms are stored."""
-    side, places = (
-        factor.transform.side,
-        [turn + k.threads(_THREADS) for turn in range(0, length * _DEPTH, _THREADS)],
-    )
+    side = factor.transform.side
+    places = [turn + k.threads(_THREADS) for turn in range(0, length * _DEPTH, _THREADS)]
     places = [divmod(n, _DEPTH) if factor.k_major else divmod(n, length)[::-1] for n in places]
     held = k.local((len(places), side, side), dtypes.float32)
 
@@ -241,7 +234,7 @@ def _sums(fill_left: _Fill, fill_right: _Fill, count: Scalar) -> k.Buffer:
     term, y, x, odd_y, odd_x = k.threads(TERMS, _ROWS // _TALL // 2, _COLUMNS // _WIDE // 2, 2, 2)
     rows = [i * (_ROWS // _TALL) + (2 * y + odd_y) * _WIDTH for i in range(0, _TALL, _WIDTH)]
     columns = [j * (_COLUMNS // _WIDE) + (2 * x + odd_x) * _WIDTH for j in range(0, _WIDE, _WIDTH)]
-    room, sums = k.shared(_ROOM, dtypes.float32), zeros(_TALL, _WIDE, dtypes.float32)
+    room, sums = k.shared(_ROOM, dtypes.float32), cleared((_TALL, _WIDE), dtypes.float32)
     left = k.Buffer(room.memory, (2, TERMS, _DEPTH, _ROWS + _WIDTH))
     right = k.Buffer(room.memory, (2, TERMS, _DEPTH, _COLUMNS + _WIDTH), extents.size(left.extents))
 

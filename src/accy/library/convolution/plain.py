@@ -96,7 +96,7 @@ def _has_long_planes(query: Convolution, target: Target) -> bool:
 
 
 def if_pointwise(query: Convolution, target: Target) -> Iterator[str]:
-    if set(query.windows) == {Window(1)} and _has_long_planes(query, target):
+    if query.is_pointwise and _has_long_planes(query, target):
         yield "product"
 
 
@@ -118,10 +118,8 @@ def input_gradient(query: InputGradient, schedule: str, target: Target, w: Node,
     """The gradient of every window, with the channels first, and then the sum of those that overlap."""
     forward, (batch, _, *places) = query.convolution, change.shape
     stack = (batch, forward.groups, forward.filters)
-    w = build.broadcast(
-        build.reshape(w, (*stack[1:], forward.channels * forward.taps)),
-        (*stack, forward.channels * forward.taps),
-    )
+    weights = (*stack, forward.channels * forward.taps)
+    w = build.broadcast(build.reshape(w, weights[1:]), weights)
     change = build.reshape(change, (*stack, extents.size(places)))
     shares = _product(forward, w, change, ((2,), (2,)), dtypes.widened(query.dtype))
     sizes = (window.size for window in forward.windows)
@@ -141,15 +139,12 @@ def filter_gradient(
     """The result's gradient is read as it lies, and so is the input unless the window moves over it."""
     forward, count = query.convolution, extents.size(change.shape[2:])
     change = build.reshape(change, (forward.batch, forward.filters, count))
-    if set(forward.windows) == {Window(1)}:
-        return [
-            _product(forward, change, build.reshape(x, (*x.shape[:2], count)), ((0, 2), (0, 2)), query.dtype)
-        ]
+    if forward.is_pointwise:
+        x = build.reshape(x, (*x.shape[:2], count))
+        return [_product(forward, change, x, ((0, 2), (0, 2)), query.dtype)]
     x = p.materialize(padded(build.move_axis(x, 1, x.ndim - 1), 1, forward.windows, 0))
-    x = build.reshape(
-        unfolded(x, 1, forward.windows), (forward.batch, count, forward.taps * forward.channels)
-    )
+    x = unfolded(x, 1, forward.windows)
+    x = build.reshape(x, (forward.batch, count, forward.taps * forward.channels))
     total = _product(forward, change, x, ((0, 2), (0, 1)), query.dtype)
-    return [
-        build.transpose(build.reshape(total, (forward.filters, forward.taps, forward.channels)), (0, 2, 1))
-    ]
+    total = build.reshape(total, (forward.filters, forward.taps, forward.channels))
+    return [build.transpose(total, (0, 2, 1))]

@@ -31,21 +31,23 @@ class Convolution(Query):
         return math.prod(window.size for window in self.windows)
 
     @property
+    def is_pointwise(self) -> bool:
+        return set(self.windows) == {Window(1)}
+
+    @property
     def is_depthwise(self) -> bool:
         return self.channels == self.filters == 1
 
     @property
     def operands(self) -> tuple[Type, ...]:
+        images = (self.batch, self.groups * self.channels, *self.lengths)
         weights = (self.groups * self.filters, self.channels, *(window.size for window in self.windows))
-        return Type(self.dtype, (self.batch, self.groups * self.channels, *self.lengths)), Type(
-            self.dtype, weights
-        )
+        return Type(self.dtype, images), Type(self.dtype, weights)
 
     @property
     def results(self) -> tuple[Type, ...]:
-        return (
-            Type(self.dtype, (self.batch, self.groups * self.filters, *places(self.lengths, self.windows))),
-        )
+        images = (self.batch, self.groups * self.filters, *places(self.lengths, self.windows))
+        return (Type(self.dtype, images),)
 
     @property
     def is_valid(self) -> bool:

@@ -18,13 +18,21 @@ from accy.base import extents
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.ir import Address
+from accy.kernel.schedules import power_of_two
 from accy.kernel.transposing import transposed
 from accy.library.family import Source
 from accy.library.matmul.cpu_tiles import even
+from accy.library.windows import pitch
 from accy.tensor.windows import Window
 
 # Up to this stride, it is quicker to load every element and drop some than to gather.
 _LONGEST_SHUFFLE = 4
+
+# In multiply-adds of one vector: starting a row, copying a vector, and each load and shuffle that makes one.
+_START, _COPY, _SHUFFLE = 6, 4, 3
+
+# The volumes of the boxes among which the cost models pick, and the length of a short row, in vectors.
+_VOLUMES, _SHORT_ROW = (4, 8, 12, 16, 24, 32, 48, 64, 128, 256), 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Side:
     length: Extent
     size: Extent
     shares: bool
+    """Whether elements of the window share planes along it, which then have a halo."""
 
     @property
     def places(self) -> Extent:
@@ -42,14 +51,17 @@ class Side:
 
     @property
     def phases(self) -> int:
+        """How many planes the window needs along this axis."""
         size, stride, _, _, dilation = self.window
         return min(size, stride // math.gcd(stride, dilation)) if self.shares else size
 
     def shift(self, tap: Any) -> Any:
+        """How far along its plane an element of the window finds the input of the first result."""
         return tap // self.phases * (self.phases * self.window.dilation // self.window.stride)
 
     @property
     def span(self) -> Extent:
+        """The length of a plane, with its halo."""
         return self.size + self.shift(self.window.size - 1)
 
     def source(self, place: Scalar, phase: Scalar) -> Scalar:
@@ -85,8 +97,8 @@ class Box:
 
     @cached_property
     def plane(self) -> int:
-        """The room for one, in an odd number of vectors, which spreads planes over the cache's sets."""
-        return (-(-extents.bounds(extents.size(self.spans))[1] // self.lanes) | 1) * self.lanes
+        """The room for one."""
+        return pitch(extents.bounds(extents.size(self.spans))[1], self.lanes)
 
     def vectors(self, sizes: Sequence[Any] = ()) -> Extent:
         """How many cover the results, or those of a box that an edge cuts down to `sizes`."""
@@ -96,48 +108,43 @@ class Box:
     @property
     def joined(self) -> int:
         """The first side from which on the results are neighbours, both in a plane and in the output."""
-        broken = (
-            axis for axis, side in enumerate(self.sides) if side.span != side.places or side.size != side.span
-        )
-        return max(1, *broken, 1)
+        broken = [axis for axis, side in enumerate(self.sides) if not side.size == side.span == side.places]
+        return max([1, *broken])
 
     def offset(self, tap: Scalar) -> Scalar:
         """Where among the planes an element of the window finds the input of the first result."""
         taps = extents.unflatten(k.index(tap), [side.window.size for side in self.sides])
         phases = [tap % side.phases for tap, side in zip(taps, self.sides, strict=True)]
         plane = extents.flatten(phases, [side.phases for side in self.sides])
-        return k.lift(
-            plane * self.plane + extents.flatten(list(map(Side.shift, self.sides, taps)), self.spans)
-        )
+        shifts = [side.shift(tap) for tap, side in zip(taps, self.sides, strict=True)]
+        return k.lift(plane * self.plane + extents.flatten(shifts, self.spans))
 
     def placed(self, numbers: Sequence[Scalar]) -> tuple[Sequence[Scalar], ...]:
         """The corner of the box with these numbers, and its sizes within the edges."""
-        return tuple(
-            zip(
-                *(k.piece(n, s.size, s.places) for n, s in zip(numbers, self.sides, strict=True)), strict=True
-            )
-        )
+        pieces = (k.piece(n, side.size, side.places) for n, side in zip(numbers, self.sides, strict=True))
+        return tuple(zip(*pieces, strict=True))
 
     def position(self, place: Sequence[Scalar]) -> Scalar:
         """That of a result in its channel of the output."""
-        return k.lift(
-            extents.flatten([k.index(i) for i in place[1:]], [side.places for side in self.sides[1:]])
-        )
+        places = [side.places for side in self.sides[1:]]
+        return k.lift(extents.flatten([k.index(i) for i in place[1:]], places))
 
     @cached_property
     def times(self) -> tuple[float, float]:
         """To fill the planes of one channel and to write one channel's results, in multiply-adds."""
         *outer, last = map(estimate, self.spans)
-        row = 6 + -(-last // self.lanes) * (4 + 3 * min(self.sides[-1].window.stride, self.lanes))
+        row = _START + -(-last // self.lanes) * (
+            _COPY + _SHUFFLE * min(self.sides[-1].window.stride, self.lanes)
+        )
         sizes = [estimate(side.size) for side in self.sides]
-        run = 6 + 4 * -(-math.prod(sizes[self.joined :]) // self.lanes)
+        run = _START + _COPY * -(-math.prod(sizes[self.joined :]) // self.lanes)
         return self.planes * math.prod(outer) * row, math.prod(sizes[: self.joined]) * run
 
 
 def shapes(totals: Sequence[Extent], lanes: int) -> list[tuple[Extent, ...]]:
     """The sizes of boxes of various volumes, with whole rows or short ones, that cut `totals` evenly."""
     found = []
-    for vectors, longest in itertools.product((4, 8, 12, 16, 24, 32, 48, 64, 128, 256), (2**16, 16 * lanes)):
+    for vectors, longest in itertools.product(_VOLUMES, (2**16, _SHORT_ROW * lanes)):
         sizes: list[Extent] = []
         room = vectors * lanes
         for total in reversed(totals):
@@ -180,7 +187,7 @@ def fill(
     Whole vectors are stored, in ascending order, so what spills over the end of a row is overwritten.
     """
     *outer, last = box.sides
-    lanes = min(box.lanes, max(2, 1 << (extents.bounds(last.span)[1] - 1).bit_length()))
+    lanes = min(box.lanes, max(2, power_of_two(extents.bounds(last.span)[1])))
     stride, length = last.window.stride, k.lift(last.length)
     every = stride if stride <= _LONGEST_SHUFFLE else 1
     wide, apart = lanes * every, stride // every

@@ -15,7 +15,7 @@ from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.base.extents import Extent, Shape, ceil_div, estimate
 from accy.kernel import Scalar
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import CACHE_LINE, Target
 from accy.kernel.ir import Address
 from accy.kernel.transposing import lane_sums
 from accy.library.family import Instance, Sink, Source
@@ -40,7 +40,8 @@ _LEAST_STRIP_BYTES, _LEAST_PART = 2048, 256
 # With more rows than one register tile has, pieces this long are read again from the nearest cache.
 _ONE_TILE, _REREAD_BYTES = 4, 3072
 
-_LINE_BYTES, _PANELS_AHEAD = 64, 2
+# The most columns or steps along k that a block takes at a time, and how far ahead it asks for `b`.
+_LONGEST, _PANELS_AHEAD = 8192, 2
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def instance(query: BatchedProduct, target: Target, streaming: Streaming) -> Ins
     (few, many), itemsize = _lengths(query), dtypes.widened(query.dtype).itemsize
     lanes, busy = target.lanes(itemsize), _busy(query, target)
     # The few rows and their sums each get a quarter of the cache.
-    longest = min(8192, target.shared_bytes // 4 // (extents.bounds(few)[1] * itemsize))
+    longest = min(_LONGEST, target.shared_bytes // 4 // (extents.bounds(few)[1] * itemsize))
     # Narrower strips waste registers, but that is better than idle cores.
     unit = next(n * lanes for n in (4, 2, 1) if n == 1 or n * lanes * busy <= estimate(many))
     width = even(many, busy, unit, longest)
@@ -151,16 +152,14 @@ def _product(strips: Strips, out: Sink, a: Source, b: Source) -> None:
     usual = max(1, estimate(m))
     shapes = [(min(rows, 8), vectors) for rows, vectors in tile_shapes(k.target().vector_registers)]
     if by_rows:  # Every turn takes about as many of the few rows.
-        shapes = [(-(-usual // -(-usual // rows)), vectors) for rows, vectors in shapes]
+        shapes = [(estimate(even(usual, 1, 1, rows)), vectors) for rows, vectors in shapes]
         rows, vectors = best_shape(m, -(-estimate(extents.minimum(n, strips.width)) // lanes), shapes)
     else:  # The tile lies the other way: its rows are columns of `b`.
         vectors, rows = best_shape(strips.width, usual, shapes)
     padded, passes = -(-tallest // rows) * rows, k.lift(ceil_div(m, rows))
     turned, zeros = usual > _ONE_TILE and not cpu_tiles.is_row_major(a), k.pack([k.convert(0, dtype)] * lanes)
-    few, sums = (
-        k.shared((padded + turned * lanes, deepest + lanes), dtype),
-        k.shared((padded, widest + 5 * lanes), dtype),
-    )
+    few = k.shared((padded + turned * lanes, deepest + lanes), dtype)
+    sums = k.shared((padded, widest + 5 * lanes), dtype)  # The widest register tile may overrun a row.
 
     item, across = k.blocks(batch, ceil_div(n, strips.width))
     left, columns = k.piece(across, strips.width, n)
@@ -223,7 +222,7 @@ def _add_rows(
     If the few rows take several turns, later ones read a copy: rows of `b` may all share one cache set.
     """
     rows, vectors, lanes = shape
-    wide, line = vectors * lanes, _LINE_BYTES // b.source.dtype.itemsize
+    wide, line = vectors * lanes, CACHE_LINE // b.source.dtype.itemsize
     ahead = -(-wide // (line * max(1, estimate(k.index(passes)))))
     stash = k.shared((streams, wide), sums.dtype)
 

@@ -9,7 +9,7 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
-from accy.kernel.transposing import lane_sums, transposed  # noqa: F401
+from accy.kernel.transposing import transposed
 from accy.library.family import Source, strides
 
 # Rows of an operand that are packed side by side: enough to fill cache lines, few enough to stream.

@@ -44,7 +44,7 @@ def expand(query: BatchedProduct, work: int, target: Target, a: Node, b: Node) -
 def _product(work: int, out: Sink, a: Source, b: Source) -> None:
     (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
     assert isinstance(depth, int) and isinstance(n, int)
-    lanes, height = 1 << (n - 1).bit_length(), work // depth
+    lanes, height = power_of_two(n), work // depth
     items = max(height // m, 1) if isinstance(m, int) else 1
     rows = k.unrolled if isinstance(m, int) and m <= _UNROLLED_ROWS else k.serial
 
@@ -94,10 +94,8 @@ def _whole_matrices(out: Sink, a: Source, b: Source, first: k.Scalar, count: int
     places = [extents.unflatten(lane % (count * m * n), (count, m, n)) for lane in range(lanes)]
     total, results = k.convert(0, dtype), k.local(lanes, dtype)
     for step in range(depth):
-        left, right = (
-            from_a((item, i, step) for item, i, _ in places),
-            from_b((item, step, j) for item, _, j in places),
-        )
+        left = from_a((item, i, step) for item, i, _ in places)
+        right = from_b((item, step, j) for item, _, j in places)
         total = k.fma(left, right, total)
     results[0] = total
     for lane in k.lanes(lanes, count * m * n):
@@ -109,7 +107,7 @@ def _rows(b: Source, item: k.Scalar, lanes: int) -> list[k.Value]:
     assert isinstance(depth, int) and isinstance(n, int)
     if is_row_major(b):
         return [k.vector_of(lambda j: b[item, step, j], dtype, lanes, n) for step in range(depth)]
-    side = max(lanes, 1 << (depth - 1).bit_length())
+    side = max(lanes, power_of_two(depth))
     columns = [k.vector_of(lambda step: b[item, step, j], dtype, side, depth) for j in range(n)]
     rows = transposed(columns + columns[-1:] * (side - n))
     return [k.permute(row, row, range(lanes)) for row in rows[:depth]]

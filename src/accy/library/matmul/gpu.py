@@ -50,7 +50,7 @@ def expand(query: BatchedProduct, tiling: Tiling | CublasLt, target: Target, a: 
     return [build.convert(result, query.result_dtype)]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def instance(query: BatchedProduct, target: Target, tiling: Tiling) -> Instance:
     name = "gpu_scalar_product" if isinstance(tiling, ScalarTiling) else "gpu_tensor_product"
     if tiling.parts > 1:
@@ -66,7 +66,7 @@ def instance(query: BatchedProduct, target: Target, tiling: Tiling) -> Instance:
     return Instance(name, functools.partial(_body, query, target), tiling, (query.result,), reads)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _by_vendor(query: BatchedProduct, target: Target) -> Instance:
     whole = next(tiling for tiling in ranked(query, target) if tiling.parts == 1)
     body = functools.partial(gpu_vendor.product, query.tf32, functools.partial(_body, query, target, whole))

@@ -14,7 +14,7 @@ from accy import kernel as k
 from accy.base import dtypes, extents
 from accy.kernel.hardware import Target
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul.gpu_tiles import Factor, factors, shared_out
+from accy.library.matmul.gpu_tiles import Factor, cleared, factors, shared_out
 from accy.library.matmul.query import BatchedProduct
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -22,6 +22,11 @@ from accy.tensor.node import Node
 
 # Shorter sides leave too little to share, and longer ones fill a tile.
 _SIDES = range(5, 33)
+
+# With fewer matrices, tiles fill the card better.
+_FEWEST_FOR_A_CORE = 8
+
+# The side of a thread's patch, the longest sum that is written out, and the elements that a block may move.
 _PATCH, _UNROLLED, _ELEMENTS = 4, 8, (3072, 5120)
 
 
@@ -43,9 +48,9 @@ def _sizes(query: BatchedProduct) -> list[int]:
 
 def schedules(query: BatchedProduct, target: Target) -> Iterator[Stacking]:
     fixed = all(isinstance(side, int) and side in _SIDES for side in (query.m, query.n, query.k))
-    for schedule in (
-        map(Stacking, _ELEMENTS) if fixed and extents.estimate(query.batch) >= 8 * target.cores else ()
-    ):
+    if not fixed or extents.estimate(query.batch) < _FEWEST_FOR_A_CORE * target.cores:
+        return
+    for schedule in map(Stacking, _ELEMENTS):
         elements = schedule.items(query, target) * sum(_sizes(query))
         if elements * query.result_dtype.itemsize <= target.shared_bytes:
             yield schedule
@@ -101,9 +106,7 @@ def _product(query: BatchedProduct, schedule: Stacking, out: Sink, a: Source, b:
         y, x = divmod(patch, across)
         rows, columns = [y + i * down for i in range(tall)], [x * wide + j for j in range(wide)]
         places = list(itertools.product(range(tall), range(wide)))
-        sums = k.local((tall, wide), dtype)
-        for place in places:
-            sums[place] = 0
+        sums = cleared((tall, wide), dtype)
         for _ in k.when(block * items + own < k.lift(batch)):
             for step in _steps(depth):
                 from_a, from_b = [left(own, i, step) for i in rows], [right(own, j, step) for j in columns]

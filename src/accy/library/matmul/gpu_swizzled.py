@@ -17,7 +17,9 @@ from accy.library.family import Sink
 from accy.library.matmul import gpu_tiles
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Factor, Panel, Tiling
 
+# A row of a tile is swizzled in so many pieces of 16 bytes.
 _PIECES = 8
+
 # Up to this area a tile of float64 waits for shared memory. A larger one is better off with plainer loads.
 _BOUND_BY_LOADS = 64 * 96
 

@@ -20,6 +20,7 @@ from accy.library.family import Epilogue, Sink, Source
 # Blocks that run together cover about a square with this side, and so share operands in the L2 cache.
 _BAND = 2048
 
+# A line of the L2 cache, and the runs of a tile whose epilogues start together.
 _LINE_BYTES, _LOADS_IN_FLIGHT = 128, 4
 
 
@@ -382,6 +383,14 @@ def prefetch_epilogue(
         shared_out(thread, threads, tiling.rows, tiling.columns, width) if streams(out) else ()
     ):
         out.prefetch((corner.batch, corner.row + row, corner.column + column))
+
+
+def cleared(shape: tuple[int, ...], dtype: DType) -> k.Buffer:
+    """A thread's own sums, at zero."""
+    cells = k.local(shape, dtype)
+    for at in itertools.product(*map(range, shape)):
+        cells[at] = 0
+    return cells
 
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8

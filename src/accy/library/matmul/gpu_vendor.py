@@ -50,8 +50,6 @@ def _stack(x: Source) -> matrix.Stack | None:
     _, spacing, down, across, *shape = numbers
     if across == 1 and down >= shape[2]:
         return matrix.Stack(tuple(shape), spacing, down, by_columns=False)
-    return (
-        matrix.Stack(tuple(shape), spacing, across, by_columns=True)
-        if down == 1 and across >= shape[1]
-        else None
-    )
+    if down == 1 and across >= shape[1]:
+        return matrix.Stack(tuple(shape), spacing, across, by_columns=True)
+    return None

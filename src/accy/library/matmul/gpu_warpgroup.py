@@ -27,8 +27,8 @@ from accy.library.matmul.gpu_swizzled import SwizzledPanel
 from accy.library.matmul.gpu_tiles import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Corner, Factor, Portion, Tiling
 from accy.library.matmul.gpu_warp import Patch
 
-_CONSUMER_ROWS = 64
-_GATE_AND_MAP_BYTES = 512
+# The rows that one warpgroup multiplies, and the shared memory besides stages and strips.
+_CONSUMER_ROWS, _GATE_AND_MAP_BYTES = 64, 512
 # The producer keeps only this many of the block's registers, and leaves the rest for sums and epilogues.
 _PRODUCER_REGISTERS, _BLOCK_REGISTERS = 24, 2**16
 # So many of those may hold the sums of the tile before.
