@@ -109,7 +109,7 @@ def test_mistakes_are_explained():
         d.all_reduce(1.0, "median")
     with pytest.raises(ValueError, match="from 0 to 0"):
         d.broadcast(1.0, root=1)
-    with pytest.raises(ValueError, match="no axis 2"):
+    with pytest.raises(ValueError, match="axis 2 is out of range"):
         d.reduce_scatter(np.ones(4), 2)
 
 

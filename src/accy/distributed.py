@@ -15,8 +15,9 @@ import accy
 from accy.array import named, pytree
 from accy.array.core import Array, node_of, wrap
 from accy.array.operation import operation
+from accy.array.promotion import one_axis
 from accy.base import dtypes
-from accy.base.errors import AxisError, DTypeError, ShapeError
+from accy.base.errors import DTypeError, ShapeError
 from accy.base.world import world
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -108,9 +109,7 @@ def _position(x: Array, axis: int | str, spare: int = 0) -> int:
     if x.names or isinstance(axis, str):
         named.position(x, axis)
         return sorted(x.names or ()).index(str(axis))
-    if not -x.ndim - spare <= operator.index(axis) < x.ndim + spare:
-        raise AxisError(f"{x._form} has no axis {axis}")
-    return axis % (x.ndim + spare)
+    return one_axis(x, axis, spare)
 
 
 def _alike(arrays: Sequence[Array], change: Callable[[Array], Array]) -> list[Array]:

@@ -28,6 +28,7 @@ def files(tmp_path, monkeypatch):
     for name, x in {"x": np.asfortranarray(X.astype(">f8")), "two": 2, "big": 300, "objects": [None]}.items():
         np.save(name, x)
     np.save("complex", 1j * X)
+    Path("twice.npy").write_bytes(2 * Path("x.npy").read_bytes())
     Path("torn.npy").write_bytes(Path("x.npy").read_bytes().replace(b"}", b" ", 1))
 
 
@@ -73,6 +74,7 @@ def test_export_replaces_only_a_loader_of_its_own():
         ("run model --input x=model --input extra.gain=two.npy --input extra.at=two.npy", "not a .npy file"),
         ("run model --input x=objects.npy --input extra.gain=two.npy --input extra.at=two.npy", "not a .npy"),
         (f"run model --input x=torn.npy {EXTRA}", "torn.npy is not a .npy"),
+        (f"run model --input x=twice.npy {EXTRA}", "goes on after its array"),
         (f"run model --input x=complex.npy {EXTRA}", "complex.npy is not a .npy"),
         (f"run model --input x=x.npy --input x=x.npy {EXTRA}", "takes --input"),
         (f"run model --input x=x.npy {EXTRA} --output ./model", "other than those that are read"),

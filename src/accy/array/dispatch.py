@@ -25,7 +25,7 @@ from accy.backends.host import HostMemory
 from accy.base import dtypes, extents
 from accy.base.extents import Expr, Extent
 from accy.base.location import CALLER, Location, here, inheriting
-from accy.tensor.program import Program, subprograms
+from accy.tensor.program import Program, nested
 
 CAPACITY = 4096
 """How many exact calls are remembered before starting afresh."""
@@ -74,7 +74,8 @@ class Variant:
             for dtype in trace.scalars.get(x._data, ())
         ]
         self.donated = donated
-        self.location: Location | None = here() if _has_checks(program) else None
+        has_checks = any(node.op == "check" for part in nested(program) for node in part.nodes)
+        self.location: Location | None = here() if has_checks else None
         """The line that the errors of this code name, if it can raise any."""
         self.executable = tracing.compile_for(program, self.device, frozenset(donated), self.closure)
         self.guards = trace.guards
@@ -169,15 +170,21 @@ def _with_lengths(signatures: Sequence[Signature], lengths: Sequence[Extent]) ->
     return [leaf(signature) for signature in signatures]
 
 
+def _lengths_in(signature: Any) -> Sequence[int]:
+    return [signature] if type(signature) is int else getattr(signature, "shape", ())
+
+
+def _without_lengths(signature: Signature) -> Key:
+    if isinstance(signature, Form):
+        return signature.dtype, len(signature.shape), signature.names, signature.weak
+    return "size" if type(signature) is int else signature
+
+
 def _operand_form(signature: Any) -> Form:
     if isinstance(signature, Form):
         return signature
     dtype = {bool: dtypes.bool_, int: dtypes.int64, float: current().dtype}[signature]
     return Form.of(dtype, (), weak=signature is not bool)
-
-
-def _has_checks(program: Program) -> bool:
-    return any(node.op == "check" or any(map(_has_checks, subprograms(node))) for node in program.nodes)
 
 
 class General(Protocol):
@@ -267,28 +274,19 @@ class Cache:
         device = common_device(operands) or device
         if line and isinstance(as_device(device), HostMemory):
             line = CALLER  # There a check raises before the call returns, so one code serves every line.
-        lengths: list[Any] = [
-            n for s in signatures if not isinstance(s, type) for n in getattr(s, "shape", (s,))
-        ]
-        kinds = [
-            (s.dtype, len(s.shape), s.names, s.weak) if isinstance(s, Form) else type(s) is int or s
-            for s in signatures
-        ]
-        family = (current(), device, structure, *kinds)
+        lengths = [n for signature in signatures for n in _lengths_in(signature)]
+        family = (current(), device, structure, *map(_without_lengths, signatures))
         pattern = tuple(self.generalise(family, lengths, signatures))
         values = {s: n // s.scale for s, n in zip(pattern, lengths, strict=True) if isinstance(s, Symbolic)}
         variants = self.variants.setdefault((family, pattern), [])
-        for variant in variants:
-            if (not line or variant.location in (None, line)) and (
-                call := variant.specialise([*values.values()], signatures)
-            ):
-                break
-        else:
+        fitting = (x for x in variants if not line or x.location in (None, line))
+        call = next(filter(None, (x.specialise([*values.values()], signatures) for x in fitting)), None)
+        if call is None:
             examples: dict[Expr, Extent] = {s.symbol: n for s, n in values.items()}
             with inheriting(line):
-                variants.append(Variant(function, signatures, pattern, examples, device, donated))
+                variants.append(variant := Variant(function, signatures, pattern, examples, device, donated))
             self.compiles += 1
-            call = variants[-1].specialise([*values.values()], signatures)
+            call = variant.specialise([*values.values()], signatures)
         assert call is not None
         if len(self.calls) >= CAPACITY:
             self.forget_calls()

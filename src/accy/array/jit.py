@@ -132,7 +132,7 @@ class _Jitted:
         self.transforms: dict[Key, Callable[..., Any]] = {}
         self.matchers: list[Matcher] = []
         self.history: History = {}
-        self.recompiles = Recompiles(function)
+        self.recompiles = Recompiles(function, dynamic)
         generalise = functools.partial(_changing_lengths, self.history)
         self.cache = Cache(generalise if dynamic else lambda _, lengths, __: lengths, per_line=False)
 
@@ -178,7 +178,7 @@ class _Jitted:
         except TypeError as error:
             raise TracingError(
                 f"a static argument must be hashable, but got an {error}; take "
-                " arrays out of static_argnums, and use tuples or frozen dataclasses for the rest"
+                "arrays out of static_argnums, and use tuples or frozen dataclasses for the rest"
             ) from None
         if call is None:
             structure = matcher.structure

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from accy.array import pytree
@@ -22,6 +22,13 @@ def refusal(function: str, arrays: Iterable[Array]) -> ShapeError:
         f"{function.lstrip('_')} depends on the order of axes, but got {listed(arrays)}; "
         "use contract, split_axis or merge_axes, or choose an order with unnamed"
     )
+
+
+def unique(name: str, *taken: Container[str]) -> str:
+    """`name`, with as many primes after it as it needs to be new."""
+    while any(name in names for names in taken):
+        name += "'"
+    return name
 
 
 def with_names(x: Array, names: Sequence[str] | None) -> Array:

@@ -165,9 +165,11 @@ class _Operation:
                 raise DTypeError(f"{self.function.__name__.lstrip('_')} needs an array, but got None")
             if role == "operands" and not isinstance(x, list | tuple | Array | np.ndarray):
                 raise DTypeError(f"expected a list or tuple of arrays, but got a {type(x).__name__}")
-            found = [*map(_operand, x if role == "operands" else [x] * (x is not None))]
+            if x is None:
+                return None
+            found = [*map(_operand, x if role == "operands" else [x])]
             operands.extend(found)
-            return found if role == "operands" else next(iter(found), None)
+            return found if role == "operands" else found[0]
 
         def settled(x: Any) -> Any:
             if type(x) is Array and x._form.weak and x.ndim:  # A list of Python floats.

@@ -13,13 +13,23 @@ from accy.base.location import users_line
 SUSPICIOUS = 10
 """The compile at which a function warns."""
 
+_STATIC_ADVICE = (
+    "With jit(dynamic=True) new lengths cost no compile, and nor do new values of an argument that is not "
+    "static"
+)
+_DYNAMIC_ADVICE = (
+    "Each static value costs a compile, and so does each length where Python needs an int, as in len(x) or "
+    "range(n); use x.shape[0] and fori_loop"
+)
+
 Seen: TypeAlias = dict[tuple[Any, ...], tuple[Key, str]]
 """The key and the text of each leaf and static argument of a call, by its path."""
 
 
 class Recompiles:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], dynamic: bool) -> None:
         self._function, self._count = function, 0
+        self._advice = _DYNAMIC_ADVICE if dynamic else _STATIC_ADVICE
         self._latest: Seen = {}
 
     def note(self, structure: pytree.Structure, leaves: Sequence[Signature], static: dict[Any, Any]) -> None:
@@ -43,8 +53,7 @@ class Recompiles:
             if old_key != new_key:
                 return (
                     f"its {argument_label(self._function, *path)} changed from {old} to "
-                    f"{'another ' * (old == new)}{new}. With jit(dynamic=True) new lengths cost no compile, "
-                    "and nor do new values of an argument that is not static"
+                    f"{'another ' * (old == new)}{new}. {self._advice}"
                 )
         return "a container, a dataclass's static field, the device or a setting such as precision changed"
 

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from accy.array import pytree
 from accy.array.context import as_dtype
 from accy.array.core import Array, form_of, from_numpy, to_host
 from accy.array.functions.manipulation import permute_dims
-from accy.array.named import with_names
+from accy.array.named import unique, with_names
 from accy.array.tracing import require_operand
 from accy.base.errors import AccyError, DTypeError, FileError, ShapeError
 from accy.base.records import MALFORMED, Record
@@ -92,16 +92,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         require_operand(x, f"the leaf {pytree.spelled(at)} of a saved tree")
         key = unique(_key(at), arrays, ["__metadata__"])  # Different paths can spell the same.
         arrays[key] = np.asarray(to_host(x), order="C")
-        return {"array": key, "names": getattr(x, "names", None) if isinstance(x, Array) else None}
+        return {"array": key, "names": x.names if isinstance(x, Array) else None}
 
     write_file(path, arrays, {_OUTLINE: json.dumps(outline_of(tree, leaf))})
-
-
-def unique(name: str, *taken: Container[str]) -> str:
-    """`name`, with as many primes after it as it needs to be new."""
-    while any(name in names for names in taken):
-        name += "'"
-    return name
 
 
 def _key(path: tuple[Any, ...]) -> str:
@@ -214,8 +207,8 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 
 def _matched(outline: dict[str, Any], arrays: dict[str, np.ndarray], like: Any, flat: bool) -> Any:
     def leaves(node: dict[str, Any], path: tuple[str, ...]) -> Any:
-        if "type" not in node:
-            yield from [(path, node)] * (node != {"value": None})
+        if "type" not in node and node != {"value": None}:
+            yield path, node
         for key, child in node.get("items", ()):
             yield from leaves(child, (*path, repr(key)))
 

@@ -19,7 +19,7 @@ from accy.array.core import Array, Form
 from accy.backends.cpu import library
 from accy.backends.cpu.processor import host_machine
 from accy.backends.device import NativeCall, Storage
-from accy.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Type, Value, constant
+from accy.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Type, Value, constant, joined
 from accy.backends.plan import ALIGNMENT
 
 _DEEPEST = 4
@@ -307,9 +307,7 @@ def _outline_module() -> str:
     code.store(constant(I64, 0), cursor)
     code.repeat(has_keyword, keyword)
     outline = w.function(f"ptr @outline(ptr %state, {given}, i64 %count)", w.python("PyList_AsTuple", key))
-    lines = (outline + _walker(_Writer(_Outliner))).splitlines()
-    declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))
-    return "\n".join([*(line for line in lines if line not in declarations), *declarations])
+    return joined([outline, _walker(_Writer(_Outliner))])
 
 
 # The launcher

@@ -13,7 +13,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, overload
 
 Extent: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Extent, ...]"
@@ -209,14 +209,17 @@ def evaluator(extents: Sequence[Extent], unknowns: Sequence[Expr]) -> Callable[.
 
 
 def estimate(e: Extent) -> int:
-    """A typical value of `e`, for choosing schedules. A symbol with no hint counts as fairly long."""
+    """A typical value of `e`, for choosing schedules. A symbol with no hint counts as fairly long.
+
+    Only the int 0 gives 0: the hints in `n - m` may cancel, and schedules divide by lengths.
+    """
     if isinstance(e, int):
         return e
     guesses: dict[Expr, Extent] = {
         atom.expr: min(max(1024, atom.range[0]), atom.range[1]) if atom.hint is None else atom.hint
         for atom in _within(e)
     }
-    return bounds(substitute(e, guesses))[0]
+    return bounds(substitute(e, guesses))[0] or 1
 
 
 def _within(e: Extent) -> frozenset[Atom]:
@@ -342,6 +345,10 @@ def _in_order(a: Extent, b: Extent) -> tuple[Extent, Extent]:
 # Division
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Extent, b: Extent) -> Extent: ...
 def ceil_div(a: Extent, b: Extent) -> Extent:
     return (a + b - 1) // b
 

@@ -38,13 +38,8 @@ def catalog(family: Annotated[str | None, typer.Argument(help="List only this fa
                 for choice in (choices(kernel.example, [kernel], target) if kernel.example else ())
                 for candidate in choice.candidates(target)
             ]
-            summary = (
-                f"{len(schedules)}:"
-                if schedules
-                else "by shape"
-                if kernel in known.descriptors
-                else "inlined"
-            )
+            unlisted = "by shape" if kernel in known.descriptors else "inlined"
+            summary = f"{len(schedules)}:" if schedules else unlisted
             name, devices = f"{kernel.target} v{kernel.version}", ", ".join(kernel.devices)
             print(_ROW.format(known.name, name, _named(kernel.dtypes), devices, summary))
             print("".join(f"    {schedule}\n" for schedule in schedules), end="")

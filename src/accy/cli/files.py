@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from accy.array import pytree
-from accy.array.saving import unique
+from accy.array.named import unique
 from accy.array.transforms.program import Program
 from accy.base.errors import AccyError
 

@@ -71,9 +71,13 @@ def _read(name: str, path: Path, form: Form) -> Any:
     try:
         with path.open("rb") as file:
             values = np.lib.format.read_array(file)
+            if file.read(1):  # Several arrays, or a copy that was made as text and has gained bytes.
+                raise ValueError("it goes on after its array")
         x, dtype = accy.asarray(values), form.type.dtype
     except (TokenError, SyntaxError, *MALFORMED) as error:  # NumPy parses the header as Python.
-        raise FileError(f"{path} is not a .npy file of numbers: {error.args[0]}") from None
+        raise FileError(
+            f"{path} is not a .npy file of numbers, as numpy.save writes: {error.args[0]}"
+        ) from None
     converted = x.astype(dtype)
     if dtype not in dtypes.FLOATS and not np.array_equal(converted, values):
         raise FileError(f"the input {name} is {form}, which cannot hold the {values.dtype} values in {path}")

@@ -11,7 +11,7 @@ from accy.tensor import primitives as p
 from accy.tensor.interpreter import Copier, inline, rebuild
 from accy.tensor.node import Node, Type
 from accy.tensor.primitives import Axes
-from accy.tensor.program import Program, is_ordered, record, subprograms
+from accy.tensor.program import Program, is_ordered, nested, record, subprograms
 from accy.transforms import control
 from accy.transforms.control import Nodes
 from accy.transforms.dependence import reached, reached_results, reaches_test
@@ -39,7 +39,7 @@ def _after_first(axes: Sequence[int]) -> Axes:
 
 
 def _contains(program: Program, ops: frozenset[str]) -> bool:
-    return any(n.op in ops or any(_contains(body, ops) for body in subprograms(n)) for n in program.nodes)
+    return any(node.op in ops for part in nested(program) for node in part.nodes)
 
 
 def _choose(active: Node, if_true: Node, if_false: Node) -> Node:
@@ -202,7 +202,6 @@ class Batcher(Lifting):
 
     def _branch(self, active: Node, branch: Program, operands: Sequence[Lanes]) -> Nodes:
         """The results of `branch` in the active lanes. The others raise nothing and add no gradient."""
-
         tables = _tables(branch)
         copied = (x for x, given in zip(branch.parameters, operands, strict=True) if not given.batched)
         cheap = sum(estimate(x.type.size) for x in copied if x not in tables) <= _MOST_COPIED
@@ -324,8 +323,8 @@ def _tables(branch: Program) -> set[Node]:
 
 def _can_be_masked(branch: Program) -> bool:
     """Whether all that may go wrong in an idle lane is a check of the branch's own."""
-    nested = (body for node in branch.nodes for body in subprograms(node))
-    return not _contains(branch, _CAN_FAIL - {"check"}) and not any(_contains(x, _CAN_FAIL) for x in nested)
+    inner = (body for node in branch.nodes for body in subprograms(node))
+    return not _contains(branch, _CAN_FAIL - {"check"}) and not any(_contains(x, _CAN_FAIL) for x in inner)
 
 
 class _Masker(Copier):

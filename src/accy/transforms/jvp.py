@@ -119,9 +119,8 @@ class Forward(Lifting):
         kept = p.other_axes(x.primal.ndim, axes)
         if combine == "add":
             return self._linear(y, x)
-        if (
-            combine == "multiply"
-        ):  # Each element's slope is the product of those before it and those after it.
+        if combine == "multiply":
+            # Each element's slope is the product of those before it and those after it.
             shape, last = (*y.shape, extents.size(p.lengths(x.primal, axes))), y.ndim
             row, t = (build.reshape(build.transpose(v, kept + axes), shape) for v in (x.primal, x.dense))
             later = p.reverse(_products_before(p.reverse(row, axes=(last,)), last), axes=(last,))

@@ -221,9 +221,7 @@ def _named_block(node: Node, output: Form, primal: Form) -> Array:
         return wrap(node)
     names = list(output.names or ())
     for name in primal.names or ():
-        while name in names:
-            name += "'"
-        names.append(name)
+        names.append(named.unique(name, names))
     if len(names) != node.ndim:
         raise ShapeError(f"named and positional arrays do not mix, as in a Jacobian of {output} by {primal}")
     return named.with_names(wrap(node), names)

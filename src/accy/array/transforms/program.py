@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from accy.array import context, pytree, saving, tracing
+from accy.array import context, named, pytree, tracing
 from accy.array.context import Guards, Trace, as_device
 from accy.array.core import Array, Form, common_device, form_of, moved, node_of, wrap
 from accy.array.functions.products import trace_sum
@@ -58,7 +58,7 @@ def _names(function: Callable[..., Any], count: int) -> tuple[str, ...]:
     names: list[str] = []
     for name, rest in inspect.signature(function).bind_partial(*[None] * count).arguments.items():
         for new in [name] if rest is None else [f"{name}{n}" for n in range(len(rest))]:
-            names.append(saving.unique(new, names))
+            names.append(named.unique(new, names))
     return tuple(names)
 
 
