@@ -190,3 +190,14 @@ def test_rows_that_collide_are_added(compiled, monkeypatch, width):
     np.testing.assert_array_equal(
         compiled(lambda i, x: accy.zeros((500, width)).at[i].add(x), ids, rows), expected
     )
+
+
+@pytest.mark.parametrize("shape", [(37, 41, 3), (150, 130, 2)], ids=str)
+def test_images_with_their_channels_last(compiled, shape):
+    def moved(xp, x):
+        padded = xp.pad(x, ((2, 1), (1, 3), (0, 0)))
+        return padded, xp.concatenate([x, 2 * x[:, 5:]], axis=1), x[:, ::-1] + xp.roll(x, 1, axis=1)
+
+    x = np.random.default_rng(0).normal(size=shape).astype("f")
+    for got, expected in zip(compiled(lambda x: moved(accy, x), x), moved(np, x), strict=True):
+        np.testing.assert_array_equal(got, expected)

@@ -19,6 +19,9 @@ _NEGLIGIBLE = 8
 # With a step of so many elements, each one is in a cache line of its own.
 _LONG_STEP = 16
 
+# A run of so many elements repays a masked step at its end.
+_LINE = 96
+
 
 class Axis(NamedTuple):
     """`outer` runs of `inner` positions. Along a run, every access moves in steady steps."""
@@ -37,6 +40,8 @@ class Axis(NamedTuple):
 @dataclass(frozen=True)
 class Domain:
     rows: Axis
+    lines: Axis
+    """`rows` again, with runs that are long enough for a few vectors. Shorter ones may lie within them."""
     terms: Axis
     along: bool
     """Whether neighbours in memory are terms of one row, so that lanes should be too."""
@@ -98,8 +103,9 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
     level = levels(stages)
     revisits = any(space.is_wide(stage) and level[stage.node] > stage.reduces for stage in stages)
     only_reduces = all(stage.reduces for stage in stages if space.is_wide(stage))
+    lines = _runs(accesses, row, space.rows, _LINE)
     traits = itemsize, streams, cost, revisits, only_reduces, space.band, period, _channels(space)
-    return Domain(rows, terms, along, transposed, *traits)
+    return Domain(rows, lines, terms, along, transposed, *traits)
 
 
 def _channels(space: Space) -> int:
@@ -154,10 +160,11 @@ def _period(accesses: Iterable[_Access], symbol: Expr) -> int:
     return max((estimate(n) for access, n in _divisors(accesses, symbol) if _is_period(access, n)), default=1)
 
 
-def _runs(accesses: Iterable[_Access], symbol: Expr, length: Extent) -> Axis:
-    """Splits `length` at the smallest number that an access divides `symbol` by."""
+def _runs(accesses: Iterable[_Access], symbol: Expr, length: Extent, least: int = 0) -> Axis:
+    """Splits `length` at the smallest number, from `least` on, that an access divides `symbol` by."""
     splits = [Axis(1, length)]
     for access, inner in _divisors(accesses, symbol):
-        if not _is_period(access, inner) and (outer := extents.exact_quotient(length, inner)) is not None:
+        is_run = estimate(inner) >= least and not _is_period(access, inner)
+        if is_run and (outer := extents.exact_quotient(length, inner)) is not None:
             splits.append(Axis(outer, inner))
     return min(splits, key=lambda axis: (estimate(axis.inner), str(axis.inner)))

@@ -159,7 +159,7 @@ class Elements:
             part, inner = parts[middle]
             if not middle:
                 return self.get(part, within(inner, part.shape))
-            earlier = k.lift(inner[node.params["axis"]]) < 0
+            earlier = k.lift(indexing.along_memory(inner, part.shape, axis).value) < 0
             return k.branch(earlier, lambda: search(parts[:middle]), lambda: search(parts[middle:]))
 
         axis, parts = node.params["axis"], list(indexing.through_concatenate(node, index))

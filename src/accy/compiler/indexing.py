@@ -76,7 +76,23 @@ def through_pad(node: Node, index: Index) -> tuple[Index, list[Range]]:
     ):
         inner.append((i - first) // by)
         conditions += [Range(i - first, (n - 1) * by + 1), Range((i - first) % by, 1)]
+    shape, steps = node.operands[0].shape, node.params["step"]
+    axis = max((axis for axis, n in enumerate(shape) if n != node.shape[axis]), default=0)
+    if shape and steps[axis] == 1 and _ends_in_a_run(index, shape, axis):
+        conditions[2 * axis :] = [along_memory(tuple(inner), shape, axis)]
     return tuple(inner), conditions
+
+
+def along_memory(index: Index, shape: Shape, axis: int) -> Range:
+    """The range of one coordinate. It counts in elements if only a short run follows, so that lanes which go
+    through those runs need not divide to test it."""
+    stop = len(shape) if _ends_in_a_run(index, shape, axis) else axis + 1
+    return Range(flatten(index[axis:stop], shape[axis:stop]), extents.size(shape[axis:stop]))
+
+
+def _ends_in_a_run(index: Index, shape: Shape, axis: int) -> bool:
+    is_short = extents.size(shape[axis + 1 :]) in range(2, SHORT_RUN + 1)
+    return is_short and not any(isinstance(i, int) for i in index[axis:])
 
 
 def through_concatenate(node: Node, index: Index) -> Iterator[tuple[Node, Index]]:

@@ -218,8 +218,10 @@ def _parts(shape: Shape, axes: Axes, axis: int, revisited: bool, target: Target)
     unit = 1 if row > 1 or axis != axes[-1] else _VECTOR if target.gpu else _ALIGNED
     if revisited and not cached:
         strip = estimate(terms) * min(row, _HELD_TOGETHER if target.gpu else _CPU_TOGETHER)
-        # A strip of columns is slow in the largest blocks, and a CPU's shared cache is enough for a long row.
-        held = _MOST_HELD * target.cluster // min(row, 2) if target.gpu else 2 * _UNCACHED_ON_CPU
+        # A strip of columns is slow in the largest blocks.
+        held = _MOST_HELD * target.cluster // min(row, 2)
+        if not target.gpu:  # Columns gain from parts only once they outgrow the shared cache.
+            held = 2 * (_HELD_BY_CORE if row == 1 else _UNCACHED_ON_CPU)
         if strip > held:
             each = estimate(length) * (_HELD_BY_BLOCK if target.gpu else _HELD_BY_CORE) // strip
             each = _divisor_near(length, max(1, each // unit), unit) * unit

@@ -293,8 +293,10 @@ class _Finder:
     def expand(self, node: Node, stage: Stage, index: Index, demand: _Demand) -> None:
         stage.inlined.append(node)
         stage.cost += own_cost(node)
-        if node.op in ("iota", "concatenate"):
+        if node.op == "iota":
             stage.counters.append(index[node.params["axis"]])
+        elif node.op == "concatenate":
+            stage.counters.append(indexing.along_memory(index, node.shape, node.params["axis"]).value)
         elif node.op == "pad":
             stage.counters += [value for value, _ in indexing.through_pad(node, index)[1]]
         in_parts = node.op in ("pad", "concatenate")

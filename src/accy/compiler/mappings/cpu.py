@@ -86,7 +86,7 @@ class Across:
         self.width = _width(self.axis, domain, target)
         if isinstance(run := domain.rows.inner, int) and 0 < run <= SHORT_RUN and domain.rows.outer != 1:
             # With a whole number of short runs in each step, their accesses are fixed permutations.
-            self.axis, self.width = domain.rows.whole(), run * min(16, target.lanes(domain.itemsize))
+            self.axis, self.width = domain.lines, run * min(16, target.lanes(domain.itemsize))
         self.segmented = not extents.at_most(self.terms, 2 * SEGMENT_STEPS)
         if self.terms != 1:
             self.span = self._reducing_span(domain, target)
