@@ -56,7 +56,7 @@ class Facts:
     def of(self, condition: Operand, holds: bool) -> Iterator[Extent | None]:
         """A None among them means that the outcome also depends on something else."""
         op = self.definitions.get(condition) if isinstance(condition, Register) else None
-        sides = [_extent(x) for x in op.operands] if op else []
+        sides = [ir.extent_of(x) for x in op.operands] if op else []
         match op:
             case Op("less" | "less_equal") if None not in sides and all(map(cannot_wrap, sides)):
                 gap = sides[1] - sides[0] - (op.name == "less")
@@ -80,12 +80,6 @@ class Facts:
             case Op("select", _, (test, Constant(value=a), Constant(value=b))) if a != b and wanted in (a, b):
                 return self.of(test, holds == (wanted == a))
         return self.of(x, holds == bool(wanted)) if ir.dtype_of(x) == dtypes.bool_ else iter([None])
-
-
-def _extent(x: Operand) -> Any:
-    if isinstance(x, Constant):
-        return x.value if x.dtype == dtypes.int64 else None
-    return x if isinstance(x, Expr) else None
 
 
 @functools.lru_cache(2**10)

@@ -257,6 +257,13 @@ def index_operand(e: Extent) -> Operand:
     return e if isinstance(e, Expr) else Constant(dtypes.int64, e)
 
 
+def extent_of(x: Operand) -> Any:
+    """The extent that an operand is, or None."""
+    if isinstance(x, Constant):
+        return x.value if x.dtype == dtypes.int64 else None
+    return x if isinstance(x, Expr) else None
+
+
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
     match statement:
         case If():

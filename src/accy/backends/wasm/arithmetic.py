@@ -1,5 +1,6 @@
 """The operations for which LLVM would call a runtime library, which a module that is never linked lacks."""
 
+from accy.backends.cpu.x86 import X86Arithmetic
 from accy.backends.llvm.code import Value
 from accy.backends.llvm.halves import SoftHalves
 from accy.base import dtypes
@@ -7,6 +8,9 @@ from accy.base.dtypes import DType
 
 
 class WasmArithmetic(SoftHalves):
+    # WebAssembly's own maximum takes eight instructions on x86, and its `pmax` takes one.
+    float_extreme = X86Arithmetic.float_extreme
+
     def multiply_high(self, dtype: DType, a: Value, b: Value) -> Value:
         """Long multiplication, in digits of 32 bits."""
         if dtype.itemsize < 8:

@@ -10,13 +10,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from accy.base import dtypes, extents
 from accy.base.errors import KernelError
 from accy.base.extents import Expr, Extent
 from accy.kernel import ir
-from accy.kernel.ir import Address, Block, Constant, For, If, Kernel, Memory, Op, Operand, Statement, While
+from accy.kernel.ir import Address, Block, For, If, Kernel, Memory, Op, Operand, Statement, While
 from accy.kernel.vectorize.accesses import access, atomic, prefetch
 from accy.kernel.vectorize.code import VectorCode
 
@@ -192,9 +191,8 @@ class _Lanes(VectorCode):
         """The operands of an equal comparison that needs no lanes: `4*i + lane < 4*n` is `i - n < 0`."""
         if op.name not in ("less", "less_equal") or not any(isinstance(x, Expr) for x in op.operands):
             return None
-        if not all(isinstance(x, Expr | Constant) for x in op.operands):
+        if None in (sides := [ir.extent_of(x) for x in op.operands]):
             return None
-        sides: list[Any] = [x.value if isinstance(x, Constant) else x for x in op.operands]
         a, b = (extents.substitute(side, self.definitions) for side in sides)
         inclusive = op.name == "less_equal"
         gap = (a - b - inclusive) // self.width
