@@ -53,6 +53,18 @@ def test_blocks_of_any_size(launch, threads):
     np.testing.assert_array_equal(launch(blockwide, np.stack([x] * 3), x), np.broadcast_arrays(*expected))
 
 
+def test_bools_are_counted_by_blocks_and_joined_by_atomics(launch):
+    @k.define
+    def counted(out: k.Out, any_: k.Out):
+        t = k.threads(512)
+        out[0, t], out[1, t] = k.block_reduce(t % 2 == 1), k.block_scan(t % 2 == 1)[0]
+        any_.atomic("add", t % 2, t % 2 == 1)
+
+    counts, any_ = launch(counted, (np.zeros((2, 512), int), np.zeros(2, bool)))
+    np.testing.assert_array_equal(counts, [np.full(512, 256), np.arange(512) // 2])
+    assert any_.view("u1").tolist() == [0, 1]
+
+
 @k.define
 def tensor_cores(out: k.Out, a: k.In, b: k.In):
     t = k.threads(32)

@@ -1,5 +1,7 @@
 """Shared loops under every kind of schedule, against NumPy."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,30 @@ def numbered(out: k.Out, x: k.In):
 def test_each_point_runs_once(launch, schedule, shape):
     x = rng.integers(100, size=shape, dtype=np.int32)
     np.testing.assert_array_equal(launch(numbered.scheduled(schedule), x, x), x + 1)
+
+
+@pytest.mark.parametrize(("lanes", "unrolled"), [(1, 3), (2, 3), (8, 7)])
+def test_a_sum_takes_every_lane_of_an_odd_number(launch, lanes, unrolled):
+    @k.define(schedule=k.Schedule(lanes=lanes, unrolled=unrolled))
+    def row_sums(out: k.Out, x: k.In):
+        for i, row in k.rows(*x.shape):
+            out[i] = sum(x[i, j] for j in row)
+
+    x = rng.integers(100, size=(3, 300))
+    np.testing.assert_array_equal(launch(row_sums, x[:, 0], x), x.sum(1))
+
+
+def test_a_hash_of_a_counter_wraps(launch):
+    def hashed(i):
+        mixed = (i * 1103515245 + 12345) * 6364136223846793005
+        return mixed % 7 + mixed // 2**33 + (mixed < 0) + math.prod([i] * 9) % 11
+
+    @k.define
+    def hashes(out: k.Out):
+        for i in k.parallel(out.shape[0]):
+            out[i] = hashed(i)
+
+    np.testing.assert_array_equal(launch(hashes, np.arange(300)), hashed(np.arange(300)))
 
 
 @k.define

@@ -54,6 +54,7 @@ from accy.kernel.values import (
     compress,
     convert,
     count_ones,
+    filled,
     fma,
     index,
     lane_bits,

@@ -112,6 +112,8 @@ class Buffer:
         """Indivisibly combines `value` into one element, and gives what was there before."""
         if combine not in REDUCTIONS or self.memory.space == "private":
             raise error(f"an atomic applies one of {REDUCTIONS} to global or shared memory")
+        if self.dtype == dtypes.bool_:  # Their sum is `or` and their product `and`, as in NumPy.
+            combine = {"add": "maximum", "multiply": "minimum"}.get(combine, combine)
         (address, attributes), x = self._access(at, 1, writes=True), operand(value, self.dtype)
         if "add_vectors" in current().target.features and self.memory.space == "global":
             attributes["whole"] = (combine, self.dtype) == ("add", dtypes.float32)

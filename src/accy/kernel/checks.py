@@ -8,13 +8,12 @@ targets each `fail` becomes a store to a flag, for which the plan raises an erro
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from accy.base import dtypes, extents
 from accy.base.errors import KernelError
-from accy.base.extents import Expr, Extent
+from accy.base.extents import Extent
 from accy.base.location import Location
 from accy.kernel import buffers, control, ir
 from accy.kernel.builder import Builder, current
@@ -32,6 +31,7 @@ from accy.kernel.ir import (
     Operand,
     Register,
     While,
+    cannot_wrap,
 )
 from accy.kernel.values import Value, convert, emit
 
@@ -80,13 +80,6 @@ class Facts:
             case Op("select", _, (test, Constant(value=a), Constant(value=b))) if a != b and wanted in (a, b):
                 return self.of(test, holds == (wanted == a))
         return self.of(x, holds == bool(wanted)) if ir.dtype_of(x) == dtypes.bool_ else iter([None])
-
-
-@functools.lru_cache(2**10)
-def cannot_wrap(e: Extent) -> bool:
-    low, high = extents.bounds(e)
-    parts = (side for atom in extents.atoms(e) for side in (atom.a, atom.b))
-    return low >= -(2**63) and high < 2**63 and all(map(cannot_wrap, parts))
 
 
 def checked(kernel: Kernel, target: Target) -> Kernel:

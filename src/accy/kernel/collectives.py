@@ -28,6 +28,12 @@ def _typed(x: Scalar) -> Value:
     return convert(x, natural_dtype(x))
 
 
+def _countable(x: Scalar, combine: str) -> Value:
+    """A sum of bools must not pass through shared memory as one."""
+    counts = combine == "add" and natural_dtype(x) == dtypes.bool_
+    return convert(x, dtypes.int64) if counts else _typed(x)
+
+
 def neutral(combine: str, dtype: DType) -> Value:
     """What changes no scan. For a sum of floats this is -0.0, as adding 0.0 would change a zero's sign."""
     return convert(-0.0 if combine == "add" and dtype in dtypes.FLOATS else identity(combine, dtype), dtype)
@@ -146,7 +152,7 @@ def block_reduce(x: Scalar, combine: str = "add") -> Value:
     threads = team()[1]
     if threads & (threads - 1):  # An exchange needs a power of two.
         return block_scan(x, combine)[1]
-    return exchange([_typed(x)], combine, threads)[0]
+    return exchange([_countable(x, combine)], combine, threads)[0]
 
 
 def block_scan(x: Scalar, combine: str = "add") -> tuple[Value, Value]:
@@ -155,7 +161,7 @@ def block_scan(x: Scalar, combine: str = "add") -> tuple[Value, Value]:
     Subgroups scan by shuffles. Their totals are then scanned by doubling, in the two rows of a board in turn.
     """
     require_own_threads()
-    (thread, threads), join, total = team(), _join(combine), _typed(x)
+    (thread, threads), join, total = team(), _join(combine), _countable(x, combine)
     group = 1 if threads % SUBGROUP else target().subgroup or 1
     before = nothing = neutral(combine, total.dtype)
     with current().teamwork():
@@ -182,8 +188,9 @@ def block_scan(x: Scalar, combine: str = "add") -> tuple[Value, Value]:
 
 def fold(accumulators: Buffer, combine: str, slots: int, left: int = 1) -> None:
     """Combines all the slots by halves: into the first, or into the first few that are `left`."""
-    while (slots := slots // 2) >= left:
-        for slot in lanes(slots):
+    while slots > left:
+        pairs, slots = slots // 2, slots - slots // 2
+        for slot in lanes(pairs):
             accumulators[slot] = apply(combine, accumulators[slot], accumulators[slot + slots])
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from accy.base import dtypes, extents
@@ -262,6 +262,14 @@ def extent_of(x: Operand) -> Any:
     if isinstance(x, Constant):
         return x.value if x.dtype == dtypes.int64 else None
     return x if isinstance(x, Expr) else None
+
+
+@lru_cache(2**10)
+def cannot_wrap(e: Extent) -> bool:
+    """Whether it and all its parts are sure to fit an int64."""
+    low, high = extents.bounds(e)
+    parts = (side for atom in extents.atoms(e) for side in (atom.a, atom.b))
+    return low >= -(2**63) and high < 2**63 and all(map(cannot_wrap, parts))
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:

@@ -22,7 +22,6 @@ from accy.base.location import Location
 from accy.base.records import Record, expect, read_count, read_item, write_extent
 from accy.kernel import buffers, ir, schedules
 from accy.kernel.builder import Builder
-from accy.kernel.checks import cannot_wrap
 from accy.kernel.definition import Definition, In, Out
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address, Block, Constant, For, If, Memory, Need, Op, Operand, Register, While
@@ -211,7 +210,7 @@ class _Reader:
 
     def kernel(self, saved: Record) -> None:
         block, blocks, thread, threads = saved["grid"]
-        if not cannot_wrap(count := self.extent(blocks)):
+        if not ir.cannot_wrap(count := self.extent(blocks)):
             raise ValueError(f"a grid of {count} blocks is too large")
         self.symbols[block] = index(schedules.blocks(count))
         self.symbols[thread] = index(schedules.threads(expect(threads, int)))
@@ -226,7 +225,7 @@ class _Reader:
     def limit(self, saved: Record) -> Extent:
         """An extent that bounds a symbol. If it may overflow, the bound is what the machine makes of it."""
         e = self.extent(saved)
-        return e if cannot_wrap(e) else self.builder.bind(expect(e, Expr), *_INT64)
+        return e if ir.cannot_wrap(e) else self.builder.bind(expect(e, Expr), *_INT64)
 
     def block(self, saved: Record) -> Block:
         with self.builder.collecting() as statements:

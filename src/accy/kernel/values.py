@@ -19,7 +19,7 @@ from accy.base.elementwise import ELEMENTWISE, evaluate
 from accy.base.errors import LengthNeededError
 from accy.base.extents import Expr, Extent
 from accy.kernel.builder import current, error
-from accy.kernel.ir import Constant, Need, Operand, Register, dtype_of, lanes_of
+from accy.kernel.ir import Constant, Need, Operand, Register, cannot_wrap, dtype_of, lanes_of
 
 Scalar = Any
 """A Value, or a Python number, or an Expr."""
@@ -34,6 +34,8 @@ _ON_INDICES: dict[str, Callable[..., Extent]] = {
     "minimum": extents.minimum,
     "maximum": extents.maximum,
 }
+
+_HASH_FACTOR = 2**20
 
 # An integer may be given to these by its bits, as in `x & 0xFFFF0000` for an int32.
 _MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
@@ -80,7 +82,7 @@ class Value:
 
     def __index__(self) -> int:
         message = "this value is known only at run time, but a compile-time integer is needed here"
-        if isinstance(self.operand, Expr) and "%" not in "".join(map(str, extents.symbols(self.operand))):
+        if isinstance(self.operand, Expr) and _is_length(self.operand):
             needed = LengthNeededError(message, current().location)
             needed.length = self.operand
             raise needed
@@ -286,7 +288,8 @@ def _known_result(name: str, operands: Sequence[Scalar]) -> Scalar | None:
     indices: list[Any] = [as_extent(x) for x in operands]
     if all(e is not None for e in indices):
         if name in _ON_INDICES and (name not in ("floor_divide", "remainder") or _positive(indices[1])):
-            return lift(_ON_INDICES[name](*indices))
+            result = _ON_INDICES[name](*indices)
+            return None if current().by_user and _may_be_hash(name, indices, result) else lift(result)
         if ELEMENTWISE[name].predicate:
             return _known_order(name, *indices)
     if not any(isinstance(x, Value | Expr | np.generic) for x in operands):
@@ -297,6 +300,19 @@ def _known_result(name: str, operands: Sequence[Scalar]) -> Scalar | None:
             if isinstance(known, bool) and natural_dtype(other) == dtypes.bool_:
                 return other if known == (name == "bitwise_and") else known
     return None
+
+
+def _may_be_hash(name: str, operands: Sequence[Extent], result: Extent) -> bool:
+    """Whether it may well wrap, which extents do not. Real indices have small factors, and are linear."""
+    if isinstance(result, int) or cannot_wrap(result):
+        return False
+    is_product = name == "multiply" and not any(map(_is_length, operands))
+    return is_product or max(map(abs, extents.terms(result).values())) >= _HASH_FACTOR
+
+
+def _is_length(e: Extent) -> bool:
+    """Whether it depends on none of the kernel's own symbols."""
+    return "%" not in "".join(map(str, extents.symbols(e)))
 
 
 def _positive(divisor: Extent) -> bool:
@@ -365,6 +381,11 @@ def pack(scalars: Sequence[Scalar]) -> Value:
     """A vector of the scalars."""
     dtype = natural_dtype(*scalars)
     return Value(current().value("pack", dtype, len(scalars), *(operand(x, dtype) for x in scalars)))
+
+
+def filled(x: Scalar, dtype: DType, lanes: int) -> Value:
+    """A vector with `x` in every lane."""
+    return pack([convert(x, dtype)] * lanes)
 
 
 def lane_bits(mask: Value) -> Value:
