@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from accy.array.core import Array, form_of
+from accy.array.core import Array, holds_arrays, to_host
 from accy.array.functions import creation, elementwise, selection
 from accy.array.functions.manipulation import (
     concat,
@@ -121,10 +121,15 @@ def indices(dimensions: Sizes, dtype: Any = int) -> Array:
     return stack([creation.positions(shape, axis) for axis in range(len(shape))]).astype(dtype)
 
 
+def _as_positions(x: Any) -> Any:
+    if not isinstance(x, Array):
+        x = creation.asarray(x) if holds_arrays(x) else to_host(x)
+    return flatnonzero(x) if x.dtype == dtypes.bool_ else x
+
+
 def ix_(*vectors: Any) -> tuple[Array, ...]:
     """An index that picks every combination of the positions in the vectors, or where masks hold."""
-    positions = [flatnonzero(x) if form_of(x).dtype == dtypes.bool_ else x for x in vectors]
-    return tuple(creation.meshgrid(*positions, indexing="ij", sparse=True))
+    return tuple(creation.meshgrid(*map(_as_positions, vectors), indexing="ij", sparse=True))
 
 
 @operation
@@ -138,15 +143,12 @@ def diag_indices(n: Size, ndim: int = 2) -> tuple[Array, ...]:
     return (creation.arange(n),) * ndim
 
 
-@operation
-def tril_indices(n: Size, k: Size = 0, m: Size | None = None) -> tuple[Array, ...]:
-    """The rows and columns of the elements on and below diagonal `k`."""
-    # Empty rows come first, then rows that grow by one from `least` elements, then full ones.
-    m = n if m is None else m
+def _lower_triangle(n: Size, k: Size, m: Size, order: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Empty rows come first, then rows that grow by one from `least` elements, then full ones."""
     top, least = greater(-k, 0), greater(k, 0) + 1
     growing = greater(lesser(n - top, m - least + 1), 0)
     sloped = growing * (2 * least + growing - 1) // 2
-    place = count_to(sloped + greater(n - top - growing, 0) * m)
+    place = order(count_to(sloped + greater(n - top - growing, 0) * m))
 
     def start(row: Array) -> Array:
         return row * (2 * least + row - 1) >> 1
@@ -163,11 +165,17 @@ def tril_indices(n: Size, k: Size = 0, m: Size | None = None) -> tuple[Array, ..
 
 
 @operation
+def tril_indices(n: Size, k: Size = 0, m: Size | None = None) -> tuple[Array, ...]:
+    """The rows and columns of the elements on and below diagonal `k`."""
+    return _lower_triangle(n, k, n if m is None else m, lambda places: places)
+
+
+@operation
 def triu_indices(n: Size, k: Size = 0, m: Size | None = None) -> tuple[Array, ...]:
     """The rows and columns of the elements on and above diagonal `k`."""
     m = n if m is None else m
-    rows, columns = tril_indices(n, m - n - k, m)
-    return n - 1 - flip(rows), m - 1 - flip(columns)
+    rows, columns = _lower_triangle(n, m - n - k, m, flip)  # The matrix turned by a half turn.
+    return n - 1 - rows, m - 1 - columns
 
 
 def argwhere(x: Any, /) -> Array:

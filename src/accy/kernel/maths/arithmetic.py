@@ -35,7 +35,7 @@ def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     divisor = known(b)
     if divisor is not None and divisor > 0 and divisor.bit_count() == 1:
         return a >> divisor.bit_length() - 1, a & divisor - 1
-    if k.target().gpu or (divisor is not None and a.dtype.itemsize < 8):
+    if k.target().gpu or divisor is not None:  # LLVM multiplies in place of dividing by a constant.
         return _exact_divmod(a, b)
     if a.dtype.itemsize < 8:
         return _divmod_in_floats(a, b)
