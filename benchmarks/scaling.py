@@ -15,7 +15,7 @@ from accy import distributed
 from examples import data_parallel, split_wave
 
 ROWS, WIDTHS = 4096, (256, 512, 512, 16)  # Of each rank's batch, and of the layers.
-STRIP, STEPS = (512, 1024), 20
+STRIP, STEPS = (512, 1024), 40
 CALLS = 12
 
 

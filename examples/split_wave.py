@@ -4,27 +4,32 @@ import accy
 from accy import distributed
 
 SIDE, STEPS, COURANT = 256, 200, 0.5
+HALO = 10
+"""The rows that a strip borrows from each neighbour, and so the steps that it can then take alone."""
 
 
-def laplacian(strip):
-    """The rows next to the strip come from the ranks on either side."""
-    above, below = distributed.shift(strip[-1:], 1), distributed.shift(strip[:1], -1)
-    rows = accy.concat([above, strip, below])
-    return rows[:-2] + rows[2:] + accy.roll(strip, 1, axis=1) + accy.roll(strip, -1, axis=1) - 4 * strip
+def leapfrog(pair, _):
+    before, now = pair
+    around = sum(accy.roll(now, way, axis) for way in (1, -1) for axis in (0, 1))
+    return (now, 2 * now - before + COURANT**2 * (around - 4 * now)), None
+
+
+def some_steps(pair, _):
+    """What the strip's ends get wrong creeps inwards by a row in each step, and so stays in the halos."""
+    above = distributed.shift([strip[-HALO:] for strip in pair], 1)
+    below = distributed.shift([strip[:HALO] for strip in pair], -1)
+    padded = tuple(map(accy.concat, zip(above, pair, below, strict=True)))
+    return tuple(strip[HALO:-HALO] for strip in accy.scan(leapfrog, padded, length=HALO)[0]), None
 
 
 @accy.jit(static_argnums=1)
 def advance(strip, steps):
-    def leapfrog(pair, _):
-        before, now = pair
-        return (now, 2 * now - before + COURANT**2 * laplacian(now)), None
-
-    return accy.scan(leapfrog, (strip, strip), length=steps)[0][1]
+    return accy.scan(some_steps, (strip, strip), length=steps // HALO)[0][1]
 
 
 def main():
-    if SIDE % distributed.size():
-        raise SystemExit(f"the number of ranks must divide {SIDE}")
+    if SIDE % distributed.size() or HALO * distributed.size() > SIDE:
+        raise SystemExit(f"the number of ranks must divide {SIDE}, and leave each {HALO} rows")
     rows = SIDE // distributed.size()
     y, x = accy.arange(rows)[:, None] + rows * distributed.rank(), accy.arange(SIDE)
     drop = accy.exp(-((x - 100) ** 2 + (y - 70) ** 2) / 50)
