@@ -14,6 +14,7 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents, location
+from accy.base.elementwise import ELEMENTWISE
 from accy.base.extents import ceil_div, estimate
 from accy.compiler import indexing
 from accy.compiler.elements import within
@@ -33,6 +34,10 @@ _SHORT = (8, 32, 64)
 # The most scalar operations in a step. Without a batch they run one at a time, and kernels soon do better.
 _MOST_WORK, _MOST_SERIAL_WORK = 6000, 600
 _MOST_CARRIED = 160
+
+# A CPU takes seconds to compile more maths functions than this in a step. It needs so many steps, over all
+# the places, to repay that.
+_MOST_MATHS, _MANY_STEPS = 100, 2**17
 
 # A block is one to four subgroups on a GPU. On a CPU, this many vectors hide the latency of an operation.
 _FEWEST_THREADS, _MOST_THREADS = 32, 128
@@ -57,12 +62,19 @@ def resident(node: Node, target: Target, returned: Container[int] = ()) -> list[
         batch = Batch.of((x.shape for x in carried), short)
         work = sum(map(batch.work, subprograms(node)))
         held = sum(batch.held(x.shape) for x in carried)
-        if work <= (_MOST_WORK if batch.shape else _MOST_SERIAL_WORK) and held <= _MOST_CARRIED:
+        fits = work <= (_MOST_WORK if batch.shape else _MOST_SERIAL_WORK) and held <= _MOST_CARRIED
+        if fits and (target.gpu or _repays_its_maths(node, batch)):
             words = sum(batch.held(x.shape) * max(1, x.dtype.itemsize // 4) for x in carried)
             loop = _Loop(node, batch, _width(batch, words, target), checks, returned)
             if loop.is_possible(target):
                 return loop.results(target)
     return None
+
+
+def _repays_its_maths(loop: Node, batch: Batch) -> bool:
+    maths = (x for x in nodes_inside(loop) if x.op in ELEMENTWISE and not ELEMENTWISE[x.op].native)
+    steps = extents.size(batch.shape) * loop.params.get("length", _ASSUMED_STEPS)
+    return sum(batch.held(x.shape) for x in maths) <= _MOST_MATHS or estimate(steps) >= _MANY_STEPS
 
 
 def _width(batch: Batch, words: int, target: Target) -> int:
