@@ -2,7 +2,7 @@
 
 An outliner turns a call's arguments into a key and a list of operands. A launcher gathers the operands'
 addresses, runs a backend's NativeCall without the GIL and wraps the results. Both are written against
-CPython's stable C interface, but read types, tuples and the slots of accy's objects in place.
+CPython's stable C interface, but use types, tuples and the slots of accy's objects in place.
 """
 
 from __future__ import annotations
@@ -144,11 +144,12 @@ class _Writer:
         return self.code.call(name, result, *values, pure=False)
 
     def word(self, x: Value, offset: int, at: Value | int = 0) -> Value:
-        """A borrowed reference to the object in word `at`, counting from `offset` bytes into `x`."""
-        return self.code.load(POINTER, self.code.offset(self.code.offset(x, "i8", offset), "ptr", at))
+        """The address of word `at`, counting from `offset` bytes into the object `x`."""
+        return self.code.offset(self.code.offset(x, "i8", offset), "ptr", at)
 
     def item(self, items: Value, at: Value | int) -> Value:
-        return self.word(items, _ITEMS_OFFSET, at)
+        """A borrowed reference to what is in a tuple."""
+        return self.code.load(POINTER, self.word(items, _ITEMS_OFFSET, at))
 
     def fields(self, record: Value, kind: Any) -> Any:
         return kind(*(self.item(record, at) for at in range(len(kind._fields))))
@@ -157,7 +158,7 @@ class _Writer:
         return self.code.binary("icmp eq", a, b)
 
     def type_of(self, x: Value) -> Value:
-        return self.word(x, _TYPE_OFFSET)
+        return self.code.load(POINTER, self.word(x, _TYPE_OFFSET))
 
     def contains(self, members: Value, x: Value) -> Value:
         return self.same(self.python("PySet_Contains", members, x, result=I32), 1)
@@ -182,15 +183,17 @@ class _Writer:
         return reference
 
     def put(self, items: Value, at: Value, reference: Value) -> Value:
-        self.python("PyTuple_SetItem", items, at, self.checked(reference), result=I32)
+        """Hands a reference over to a new tuple."""
+        self.code.store(self.checked(reference), self.word(items, _ITEMS_OFFSET, at))
         return reference
 
     def get(self, x: Value, kind: type, name: str) -> Value:
-        return self.word(x, 0, _slot(kind, name))
+        """A borrowed reference to what is in a slot."""
+        return self.code.load(POINTER, self.word(x, 0, _slot(kind, name)))
 
     def fill(self, x: Value, kind: type, name: str, reference: Value) -> Value:
         """Hands a reference over to an empty slot."""
-        self.code.store(self.checked(reference), self.code.offset(x, "ptr", _slot(kind, name)))
+        self.code.store(self.checked(reference), self.word(x, 0, _slot(kind, name)))
         return reference
 
     def append(self, items: Value, item: Value) -> None:
