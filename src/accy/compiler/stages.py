@@ -211,8 +211,9 @@ class _Finder:
         cost = terms * (own_cost(node) + (max(costs) if one_part else sum(costs)))
         if len(inputs) > _MOST_INPUTS or cost > _DEAR:
             cost, inputs = _DEAR, inputs and frozenset({node})
+        in_step = cones[1:] if node.op == "gather" else cones
         is_shifted = node.op in ("slice", "pad", "concatenate")
-        return _Cone(cost, inputs, not is_shifted and any(cone.rides for cone in cones))
+        return _Cone(cost, inputs, not is_shifted and any(cone.rides for cone in in_step))
 
     def visit(self, node: Node) -> None:
         demands = self.demands.pop(node, {})
