@@ -26,7 +26,7 @@ from accy.base.extents import Extent
 from accy.kernel import ir
 from accy.kernel.ir import Kernel
 
-_TINY_BYTES = 384
+_TINY_BYTES = 4096
 """Python's allocator gives a result of this size more quickly than a shelf does."""
 
 _SHARED_COPY_BYTES = 2**19
