@@ -145,7 +145,7 @@ class CpuEmitter(Emitter):
             self.memories[memory] = code.offset(Value(POINTER, "%scratch"), "i8", scratch_bytes)
             units = extents.ceil_div(memory.size * memory.dtype.itemsize, ALIGNMENT)
             scratch_bytes += extents.bounds(units)[1] * ALIGNMENT
-        body = vectorize(split_interior(kernel)).body
+        body = vectorize(split_interior(kernel), on_cpu=True).body
         self.streamed = _only_written(kernel, body)
 
         def run(block: Value) -> None:

@@ -20,28 +20,26 @@ from accy.kernel.vectorize.accesses import access, atomic, prefetch
 from accy.kernel.vectorize.code import VectorCode
 
 
-def vectorize(kernel: Kernel) -> Kernel:
-    return dataclasses.replace(kernel, body=_outside(kernel.body))
+def vectorize(kernel: Kernel, on_cpu: bool = False) -> Kernel:
+    def outside(block: Block) -> Block:
+        statements: list[Statement] = []
+        for statement in block:
+            if isinstance(statement, For) and statement.lanes:
+                statements += _as_vectors(statement, on_cpu)
+            else:
+                statements.append(ir.with_blocks(statement, outside))
+        return tuple(statements)
+
+    return dataclasses.replace(kernel, body=outside(kernel.body))
 
 
-def _outside(block: Block) -> Block:
-    statements: list[Statement] = []
-    for statement in block:
-        match statement:
-            case For(counter, count, body, lanes) if lanes:
-                statements += _as_vectors(counter, count, body, lanes)
-            case _:
-                statements.append(ir.with_blocks(statement, _outside))
-    return tuple(statements)
-
-
-def _as_vectors(counter: Expr, count: Extent, body: Block, width: int) -> Sequence[Statement]:
+def _as_vectors(loop: For, on_cpu: bool) -> Sequence[Statement]:
     """Where the body has loops, its variables are taken to be the same in all lanes until shown otherwise."""
-    has_loops = any(isinstance(statement, For) for statement in ir.walk(body))
-    uniform = set(ir.declared(body) if has_loops else ())
+    has_loops = any(isinstance(statement, For) for statement in ir.walk(loop.body))
+    uniform = set(ir.declared(loop.body) if has_loops else ())
     while True:
-        lanes = _Lanes(counter, width, set(uniform))
-        statements = lanes.loop(count, body)
+        lanes = _Lanes(loop.counter, loop.lanes, on_cpu, set(uniform))
+        statements = lanes.loop(loop.count, loop.body)
         if lanes.uniform == uniform:
             return statements
         uniform = lanes.uniform
@@ -50,8 +48,8 @@ def _as_vectors(counter: Expr, count: Extent, body: Block, width: int) -> Sequen
 class _Lanes(VectorCode):
     """Rewrites the body of one `lanes` loop. The `uniform` variables are kept once for all lanes."""
 
-    def __init__(self, lane: Expr, width: int, uniform: set[Memory]) -> None:
-        super().__init__(lane, width)
+    def __init__(self, lane: Expr, width: int, on_cpu: bool, uniform: set[Memory]) -> None:
+        super().__init__(lane, width, on_cpu)
         self.uniform = uniform
 
     def loop(self, count: Extent, body: Block) -> Sequence[Statement]:

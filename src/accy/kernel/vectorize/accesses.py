@@ -19,6 +19,7 @@ from accy.kernel import ir
 from accy.kernel.control import SHARED_VARIABLE
 from accy.kernel.hardware import CACHE_LINE
 from accy.kernel.ir import Address, Memory, Op, Operand, Register
+from accy.kernel.schedules import power_of_two
 from accy.kernel.vectorize.code import VectorCode
 
 # Loading this many vectors and permuting them is still cheaper than one gather; fewer for few lanes.
@@ -47,12 +48,7 @@ def access(code: VectorCode, op: Op) -> None:
         operands = Address(memory, first), *value, *mask
         code.statements.append(code.widen(op, operands=operands, attributes=attributes))
     elif not value and (window := _window(code, address, first)):
-        start, pattern = window
-        loaded = code.vector("load", memory.dtype, Address(memory, start), lanes=max(pattern) + 1)
-        size = math.gcd(*(len(list(group)) for _, group in itertools.groupby(pattern)))
-        pattern = pattern[::size] if size < code.width else pattern
-        changes = {"name": "permute", "operands": (loaded, loaded), "attributes": {"pattern": pattern}}
-        code.statements.append(code.widen(op, len(pattern), **changes))
+        _load_window(code, op, memory, *window)
     elif stride is None and not mask and (runs := _runs(code, address, first)):
         if value:
             x = value[0]
@@ -112,6 +108,20 @@ def _window(code: VectorCode, address: Address, first: Extent) -> tuple[Extent, 
     ):
         return None
     return start, tuple(step - min(steps) for step in steps)
+
+
+def _load_window(code: VectorCode, op: Op, memory: Memory, start: Extent, pattern: tuple[int, ...]) -> None:
+    """A CPU loads it as two parts. Given one, LLVM would compute on all its lanes, and only then permute."""
+    length = max(pattern) + 1
+    part = power_of_two(length) // 2 if code.on_cpu and length > code.width >= _SHORTEST_RUN else length
+    low = high = code.vector("load", memory.dtype, Address(memory, start), lanes=part)
+    if part < length:
+        high = code.vector("load", memory.dtype, Address(memory, start + length - part), lanes=part)
+        pattern = tuple(n if n < part else n + 2 * part - length for n in pattern)
+    size = math.gcd(*(len(list(group)) for _, group in itertools.groupby(pattern)))
+    pattern = pattern[::size] if size < code.width else pattern
+    changes = {"name": "permute", "operands": (low, high), "attributes": {"pattern": pattern}}
+    code.statements.append(code.widen(op, len(pattern), **changes))
 
 
 def _runs(code: VectorCode, address: Address, first: Extent) -> Runs | None:

@@ -17,8 +17,8 @@ from accy.kernel.ir import Address, Block, If, Memory, Op, Operand, Register, St
 class VectorCode:
     """The statements so far for one `lanes` loop, whose counter is `lane`."""
 
-    def __init__(self, lane: Expr, width: int) -> None:
-        self.lane, self.width = lane, width
+    def __init__(self, lane: Expr, width: int, on_cpu: bool) -> None:
+        self.lane, self.width, self.on_cpu = lane, width, on_cpu
         self.statements: list[Statement] = []
         self.mask: Operand | None = None
         self.vectors: dict[Register, Register] = {}
