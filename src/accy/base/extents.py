@@ -209,9 +209,9 @@ def evaluator(extents: Sequence[Extent], unknowns: Sequence[Expr]) -> Callable[.
 
 
 def estimate(e: Extent) -> int:
-    """A typical value of `e`, for choosing schedules. A symbol with no hint counts as fairly long.
+    """The typical size of `e`, for choosing schedules. A symbol with no hint counts as fairly long.
 
-    Only the int 0 gives 0: the hints in `n - m` may cancel, and schedules divide by lengths.
+    It is positive unless `e` is an int, though the hints in `n - 2*m` may cancel or come to less than 0.
     """
     if isinstance(e, int):
         return e
@@ -219,7 +219,8 @@ def estimate(e: Extent) -> int:
         atom.expr: min(max(1024, atom.range[0]), atom.range[1]) if atom.hint is None else atom.hint
         for atom in _within(e)
     }
-    return bounds(substitute(e, guesses))[0] or 1
+    typical, high = abs(bounds(substitute(e, guesses))[0]) or 1, bounds(e)[1]
+    return min(typical, high) if high > 0 else typical
 
 
 def _within(e: Extent) -> frozenset[Atom]:
