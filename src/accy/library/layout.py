@@ -13,7 +13,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Shape, ceil_div, estimate
 from accy.kernel import Scalar, Span
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import CACHE_LINE, Target
 from accy.kernel.schedules import power_of_two
 from accy.kernel.transposing import transposed
 from accy.library.family import Descriptor, Family, Instance, Problem, Query, Sink, Source
@@ -37,9 +37,12 @@ _SECTOR_BYTES, _SHIFTED = 32, 400
 # A GPU block's threads, and how many blocks' tiles a multiprocessor must have room for.
 _THREADS, _RESIDENT = 256, 4
 
-# On a CPU, an array under this size is turned in tiles that fit the first-level cache. A larger one needs the
-# long runs of larger tiles, and is prefetched so many of the result's rows ahead.
-_CACHED_BYTES, _AHEAD = 2**22, 4
+# On a CPU, an array in the caches is written in long runs, so that cores share few lines, or else in the
+# least of these squares. From this size on it comes from memory, where reading needs long runs too.
+_LONGEST_RUN, _SIDES, _CACHED_BYTES = 1024, (64, 128, 256), 2**24
+
+# The result is prefetched so many rows ahead.
+_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -87,26 +90,40 @@ def _merged(query: Layout) -> Layout:
     return Layout(query.dtype, shape, tuple(map(sorted(runs).index, runs)))
 
 
-def _fits(tile: Tile, query: Layout, target: Target) -> bool:
-    return _RESIDENT * tile.rows * tile.columns * query.dtype.itemsize <= target.shared_bytes
-
-
 def _tiles(query: Layout, target: Target) -> Iterator[Tile]:
     shape, axes = (query := _merged(query)).shape, query.axes
     if len(axes) < 2 or axes[-1] == len(axes) - 1 or estimate(extents.size(shape)) < _FEWEST:
         return
     rows, columns = estimate(shape[axes[-1]]), estimate(shape[-1])
-    narrow = _NARROW if target.gpu else _SHORTEST
-    if min(rows, columns) < narrow:
-        long = min(_FEWEST, target.shared_bytes // 32) // power_of_two(min(rows, columns))
-        yield from [Tile(*(n if n < narrow else long for n in (rows, columns)))] if target.gpu else []
+    yield from (_gpu_tiles if target.gpu else _cpu_tiles)(query, target, rows, columns)
+
+
+def _square(side: int, rows: int, columns: int) -> Tile:
+    """Or as much of it as the array needs."""
+    return Tile(*(min(side, max(16, power_of_two(length))) for length in (rows, columns)))
+
+
+def _cpu_tiles(query: Layout, target: Target, rows: int, columns: int) -> Iterator[Tile]:
+    if min(rows, columns) < _SHORTEST:
         return
-    if target.gpu and isinstance(shape[axes[-1]], int) and rows % _SHORTEST and rows < _SHIFTED:
-        yield from [Tile(rows, 32)] if _fits(Tile(rows, 32), query, target) else []
-    cached = estimate(extents.size(shape)) * query.dtype.itemsize < _CACHED_BYTES
-    for side in (64, 32, 16) if target.gpu else (64, 128, 256) if cached else (256, 128, 64):
-        if not target.gpu or _fits(Tile(side, side), query, target):
-            yield Tile(*(min(side, max(16, power_of_two(length))) for length in (rows, columns)))
+    cached = estimate(query.results[0].nbytes) < _CACHED_BYTES
+    if cached and min(rows, columns) > _SIDES[0]:
+        yield Tile(min(_LONGEST_RUN, power_of_two(rows)), max(16, CACHE_LINE // query.dtype.itemsize))
+    yield from (_square(side, rows, columns) for side in (_SIDES if cached else reversed(_SIDES)))
+
+
+def _gpu_tiles(query: Layout, target: Target, rows: int, columns: int) -> Iterator[Tile]:
+    def fits(tile: Tile) -> bool:
+        return _RESIDENT * tile.rows * tile.columns * query.dtype.itemsize <= target.shared_bytes
+
+    if min(rows, columns) < _NARROW:
+        long = min(_FEWEST, target.shared_bytes // 32) // power_of_two(min(rows, columns))
+        yield Tile(*(n if n < _NARROW else long for n in (rows, columns)))
+        return
+    misaligned = isinstance(query.shape[query.axes[-1]], int) and rows % _SHORTEST
+    if misaligned and rows < _SHIFTED and fits(Tile(rows, _NARROW)):
+        yield Tile(rows, _NARROW)
+    yield from (_square(side, rows, columns) for side in (64, 32, 16) if fits(Tile(side, side)))
 
 
 def _expand(query: Layout, tile: Tile, target: Target, x: Node) -> list[Node]:
@@ -125,8 +142,11 @@ class _Corner:
             {self.down: tile.rows, len(axes) - 1: tile.columns}.get(axis, 1) for axis in range(len(axes))
         ]
         counts = list(map(ceil_div, build.replaced(shape, self.down, shape[self.down] + overhang), sizes))
-        # Blocks that share the sectors at their rows' ends should run at about the same time.
-        inner = sorted((self.down, len(axes) - 1), key=lambda axis: -estimate(counts[axis]))
+        # On a GPU, blocks that share the sectors at their rows' ends should run at about the same time.
+        # On a CPU they should run on the same core.
+        inner = [len(axes) - 1, self.down]
+        if k.target().gpu:
+            inner = sorted((self.down, len(axes) - 1), key=lambda axis: -estimate(counts[axis]))
         order = [*p.other_axes(len(axes), inner), *inner]
         numbers = dict(zip(order, k.blocks(*(counts[axis] for axis in order)), strict=True))
         self.start = [numbers[axis] * size for axis, size in enumerate(sizes)]

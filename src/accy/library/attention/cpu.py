@@ -28,6 +28,9 @@ _UNIT = 48
 # A panel wastes half its width of keys at the causal edge, so it is narrower for lengths up to this.
 _SHORT = 256
 
+# What a panel costs besides its registers, in registers of width.
+_PANEL_OVERHEAD = 0.25
+
 
 @dataclass(frozen=True)
 class Panels:
@@ -50,7 +53,7 @@ class Panels:
 
 def even_parts(items: int, blocks: int) -> int:
     """Into how many parts to cut each of some items, so that `blocks` cores get about equal shares."""
-    return min(blocks // math.gcd(blocks, items), -(-4 * blocks // items))
+    return min(blocks // math.gcd(blocks, items), ceil_div(4 * blocks, items))
 
 
 def schedules(query: Attention, target: Target) -> Iterator[Panels]:
@@ -60,12 +63,13 @@ def schedules(query: Attention, target: Target) -> Iterator[Panels]:
     room = target.shared_bytes // (4 * dims * query.per_query.dtype.itemsize)  # For so many rows of a block.
     blocks = min(target.cores, max(1, items * rows * keys * dims // (2 * BLOCK_WORK)))
     widest = 4 if target.vector_registers > 16 and not (query.causal and keys <= _SHORT) else 2
-    widths = sorted((n for n in (4, 2, 1) if n <= widest), key=lambda n: -(-rows // (n * lanes)) * (n + 0.25))
+    widths = [n for n in (4, 2, 1) if n <= widest]
+    widths.sort(key=lambda n: ceil_div(rows, n * lanes) * (n + _PANEL_OVERHEAD))
     for vectors, tile in itertools.product(widths, (2 * _UNIT, 4 * _UNIT)):
-        panels, tiles = -(-rows // (vectors * lanes)), -(-keys // tile)
+        panels, tiles = ceil_div(rows, vectors * lanes), ceil_div(keys, tile)
         if isinstance(query, AttentionGradient):
             parts = min(tiles, even_parts(items, blocks))
-            held = min(room // tile, tiles if parts == 1 else -(-tiles // (2 * parts)))
+            held = min(room // tile, tiles if parts == 1 else ceil_div(tiles, 2 * parts))
         else:
             parts = min(tiles, max(1, blocks // (items * panels)))
             held = min(room // (vectors * lanes), panels, items * panels // (4 * blocks))
@@ -75,7 +79,7 @@ def schedules(query: Attention, target: Target) -> Iterator[Panels]:
 def _shape(rows: int, columns: int, lanes: int) -> tuple[int, int]:
     registers = k.target().vector_registers
     shapes = cpu_tiles.tile_shapes(registers) + [(4, 4), (4, 5), (8, 1)] * (registers > 16)
-    vectors = -(-columns // lanes)
+    vectors = ceil_div(columns, lanes)
     return cpu_tiles.best_shape(rows, vectors, [shape for shape in shapes if shape[1] <= vectors])
 
 

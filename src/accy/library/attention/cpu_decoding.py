@@ -79,7 +79,7 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
         return k.vector_of(lambda lane: x.v[rows.key(key, d + lane)], x.dtype, lanes, count)
 
     def weigh(row: Scalar, first: Scalar, count: Scalar) -> None:
-        greatest = k.pack([k.convert(-math.inf, x.dtype)] * lanes)
+        greatest = k.filled(-math.inf, x.dtype, lanes)
         for j in range(0, count, lanes):
             keys = [first + min(j + n, count - 1) for n in k.unrolled(lanes)]
             scores[row, j] = lane_sums(
@@ -95,7 +95,7 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
                     scores[row, j + lane] = -math.inf
             greatest = softmax.greater(scores.vector(row, j), greatest)
         top[row], shrink = softmax.raised(top[row], _of_lanes(greatest, softmax.greater), k.exp)
-        shift, added = softmax.shift(top[row]), k.pack([k.convert(0, x.dtype)] * lanes)
+        shift, added = softmax.shift(top[row]), k.filled(0, x.dtype, lanes)
         for j in range(0, count, lanes):
             scores[row, j] = weights = k.exp(scores.vector(row, j) - shift)
             added += weights
@@ -104,7 +104,7 @@ def forward(stream: Stream, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
 
     for row in range(rows.count):
         top[row], total[row] = -math.inf, 0
-        queries[row, (x.dim - 1) // lanes * lanes] = k.pack([k.convert(0, x.dtype)] * lanes)
+        queries[row, (x.dim - 1) // lanes * lanes] = k.filled(0, x.dtype, lanes)
     queries.fill(rows.count, lambda row, d: x.q[rows.at(row, d)].astype(x.dtype) * x.scale)
     sums.fill(rows.count, lambda row, d: 0)
     start, stop = softmax.share(part, stream.parts, sight.limit, lanes)

@@ -90,7 +90,7 @@ def forward(teams: Teams, x: Operands, out: Sink, tops: Sink, totals: Sink) -> N
     top, total = k.local(len(own), x.dtype), k.local(len(own), x.dtype)
     sums = k.local((len(own), len(runs(x.value_dim)) * width), x.dtype)
     for i in own:
-        top[i], total[i], sums[i, 0] = -math.inf, 0, k.pack([k.convert(0, x.dtype)] * sums.shape[1])
+        top[i], total[i], sums[i, 0] = -math.inf, 0, k.filled(0, x.dtype, sums.shape[1])
 
     start, stop = softmax.share(part, teams.parts, sight.limit, count)
     for first in k.serial(start, stop, count * teams.keys):

@@ -127,7 +127,7 @@ def _best(query: Convolution, target: Target, schedule: Slabs) -> tuple[float, B
     paired, matrices = is_paired(query, target), cpu_pairs.has_matrices(query.dtype, target)
     steps = cpu_pairs.words(query.channels, target) if paired else query.channels
     unit, speed = (cpu_pairs.at_once(target), cpu_pairs.MATRIX_SPEED) if paired and matrices else (1, 1)
-    groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, steps, query.filters))
+    groups, channels, filters = map(estimate, (query.groups, steps, query.filters))
     shapes = [(min(rows, filters), across) for rows, across in tile_shapes(target.vector_registers)]
     shapes = [cpu_pairs.MATRIX_SHAPE] if unit > 1 else shapes + _FLAT_TILES
 
@@ -137,11 +137,11 @@ def _best(query: Convolution, target: Target, schedule: Slabs) -> tuple[float, B
             return
         vectors, (filling, writing) = estimate(box.vectors()), box.times
         rows, across = min(shapes, key=lambda shape: _step_time(shape, filters, vectors))
-        slices = -(-channels // deepest)
+        slices = ceil_div(channels, deepest)
         tallest = max(rows, room // box.plane) if slices > 1 or steps != channels else filters + rows
-        for cuts in (-(-filters // (tallest // rows * rows)) * n for n in (1, 2, 3, 4, 8, 16)):
-            own = min(filters, -(-filters // (cuts * rows)) * rows)
-            count = groups * estimate(extents.size(box.counts)) * -(-filters // own)
+        for cuts in (ceil_div(filters, tallest // rows * rows) * n for n in (1, 2, 3, 4, 8, 16)):
+            own = min(filters, ceil_div(filters, cuts * rows) * rows)
+            count = groups * estimate(extents.size(box.counts)) * ceil_div(filters, own)
             by_channel = (
                 query.taps * _step_time((rows, across), own, vectors) / speed + filling + FETCH * vectors
             )
@@ -283,7 +283,7 @@ class _Ahead:
 
     def _next_filters(self, top: Scalar, panel: Scalar, turn: Scalar) -> None:
         blocks, box = self.blocks, self.blocks.box
-        count = -(-blocks.rows // max(1, extents.bounds(box.vectors())[1] // blocks.vectors))
+        count = ceil_div(blocks.rows, max(1, extents.bounds(box.vectors())[1] // blocks.vectors))
         first, _ = k.piece(self.number, blocks.channels, self.x.extents[2])
         for i in range(count):
             following = top + blocks.rows + panel * count + i
@@ -292,7 +292,7 @@ class _Ahead:
     def _next_slab(self, strip: Scalar, panel: Scalar, turn: Scalar) -> None:
         """That of the next slice, or else of the next box. Each strip asks for some channels."""
         blocks, box, lanes = self.blocks, self.blocks.box, self.blocks.box.lanes
-        count = min(2, -(-lanes * blocks.rows // estimate(blocks.filters)))
+        count = min(2, ceil_div(lanes * blocks.rows, estimate(blocks.filters)))
         later, next_slice = divmod(self.number + 1, self.slices)
         next_image, next_box = divmod(self.numbers[-1] + later, k.lift(box.counts[-1]))
         corner, sizes = box.placed(self.numbers)

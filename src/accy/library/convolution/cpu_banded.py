@@ -14,7 +14,7 @@ from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution
 from accy.library.convolution.slab import Box, Side
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul.cpu_tiles import even
+from accy.library.matmul.cpu_tiles import even, evened
 from accy.library.windows import accumulate
 from accy.tensor.node import Node
 from accy.tensor.windows import Window
@@ -31,8 +31,8 @@ def schedules(query: Convolution, target: Target) -> Iterator[int]:
     lanes = target.lanes(dtypes.widened(query.dtype).itemsize)
     fitting = all(w.stride == 1 and w.size in _SIZES and w.reach <= _LONGEST_REACH for w in query.windows)
     if fitting and len(query.windows) == 2 and query.is_depthwise:
-        rows, columns = (max(1, estimate(n)) for n in query.results[0].shape[2:])
-        yield from (even(rows, 1, 1, most) for most in (8, 12) if 3 * columns >= lanes)
+        rows, columns = map(estimate, query.results[0].shape[2:])
+        yield from (evened(most, rows) for most in (8, 12) if 3 * columns >= lanes)
 
 
 def expand(query: Convolution, band: int, target: Target, x: Node, w: Node) -> list[Node]:
@@ -60,7 +60,7 @@ def _convolve(schedule: tuple[Box, int], out: Sink, x: Source, w: Source) -> Non
     cpu.fill(slab, box, corner, x, (group, 0), 1)
     for top in range(0, sizes[1], band):
         for left in range(0, sizes[2], lanes):
-            sums = [k.pack([k.convert(0, dtype)] * lanes)] * band
+            sums = [k.filled(0, dtype, lanes)] * band
             for j in range(across.size):
                 sums = accumulate(
                     sums,

@@ -10,14 +10,14 @@ from typing import Any
 
 from accy import kernel as k
 from accy.base import dtypes, extents
-from accy.base.extents import ceil_div, estimate
+from accy.base.extents import ceil_div
 from accy.kernel.hardware import Target
 from accy.library.convolution import cpu
 from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution
 from accy.library.convolution.slab import Box, Side
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul.cpu_tiles import even, fills_lanes, pack_transposing
+from accy.library.matmul.cpu_tiles import even, evened, fills_lanes, pack_transposing
 from accy.library.windows import accumulate
 from accy.tensor.node import Node
 from accy.tensor.windows import Window
@@ -32,8 +32,8 @@ def schedules(query: Convolution, target: Target) -> Iterator[int]:
     lanes = target.lanes(dtypes.widened(query.dtype).itemsize)
     fitting = all(w.stride <= _LONGEST_STRIDE and w.reach <= _LONGEST_REACH for w in query.windows)
     if fitting and len(query.windows) == 2 and query.is_depthwise and fills_lanes(query.groups, lanes):
-        columns = estimate(query.results[0].shape[3])
-        yield from (even(columns, 1, 1, target.vector_registers // share - 2) for share in (2, 3))
+        columns = query.results[0].shape[3]
+        yield from (evened(target.vector_registers // share - 2, columns) for share in (2, 3))
 
 
 def expand(query: Convolution, run: int, target: Target, x: Node, w: Node) -> list[Node]:
@@ -50,10 +50,10 @@ def _span(window: Window, places: Any) -> Any:
 def _convolve(schedule: tuple[Convolution, int], out: Sink, x: Source, w: Source) -> None:
     (query, run), dtype = schedule, dtypes.widened(x.dtype)
     (down, across), lanes = query.windows, k.target().lanes(dtype.itemsize)
-    sizes = (_ROWS // down.stride, 1), (_COLUMNS // across.stride, run)
+    limits = (_ROWS // down.stride, 1), (_COLUMNS // across.stride, run)
     sides = (
         Side(window, length, even(window.places(length), 1, unit, most), shares=False)
-        for window, length, (most, unit) in zip(query.windows, query.lengths, sizes, strict=True)
+        for window, length, (most, unit) in zip(query.windows, query.lengths, limits, strict=True)
     )
     box = Box((Side(Window(1), query.batch, 1, False), *sides), lanes)
     _, tall, wide = (extents.bounds(span)[1] for span in box.spans)
@@ -71,13 +71,12 @@ def _convolve(schedule: tuple[Convolution, int], out: Sink, x: Source, w: Source
     pack_transposing(weights, lanes, weight, query.taps, channels, lanes)
     for row in range(_span(down, rows)):
         start = image, 0, first, box.sides[1].source(top, 0) + row, box.sides[2].source(left, 0)
-        slabs.turn_row(
-            pixels.address((row * pitch, 0)), x, start, _span(across, -(-columns // run) * run), lanes
-        )
+        span = _span(across, ceil_div(columns, run) * run)
+        slabs.turn_row(pixels.address((row * pitch, 0)), x, start, span, lanes)
 
     for row in range(rows):
         for column in range(0, columns, run):
-            sums = [k.pack([k.convert(0, dtype)] * lanes)] * run
+            sums = [k.filled(0, dtype, lanes)] * run
             for i in range(down.size):
                 line = (row * down.stride + i * down.dilation) * pitch + column * across.stride
                 sums = accumulate(

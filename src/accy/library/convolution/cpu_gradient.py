@@ -100,7 +100,7 @@ def _best(query: Convolution, target: Target, schedule: Planes) -> Blocks | None
     """Those with which the slowest core is done soonest. None if one channel's window overflows the slab."""
     itemsize, taps = dtypes.widened(query.dtype).itemsize, query.taps
     lanes, room = target.lanes(itemsize), target.shared_bytes * schedule.percent // 100 // itemsize
-    groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, query.channels, query.filters))
+    groups, channels, filters = map(estimate, (query.groups, query.channels, query.filters))
     turned = fills_lanes(min(filters, lanes), lanes)
     matrices = turned and cpu_pairs.has_matrices(query.dtype, target)
     paired = matrices or (turned and cpu_pairs.applies(query.dtype, target) and estimate(query.batch) > 1)
@@ -109,32 +109,32 @@ def _best(query: Convolution, target: Target, schedule: Planes) -> Blocks | None
     def tiles_time(shape: tuple[int, int], weights: int, filters: int) -> float:
         """For one place if turned, and otherwise for a vector of them."""
         if turned:
-            return tile_time(shape, weights, -(-filters // lanes)) / speed
+            return tile_time(shape, weights, ceil_div(filters, lanes)) / speed
         rows, across = shape
         each = max(rows * across + 2, _UNALIGNED * rows + across)
-        return -(-weights // rows) * -(-filters // across) * each
+        return ceil_div(weights, rows) * ceil_div(filters, across) * each
 
     shapes = [cpu_pairs.MATRIX_SHAPE] if matrices else _shapes(target, turned, lanes)
     shape = min(shapes, key=lambda shape: tiles_time(shape, channels * taps, filters))
     wide, adding = shape[1] * unit, cpu.FETCH * groups * filters * channels * taps / lanes / target.cores
 
     def candidates(box: Box) -> Iterator[tuple[float, Blocks]]:
-        vectors, boxes = estimate(box.vectors()), max(1, estimate(extents.size(box.counts)))
+        vectors, boxes = estimate(box.vectors()), estimate(extents.size(box.counts))
         filling, copying = (time + cpu.FETCH * vectors for time in box.times)
         places = math.prod(estimate(side.size) for side in box.sides)
         terms, copying = (places + _LANE_SUM, 2 * copying) if turned else (vectors + _LANE_SUM, copying)
         for most_filters, most_channels in itertools.product(_FILTERS, _CHANNELS):
-            down, along = -(-filters // most_filters), -(-channels // most_channels)
-            tall, deep = -(-filters // (down * wide)) * wide, -(-channels // along)
+            down, along = ceil_div(filters, most_filters), ceil_div(channels, most_channels)
+            tall, deep = ceil_div(filters, down * wide) * wide, ceil_div(channels, along)
             if (wide + deep * box.planes) * box.plane + tall * deep * taps > room:
                 continue
-            count, own = groups * -(-filters // tall) * along, min(tall, filters)
+            count, own = groups * ceil_div(filters, tall) * along, min(tall, filters)
             each = terms * tiles_time(shape, deep * taps, own) + deep * filling + own * copying + cpu.BLOCK
             writing = (cpu.TURN + 3 * cpu.FETCH) * own * deep * taps / lanes
             sizes = even(query.filters, down, wide, tall), even(query.channels, along, 1, deep)
             evenly = target.cores // math.gcd(count, target.cores)
-            for parts in (min(n, boxes) for n in (1, -(-target.cores // count), evenly, 2 * evenly)):
-                time = in_parallel(count * parts, -(-boxes // parts) * each + writing, target)
+            for parts in (min(n, boxes) for n in (1, ceil_div(target.cores, count), evenly, 2 * evenly)):
+                time = in_parallel(count * parts, ceil_div(boxes, parts) * each + writing, target)
                 time += LAUNCH + parts * adding if parts > 1 else 0
                 yield time, Blocks(query, box, *shape, *sizes, paired, turned, parts)
 
@@ -192,7 +192,7 @@ def _gradient(blocks: Blocks, out: Sink, x: Source, change: Source) -> None:
 
     for start in range(0, filters, lanes):
         if blocks.turned:
-            lines = k.shared((1, lanes, -(-longest // lanes) * lanes), dtype)
+            lines = k.shared((1, lanes, ceil_div(longest, lanes) * lanes), dtype)
             pack_transposing(lines, lines.shape[2], lambda i, j: sums[j, start + i], lanes, weights, lanes)
         for i in range(min(lanes, filters - start)):
             for j in k.vectorized(weights, lanes):
@@ -250,7 +250,7 @@ def _add_matrices(sums: k.Buffer, left: Scalar, x: _Filled, panel: k.Buffer) -> 
         for j in k.lanes(cpu_pairs.MATRIX_DEPTH, padding):
             planes[row, run + j] = 0
     for at in range(run, run + padding):
-        panel[at, 0] = k.pack([k.convert(0, panel.dtype)] * panel.shape[1])
+        panel[at, 0] = k.filled(0, panel.dtype, panel.shape[1])
     for row in range(0, x.weights, cpu_pairs.MATRIX_SHAPE[0]):
         tile.load(sums, row, left)
         for at in range(0, run, cpu_pairs.MATRIX_DEPTH):

@@ -105,15 +105,15 @@ def _best(query: Convolution, target: Target, schedule: Terms) -> tuple[float, B
     """The blocks with which the slowest core is done soonest, and how long that takes."""
     itemsize = dtypes.widened(query.dtype).itemsize
     lanes, room = target.lanes(itemsize), target.shared_bytes * schedule.percent // 100 // itemsize // TERMS
-    groups, channels, filters = (max(1, estimate(n)) for n in (query.groups, query.channels, query.filters))
+    groups, channels, filters = map(estimate, (query.groups, query.channels, query.filters))
     batch, _, *places = query.results[0].shape
 
     def candidates(images: Extent, *squares: Extent) -> Iterator[tuple[float, Blocks]]:
         sides = map(Side, query.windows, query.lengths, [2 * n for n in squares], (True, True))
         box = Box((Side(Window(1), batch, images, False), *sides), lanes)
         volume, boxes = extents.size([images, *squares]), estimate(extents.size(box.counts))
-        most, count = extents.bounds(volume)[1], max(1, estimate(volume))
-        turns = math.prod(map(estimate, box.spans[:-1])) * -(-estimate(box.spans[-1]) // lanes) * lanes
+        most, count = extents.bounds(volume)[1], estimate(volume)
+        turns = math.prod(map(estimate, box.spans[:-1])) * ceil_div(estimate(box.spans[-1]), lanes) * lanes
         for (rows, across), panels in itertools.product(tile_shapes(target.vector_registers), _PANELS):
             vectors = panels * across
             own = vectors * lanes
@@ -123,10 +123,10 @@ def _best(query: Convolution, target: Target, schedule: Terms) -> tuple[float, B
             transforming = TAPS * (cpu.TURN + cpu.FETCH) + TERMS * _TRANSFORM
             loading = TERMS * cpu.FETCH if schedule.ready else transforming
             by_weights = loading + TERMS * tile_time((rows, across), count, across) / across
-            carries = _CARRY * -(-channels // max(1, deepest))
+            carries = _CARRY * ceil_div(channels, max(1, deepest))
             by_filters = count * (TERMS * (_TRANSFORM + carries) + 4 * (2 * cpu.TURN + cpu.FETCH))
-            each = -(-channels // lanes) * by_channels + vectors * (channels * by_weights + by_filters)
-            time = in_parallel(groups * boxes * -(-filters // own), each, target)
+            each = ceil_div(channels, lanes) * by_channels + vectors * (channels * by_weights + by_filters)
+            time = in_parallel(groups * boxes * ceil_div(filters, own), each, target)
             yield time if deepest > 0 else math.inf, Blocks(query, box, rows, across, own, deepest)
 
     shapes = slabs.shapes(winograd.squares(batch, *places), 4)
@@ -138,8 +138,8 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source, *ready: Source) -
     query, box, lanes, dtype = blocks.query, blocks.box, blocks.box.lanes, dtypes.widened(x.dtype)
     volume = extents.size(winograd.squares(*(side.size for side in box.sides)))
     most = extents.bounds(volume)[1] + blocks.rows
-    ahead = min(MOST_AHEAD, -(-blocks.channels * TAPS * blocks.rows // (lanes * estimate(volume))))
-    pace = -(-blocks.vectors * lanes // -(-estimate(volume) // blocks.rows))
+    ahead = min(MOST_AHEAD, ceil_div(blocks.channels * TAPS * blocks.rows, lanes * estimate(volume)))
+    pace = ceil_div(blocks.vectors * lanes, ceil_div(estimate(volume), blocks.rows))
     wide, span = blocks.vectors * lanes, k.lift(box.spans[-1])
 
     inputs = k.shared((TERMS, pitch(most * blocks.channels, lanes)), dtype)
@@ -194,7 +194,7 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source, *ready: Source) -
                     tile.store(own, panel * most + row, 0)
 
     for f in range(0, filters, lanes):
-        poison, some = k.pack([k.convert(0, dtype)] * lanes), min(lanes, filters - f)
+        poison, some = k.filled(0, dtype, lanes), min(lanes, filters - f)
         for square, pixel in _each_square(box, counts):
             at = (f // wide * most + square) * wide + f % wide
             results = winograd.TO_RESULTS(lambda i, j: sums.vector((4 * i + j, at), lanes))

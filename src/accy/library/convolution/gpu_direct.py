@@ -50,11 +50,11 @@ def schedules(query: Convolution | FilterGradient, target: Target) -> Iterator[S
     thin = narrower <= (_THIN_ALONE if query.groups == 1 else _THIN)
     weights = min(_MOST_WEIGHTS, target.shared_bytes // (_THREADS + 1) // itemsize)
     if thin and query.taps <= weights and not query.channels_last:
-        filters = min(_THIN, weights // query.taps, max(1, estimate(query.filters)))
-        rows = max(1, estimate(_places(query)[-2]))
+        filters = min(_THIN, weights // query.taps, estimate(query.filters))
+        rows = estimate(_places(query)[-2])
         for most in (8, 4, 2):
             most = min(most, _MOST_PRODUCTS // (filters * query.taps))
-            yield Strips(-(-rows // -(-rows // most)), filters)
+            yield Strips(ceil_div(rows, ceil_div(rows, most)), filters)
 
 
 def _places(query: Convolution) -> list[Extent]:

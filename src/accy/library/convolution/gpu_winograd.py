@@ -60,10 +60,10 @@ def _counts(query: Convolution) -> list[Extent]:
 def _split(query: Convolution | FilterGradient, target: Target) -> tuple[int, int]:
     """The steps along k of the busiest multiprocessor, and into how many parts a gradient's k is best cut."""
     forward = query if isinstance(query, Convolution) else query.convolution
-    rows, depth = (max(1, estimate(n)) for n in (extents.size(_counts(forward)), forward.channels))
+    rows, depth = map(estimate, (extents.size(_counts(forward)), forward.channels))
     rows, depth, most = (rows, depth, 1) if forward is query else (depth, rows, target.cores)
-    tiles = -(-rows // _ROWS) * estimate(ceil_div(forward.filters, _COLUMNS))
-    return min((-(-tiles * n // target.cores) * (depth // n + _OVERHEAD), n) for n in range(1, most + 1))
+    tiles = ceil_div(rows, _ROWS) * estimate(ceil_div(forward.filters, _COLUMNS))
+    return min((ceil_div(tiles * n, target.cores) * (depth // n + _OVERHEAD), n) for n in range(1, most + 1))
 
 
 def expand(query: Convolution, schedule: str, target: Target, x: Node, w: Node) -> list[Node]:

@@ -133,11 +133,10 @@ class Box:
     def times(self) -> tuple[float, float]:
         """To fill the planes of one channel and to write one channel's results, in multiply-adds."""
         *outer, last = map(estimate, self.spans)
-        row = _START + -(-last // self.lanes) * (
-            _COPY + _SHUFFLE * min(self.sides[-1].window.stride, self.lanes)
-        )
+        shuffles = min(self.sides[-1].window.stride, self.lanes)
+        row = _START + ceil_div(last, self.lanes) * (_COPY + _SHUFFLE * shuffles)
         sizes = [estimate(side.size) for side in self.sides]
-        run = _START + _COPY * -(-math.prod(sizes[self.joined :]) // self.lanes)
+        run = _START + _COPY * ceil_div(math.prod(sizes[self.joined :]), self.lanes)
         return self.planes * math.prod(outer) * row, math.prod(sizes[: self.joined]) * run
 
 
@@ -148,10 +147,10 @@ def shapes(totals: Sequence[Extent], lanes: int) -> list[tuple[Extent, ...]]:
         sizes: list[Extent] = []
         room = vectors * lanes
         for total in reversed(totals):
-            usual, most = max(1, estimate(total)), room if sizes else min(room, longest)
-            count, unit = -(-usual // most), 1 if sizes or usual <= most else lanes
-            sizes.insert(0, even(total, count, unit, min(most, -(-usual // unit) * unit)))
-            room = max(1, room // max(1, estimate(sizes[0])))
+            usual, most = estimate(total), room if sizes else min(room, longest)
+            count, unit = ceil_div(usual, most), 1 if sizes or usual <= most else lanes
+            sizes.insert(0, even(total, count, unit, min(most, ceil_div(usual, unit) * unit)))
+            room = max(1, room // estimate(sizes[0]))
         found.append(tuple(sizes))
     return list(dict.fromkeys(found))
 
@@ -247,7 +246,7 @@ def turn_row(to: Address, x: Source, start: Sequence[Scalar], span: Scalar, lane
             line[before + j + n, 0] = vector
     for edges in ((0, before), (before + inside, span)):
         for j in range(*edges):
-            line[j, 0] = k.pack([k.convert(0, dtype)] * lanes)
+            line[j, 0] = k.filled(0, dtype, lanes)
 
 
 @k.loop

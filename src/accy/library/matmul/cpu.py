@@ -16,6 +16,7 @@ from accy.library.matmul.cpu_tiles import (
     LAUNCH,
     best_shape,
     even,
+    evened,
     in_parallel,
     planned,
     tile_shapes,
@@ -89,9 +90,7 @@ def if_worth_packing(query: BatchedProduct, target: Target) -> Iterator[Blocking
     usual, time = _best_tiles(query, target, Blocking())
     if_split = _time(query, target, splits(query, target))
     if estimate(usual.height) <= _PACKING_SHOWS and time < _UNSPLIT * if_split:
-        rows = (
-            tiles.rows if cpu_pairs.has_matrices(query.dtype, target) else estimate(even(m, 1, 1, tiles.rows))
-        )
+        rows = tiles.rows if cpu_pairs.has_matrices(query.dtype, target) else evened(tiles.rows, m)
         yield Blocking((rows, tiles.vectors), share=4)  # The next slice is fetched into the cache too.
 
 
@@ -125,11 +124,11 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
     matrices = cpu_pairs.has_matrices(query.dtype, target)
     paired = cpu_pairs.applies(query.dtype, target)
     steps = cpu_pairs.words(query.k, target) if paired else query.k
-    batch, m, n, depth = max(1, estimate(query.batch)), planned(query.m), planned(query.n), estimate(steps)
+    batch, m, n, depth = estimate(query.batch), planned(query.m), planned(query.n), estimate(steps)
     lanes = min(target.lanes(max(itemsize, 4)), max(2, power_of_two(extents.bounds(query.n)[1])))
     lanes = target.lanes(4) if paired else lanes
     shapes = [blocking.registers] if blocking.registers else tile_shapes(target.vector_registers)
-    rows, vectors = cpu_pairs.MATRIX_SHAPE if matrices else best_shape(query.m, -(-n // lanes), shapes)
+    rows, vectors = cpu_pairs.MATRIX_SHAPE if matrices else best_shape(query.m, ceil_div(n, lanes), shapes)
     speed = cpu_pairs.MATRIX_SPEED if matrices else 1
     columns, deepest = vectors * lanes, blocking.slice_bytes // max(itemsize, 4)
     slice_ = even(steps, 1, lanes, deepest)
@@ -140,16 +139,16 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
     def time(cuts: tuple[int, int]) -> float:
         height = estimate(even(m, cuts[0], rows, tallest))
         width = estimate(even(n, cuts[1], columns, widest))
-        blocks = batch * -(-m // height) * -(-n // width)
+        blocks = batch * ceil_div(m, height) * ceil_div(n, width)
         each = depth * (height * width / speed + _PACKING * (height + width)) / lanes
-        each += _SHARED_ROW * height if width < n and batch * -(-m // height) % target.cores else 0
+        each += _SHARED_ROW * height if width < n and batch * ceil_div(m, height) % target.cores else 0
         return in_parallel(blocks, each, target)
 
     def likely_cuts() -> Iterator[tuple[int, int]]:
         """For each number of cuts down, those across with which the blocks just fill some waves of cores."""
-        fewest_down, fewest_across = -(-m // tallest), -(-n // widest)
-        for down in range(fewest_down, min(fewest_down + target.cores, -(-m // rows)) + 1):
-            waves = -(-batch * down * fewest_across // target.cores)
+        fewest_down, fewest_across = ceil_div(m, tallest), ceil_div(n, widest)
+        for down in range(fewest_down, min(fewest_down + target.cores, ceil_div(m, rows)) + 1):
+            waves = ceil_div(batch * down * fewest_across, target.cores)
             yield down, fewest_across
             yield from ((down, (waves + more) * target.cores // (batch * down)) for more in range(3))
 

@@ -200,7 +200,7 @@ class _Band:
         for start in range(0, part.length, _STAGED_STEPS):
             first, steps = part.first + start, min(_STAGED_STEPS, part.length - start)
             for step in range(steps):
-                staged[step, rows] = k.pack([k.convert(0, dtype)] * (tall + padded))
+                staged[step, rows] = k.filled(0, dtype, tall + padded)
                 for i in range(0, rows, lanes):
                     self.a.prefetch((part.item, top + i, first + step + _STAGED_STEPS))
                 for i in k.vectorized(rows, lanes):
@@ -222,7 +222,7 @@ class _Ahead:
 
     def _lines(self, spread: Extent) -> int:
         """How many to ask for at a time, of something that one register tile in `spread` elements needs."""
-        return -(-self.tiles.rows * self.tiles.columns // estimate(spread))
+        return ceil_div(self.tiles.rows * self.tiles.columns, estimate(spread))
 
     @property
     def _next_slice(self) -> tuple[Scalar, Scalar]:

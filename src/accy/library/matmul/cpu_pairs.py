@@ -150,7 +150,7 @@ class Watch:
 
     def __init__(self, lanes: int) -> None:
         self.lanes, self.flags = lanes, k.local(lanes, dtypes.uint32)
-        self.flags[0] = k.pack([k.convert(0, dtypes.uint32)] * lanes)
+        self.flags[0] = k.filled(0, dtypes.uint32, lanes)
 
     def see(self, words: k.Value) -> None:
         """In each half, one sum carries into the sign unless it is zero, and one unless it is small."""

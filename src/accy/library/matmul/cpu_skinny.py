@@ -20,7 +20,7 @@ from accy.kernel.ir import Address
 from accy.kernel.transposing import lane_sums
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs, cpu_tiles
-from accy.library.matmul.cpu_tiles import Tile, best_shape, even, pieces, tile_shapes
+from accy.library.matmul.cpu_tiles import Tile, best_shape, even, evened, pieces, tile_shapes
 from accy.library.matmul.query import BatchedProduct
 
 # Packing pays once an element meets more rows than this, for an operand in memory and for one in the cache.
@@ -92,7 +92,7 @@ def tilings(query: BatchedProduct, target: Target) -> Iterator[Streaming]:
 
 def _busy(query: BatchedProduct, target: Target) -> int:
     """How many blocks each matrix of the batch should be, to share the work evenly among the cores."""
-    batch, few, many, depth = (max(1, estimate(x)) for x in (query.batch, *_lengths(query), query.k))
+    batch, few, many, depth = map(estimate, (query.batch, *_lengths(query), query.k))
     cores = max(1, min(target.cores, batch * (few + _FETCH) * many * depth // _CORE_WORK))
     return cores // math.gcd(cores, batch) if batch < 4 * cores else 1
 
@@ -149,15 +149,15 @@ def _product(strips: Strips, out: Sink, a: Source, b: Source) -> None:
     (batch, m, depth), n, dtype = a.extents, b.extents[2], dtypes.widened(a.dtype)
     lanes, by_rows = k.target().lanes(dtype.itemsize), cpu_tiles.is_row_major(b)
     tallest, widest, deepest = (extents.bounds(x)[1] for x in (m, strips.width, strips.depth))
-    usual = max(1, estimate(m))
+    usual = estimate(m)
     shapes = [(min(rows, 8), vectors) for rows, vectors in tile_shapes(k.target().vector_registers)]
     if by_rows:  # Every turn takes about as many of the few rows.
-        shapes = [(estimate(even(usual, 1, 1, rows)), vectors) for rows, vectors in shapes]
-        rows, vectors = best_shape(m, -(-estimate(extents.minimum(n, strips.width)) // lanes), shapes)
+        shapes = [(evened(rows, m), vectors) for rows, vectors in shapes]
+        rows, vectors = best_shape(m, ceil_div(estimate(extents.minimum(n, strips.width)), lanes), shapes)
     else:  # The tile lies the other way: its rows are columns of `b`.
         vectors, rows = best_shape(strips.width, usual, shapes)
-    padded, passes = -(-tallest // rows) * rows, k.lift(ceil_div(m, rows))
-    turned, zeros = usual > _ONE_TILE and not cpu_tiles.is_row_major(a), k.pack([k.convert(0, dtype)] * lanes)
+    padded, passes = ceil_div(tallest, rows) * rows, k.lift(ceil_div(m, rows))
+    turned, zeros = usual > _ONE_TILE and not cpu_tiles.is_row_major(a), k.filled(0, dtype, lanes)
     few = k.shared((padded + turned * lanes, deepest + lanes), dtype)
     sums = k.shared((padded, widest + 5 * lanes), dtype)  # The widest register tile may overrun a row.
 
@@ -223,7 +223,7 @@ def _add_rows(
     """
     rows, vectors, lanes = shape
     wide, line = vectors * lanes, CACHE_LINE // b.source.dtype.itemsize
-    ahead = -(-wide // (line * max(1, estimate(k.index(passes)))))
+    ahead = ceil_div(wide, line * estimate(k.index(passes)))
     stash = k.shared((streams, wide), sums.dtype)
 
     def panel(first: Scalar, left: Scalar, count: Scalar) -> None:
@@ -263,7 +263,7 @@ def _add_dots(
 ) -> None:
     """For `b` stored by columns: lanes run along k, and are added up at the end."""
     rows, together, lanes = shape
-    ahead = -(-together // max(1, estimate(k.index(passes))))
+    ahead = ceil_div(together, estimate(k.index(passes)))
 
     for left in range(0, b.columns, together):
         for turn in range(passes):

@@ -43,7 +43,7 @@ class Tile:
         return self.sums.vector(place, self.lanes)
 
     def clear(self) -> None:
-        zeros = k.pack([k.convert(0, self.sums.dtype)] * self.lanes)
+        zeros = k.filled(0, self.sums.dtype, self.lanes)
         for place in self.places:
             self.sums[place] = zeros
 
@@ -86,14 +86,14 @@ def tile_shapes(registers: int) -> list[tuple[int, int]]:
 def tile_time(shape: tuple[int, int], m: int, vectors: int) -> float:
     """One step over `m` rows of so many vectors, in multiply-adds. Edges, loads and latency all count."""
     rows, across = shape
-    count = -(-m // rows) * -(-vectors // across)
+    count = ceil_div(m, rows) * ceil_div(vectors, across)
     return count * (max(rows * across, rows + across, 8) + 0.15 * (rows + across) + 0.3)
 
 
 def in_parallel(blocks: int, each: float, target: Target) -> float:
     """When the slowest core is done with blocks that take `each`."""
     shared = min(blocks, target.cores) > 1
-    return (-(-blocks // target.cores) + _STRAGGLING * (1 - 1 / target.cores)) * each + LAUNCH * shared
+    return (ceil_div(blocks, target.cores) + _STRAGGLING * (1 - 1 / target.cores)) * each + LAUNCH * shared
 
 
 def best_shape(m: Extent, vectors: int, shapes: list[tuple[int, int]]) -> tuple[int, int]:
@@ -103,7 +103,7 @@ def best_shape(m: Extent, vectors: int, shapes: list[tuple[int, int]]) -> tuple[
 
 def fills_lanes(length: Extent, lanes: int) -> bool:
     """Whether it uses three quarters of the lanes of the vectors that it takes."""
-    return 4 * estimate(length) >= 3 * lanes * max(1, estimate(ceil_div(length, lanes)))
+    return 4 * estimate(length) >= 3 * lanes * estimate(ceil_div(length, lanes))
 
 
 def even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
@@ -112,8 +112,13 @@ def even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
     Where `length` is a range, that holds at its short end. Longer ones get more pieces of the largest size.
     """
     most = max(1, most // unit)
-    pieces *= max(1, -(-extents.bounds(length)[0] // (pieces * most * unit)))
+    pieces *= max(1, ceil_div(extents.bounds(length)[0], pieces * most * unit))
     return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most), 1) * unit
+
+
+def evened(most: int, length: Extent) -> int:
+    """The least size that cuts the typical `length` into as few pieces as `most` does."""
+    return estimate(even(estimate(length), 1, 1, most))
 
 
 def planned(length: Extent) -> int:

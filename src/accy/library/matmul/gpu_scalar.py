@@ -57,7 +57,7 @@ def product(tiling: ScalarTiling, m: Extent, n: Extent, out: Sink, a: Factor, b:
     columns = _places(right, team_x * _TEAM[1] + x, across, wide, width)
     sums = k.local((tall, wide), dtype)
     for i in range(tall):
-        sums[i, 0] = k.pack([k.convert(0, dtype)] * wide)
+        sums[i, 0] = k.filled(0, dtype, wide)
 
     for stage in pipeline(tiling, left, right, thread, threads):
         for start in range(0, tiling.depth, width * tiling.slices):

@@ -64,7 +64,7 @@ def product(tiling: SwizzledTiling, result: DType, out: Sink, a: Factor, b: Fact
     left, right, room = gpu_tiles.panels(tiling, a, b, corner, dtype, math.prod(shape), kind=SwizzledPanel)
     sums = k.local((1, tiling.columns // FRAGMENT_COLUMNS, 4), dtypes.float32)
     for j in range(sums.shape[1]):
-        sums[0, j, 0] = k.pack([k.convert(0, sums.dtype)] * 4)
+        sums[0, j, 0] = k.filled(0, sums.dtype, 4)
 
     gpu_tiles.prefetch_epilogue(out, tiling, corner, result, thread, warps * WARP)
     for stage in gpu_tiles.pipeline(tiling, left, right, thread, warps * WARP):

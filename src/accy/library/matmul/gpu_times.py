@@ -62,7 +62,7 @@ def stored(query: BatchedProduct) -> Iterator[Stored]:
 class Estimate:
     def __init__(self, query: BatchedProduct, cores: int, splits: bool = True) -> None:
         self.dtype, self.cores, self.splits, self.operands = query.dtype, cores, splits, list(stored(query))
-        self.lengths = [max(1, extents.estimate(e)) for e in (query.batch, query.m, query.n, query.k)]
+        self.lengths = [extents.estimate(e) for e in (query.batch, query.m, query.n, query.k)]
         moved = sum(x.bytes for x in self.operands) + extents.estimate(query.result.nbytes)
         self.streaming = moved / _STREAM_SPEED if moved > _CACHED_BYTES else 0
         aligned = all(x.alignment >= 16 for x in self.operands)

@@ -61,7 +61,7 @@ class Patch:
 
     def clear(self) -> None:
         for i, j in itertools.product(*map(range, self.sums.shape[:2])):
-            self.sums[i, j, 0] = k.pack([k.convert(0, self.sums.dtype)] * 4)
+            self.sums[i, j, 0] = k.filled(0, self.sums.dtype, 4)
 
     def add(self, left: Panel, right: Panel, stage: k.Scalar) -> None:
         sums, (down, across, _) = self.sums, self.sums.shape
