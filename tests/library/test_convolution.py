@@ -153,3 +153,18 @@ def test_one_compilation_serves_every_size(winograd, device, dtype):
         found = function(*(accy.asarray(y, dtype, device) for y in arrays))
         for ours, theirs in zip(found, expected(*arrays, padding=1), strict=True):
             np.testing.assert_array_equal(np.asarray(ours), theirs.astype(dtype))
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_length_whose_hints_cancel(times):
+    """Both lengths are taken to be about the same, which makes the batch seem empty or negative."""
+    function = accy.jit(
+        lambda x, w, change, y: with_gradients()(x[times * len(y) :], w, change[times * len(y) :]),
+        dynamic=True,
+    )
+    for batch, skipped in [(9, 2), (12, 3)]:
+        x, w, change = operands(small_integers, (batch, 2, 5, 5), (3, 2, 3, 3), {})
+        arrays = x[times * skipped :], w, change[times * skipped :]
+        found = function(x, w, change, np.zeros(skipped))
+        for ours, theirs in zip(found, expected(*arrays), strict=True):
+            np.testing.assert_array_equal(ours, theirs)

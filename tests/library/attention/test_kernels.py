@@ -234,3 +234,11 @@ def test_memory_grows_with_the_length_and_heads_are_merged_in_place():
     assert kernel_names(plan_program(tracing.trace(loss, x).program, target)) == ["attention_forward"]
     gradient = tracing.trace(accy.grad(lambda x: loss(x).sum()), x).program
     assert plan_program(gradient, target).arena_bytes < 6 * x.type.nbytes
+
+
+def test_a_batch_whose_hints_cancel():
+    function = accy.jit(lambda x, y: nn.attention(*[x[len(y) :]] * 3), dynamic=True)
+    for batch, skipped in [(5, 2), (7, 3)]:
+        x = np.random.default_rng(0).normal(size=(batch, 1, 20, 4))
+        wanted, *_ = Case(float64, batch - skipped, (1, 1), (20, 20), (4, 4)).meaning(*[x[skipped:]] * 4)
+        np.testing.assert_allclose(function(x, np.zeros(skipped)), wanted, atol=1e-13)
