@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import accy
 from accy.backends.cuda.architecture import H100
@@ -103,3 +104,26 @@ def test_an_array_is_still_readable_after_it_is_updated(compiled):
     x = np.arange(8.0)
     changed = np.where(x == 3, -1, x)
     np.testing.assert_array_equal(compiled(function, x, donate_argnums=0), (changed, x + changed[::-1]))
+
+
+def swapped(x, i, j):
+    return x.at[i].set(x[j]).at[j].set(x[i])
+
+
+def crossed(x, i, j):
+    return x.at[i].add(x[j] * accy.tanh(x[i] @ x[j])).at[j - 1].add(-x[i].max())
+
+
+@pytest.mark.parametrize("step", [swapped, crossed])
+def test_an_update_that_reads_its_own_array_copies_nothing(planned, compiled, step):
+    def loop(x, pairs):
+        return accy.scan(lambda x, pair: (step(x, *pair), None), x, pairs)[0]
+
+    plan, _ = planned(loop, (5000, 64), accy.spec(accy.int64, (20, 2)), donated=[0])
+    assert plan.arena_bytes < 5000 * 64
+    rng = np.random.default_rng(0)
+    x, pairs = rng.normal(size=(30, 5)).astype("f"), rng.integers(30, size=(20, 2))
+    expected = accy.asarray(x, device="reference")
+    for i, j in pairs.tolist():
+        expected = step(expected, i, j)
+    np.testing.assert_allclose(compiled(loop, x, pairs), expected, rtol=1e-4, atol=1e-5)

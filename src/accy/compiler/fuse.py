@@ -19,6 +19,7 @@ from accy.base.extents import Extent, Shape, estimate
 from accy.compiler import indexing
 from accy.compiler.splitting import band_height
 from accy.compiler.stages import CONTROL, Read, Stage, find_stages, underlying
+from accy.compiler.updates import updated_operands
 from accy.kernel.hardware import Target
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
@@ -157,6 +158,8 @@ class _Fuser:
         self.stages: dict[Node, Stage] = {}
         self.readers: dict[Hashable, list[Node]] = {}
         self.last_ordered: list[Node] = []
+        self.plain_readers: dict[Node, list[Node]] = {}
+        self.updaters: dict[Node, Node] = {}
 
     def add(self, stage: Stage) -> None:
         node = stage.node
@@ -165,9 +168,9 @@ class _Fuser:
         values = sorted({x for x, _ in stage.reads}, key=lambda x: (-estimate(x.type.nbytes), -x.serial))
         sources = [producer(x) for x in values if producer(x) in self.groups]
         for source in sources + (self.last_ordered if is_ordered(node) else []):
-            self.groups[source].after.add(group)
-            group.before.add(self.groups[source])
+            _order(self.groups[source], group)
         _rank_from(group)
+        self.read_before_updating(node, values)
         if is_ordered(node):
             self.last_ordered = [node]
         if group.space is None or node.op == "custom_call":
@@ -182,6 +185,19 @@ class _Fuser:
                 if not self.groups[sibling].call and not self.groups[node].call:
                     self.join(self.groups[sibling], self.groups[node])
             siblings.append(node)
+
+    def read_before_updating(self, node: Node, values: Sequence[Node]) -> None:
+        """Whatever reads an array goes before its update if it can, so that the update needs no copy."""
+        updated = list(map(underlying, updated_operands(node)))
+        pairs = [(reader, node) for x in updated for reader in self.plain_readers.pop(x, ())]
+        pairs += [(node, self.updaters[x]) for x in values if x in self.updaters and x not in updated]
+        for reader, updater in ((self.groups[a], self.groups[b]) for a, b in pairs):
+            if updater is not reader and updater not in reader.before and not _has_detour(updater, reader):
+                _order(reader, updater)
+                _rank_from(updater)
+        self.updaters |= dict.fromkeys(updated, node)
+        for x in (x for x in values if x not in updated):
+            self.plain_readers.setdefault(x, []).append(node)
 
     def share_launches(self, most: int) -> None:
         """Joins small groups that have only their space in common. It comes last, so as to hinder nothing."""
@@ -223,6 +239,11 @@ class _Fuser:
         if space.is_wide(stage) and (source.reduces or not space.is_wide(source)):
             return read.position == space.row(stage.position)
         return space.follows(stage, read)
+
+
+def _order(earlier: Group, later: Group) -> None:
+    earlier.after.add(later)
+    later.before.add(earlier)
 
 
 def _rank_from(first: Group) -> None:

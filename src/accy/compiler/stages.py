@@ -19,6 +19,7 @@ from accy.base.extents import Extent, Shape, estimate
 from accy.compiler import indexing
 from accy.compiler.indexing import Index
 from accy.compiler.simplify import MOST_PARTS
+from accy.compiler.updates import Updates, updated_operands
 from accy.kernel.hardware import Target
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
@@ -167,6 +168,7 @@ class _Finder:
         for node in (*program.parameters, *program.nodes):
             if not isinstance(node.types, tuple):
                 self.cones[node] = self.cone(node)
+        self.updates = Updates(program, underlying, lambda x: is_given(x) or self.is_always_stage(x))
         for node in reversed((*program.parameters, *program.nodes)):
             self.visit(node)
 
@@ -238,6 +240,8 @@ class _Finder:
             return False
         cone, size = self.cones[node], max(1, estimate(node.type.size))
         if max(demand.depth for demand in demands.values()) > _DEEPEST:
+            return True
+        if node.op != "broadcast" and self.updates.must_precede(node, (stage.node for stage, _ in demands)):
             return True
         times = sum(demand.times for demand in demands.values())
         if node.op == "transpose" and math.isinf(times) and cone.cost > 1:
@@ -316,11 +320,7 @@ class _Finder:
 
 def _taken_whole(node: Node) -> tuple[Node, ...]:
     """The first operands, which must be in buffers: all those of a step, or those that are updated."""
-    if node.op in CONTROL:
-        return node.operands
-    if node.op == "custom_call":
-        return node.operands[: node.params["instance"].updated]
-    return node.operands[:1] if node.op == "scatter" else ()
+    return node.operands if node.op in CONTROL else updated_operands(node)
 
 
 def _domain(node: Node) -> Shape:
