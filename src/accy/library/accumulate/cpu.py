@@ -218,17 +218,16 @@ def _apply_scalars(
                 for lane, row in enumerate(halves(pairs[slot, n // 2]), n):
                     update(lane, row, amount(lane))
 
-    whole, lag = max(stop - first, 0) // lanes, _RING // 2
-    for number in range((max(stop - first, 0) + lanes - 1) // lanes + lag):
-        start = first + number * lanes
-        if number < whole:
-            for ahead in k.unrolled(0, lanes, 8):
-                updates.prefetch(start + _STREAM_AHEAD + ahead, amounts, where[0])
-            note(number % _RING, start, lanes)
-        elif start < stop:
-            note(number % _RING, start, min(stop - start, lanes))
+    (whole, rest), lag = divmod(max(stop - first, 0), lanes), _RING // 2
+    for number in range(whole):
+        for ahead in k.unrolled(0, lanes, 8):
+            updates.prefetch(first + number * lanes + _STREAM_AHEAD + ahead, amounts, where[0])
+        note(number % _RING, first + number * lanes, lanes)
         if number >= lag:
             apply((number + lag) % _RING)
+    note(whole % _RING, first + whole * lanes, rest)
+    for number in range(max(whole - lag, 0), whole + min(rest, 1)):
+        apply(number % _RING)
 
 
 @k.inline

@@ -29,6 +29,7 @@ LARGEST_REPEATED = 8
 _ELEMENTS, _FEW_ELEMENTS, _FEWEST_ELEMENTS = 88**2, 32**2, 12**2
 # The most multiply-adds that are written out.
 _UNROLLED = 130
+# The columns that a loop takes together.
 _RUN = 4
 
 
@@ -51,9 +52,8 @@ def schedules(query: Factor, target: Target) -> Iterator[Group]:
     most = _FEWEST_ELEMENTS if filled < 1 else _FEW_ELEMENTS if filled < target.cores else _ELEMENTS
     if size > most or (columns > 2 * lanes and query.function == "solve_triangular"):
         return
-    work = (
-        n * n * (columns + n / {"cholesky": 5, "cho_solve": n, "solve_triangular": n}.get(query.function, 2))
-    )
+    factorising = {"cholesky": n / 5, "cho_solve": 1, "solve_triangular": 1}.get(query.function, n / 2)
+    work = n * n * (columns + factorising)
     unrolled = work <= _UNROLLED
     yield from (Group(lanes, unrolled), Group(2 * lanes, unrolled))
     if work <= 8 * _UNROLLED:
@@ -178,6 +178,48 @@ def _run(query: Factor, steps: Steps, a: _Matrix, b: Any = None) -> Sequence[Val
     return []
 
 
+@k.inline
+def _cholesky(steps: Steps, a: _Matrix) -> None:
+    """By squares that fill half of the registers. The last index is repeated to fill the last of them."""
+    n, side = a.rows, 1 if steps is k.unrolled else 4 if k.target().vector_registers > 16 else 3
+    definite = k.convert(True, dtypes.bool_)
+    for left in steps(0, n, side):
+        columns = [min(left + j, n - 1) for j in k.unrolled(side)]
+        _finish_square(steps, a, columns, columns)
+        for top in steps(left + side, n, side):
+            _finish_square(steps, a, [min(top + i, n - 1) for i in k.unrolled(side)], columns)
+    for j in steps(n):
+        definite &= a[j, j] > 0
+    if not definite:
+        for element in steps(n * _pitch(n)):
+            a[0, element] = math.nan
+
+
+@k.inline
+def _finish_square(steps: Steps, a: _Matrix, rows: list[Scalar], columns: list[Scalar]) -> None:
+    """Subtracts the products of the columns to its left, and substitutes with the square on the diagonal."""
+    side, is_diagonal = len(rows), rows is columns
+    places = [(i, j) for j in k.unrolled(side) for i in k.unrolled(j if is_diagonal else 0, side)]
+    square = k.local((side, side), a.tile.dtype)
+
+    def above(i: int, j: int) -> Value:
+        return square[i, j] if is_diagonal else a[columns[i], columns[j]]
+
+    for i, j in places:
+        square[i, j] = a[rows[i], columns[j]]
+    for earlier in steps(columns[0]):
+        down, across = ([a[i, earlier] for i in indices] for indices in (rows, columns))
+        for i, j in places:
+            square[i, j] = k.fma(-across[j], down[i], square[i, j])
+    for i, j in places:
+        for earlier in k.unrolled(j):
+            square[i, j] = k.fma(-above(j, earlier), square[i, earlier], square[i, j])
+        square[i, j] = k.sqrt(square[i, j]) if is_diagonal and i == j else square[i, j] / above(j, j)
+    for i, j in reversed(places):  # In this order, what a repeated index stores is overwritten.
+        a[columns[j], rows[i]] = 0
+        a[rows[i], columns[j]] = square[i, j]
+
+
 @k.loop
 def _runs(steps: Steps, start: Scalar, stop: int) -> Iterator[list[Scalar]]:
     """`start:stop`, several indices at a time: they share loads, and hide each other's latency."""
@@ -185,27 +227,6 @@ def _runs(steps: Steps, start: Scalar, stop: int) -> Iterator[list[Scalar]]:
     for number in steps(whole):
         yield [start + number * _RUN + i for i in range(_RUN)]
     yield from ([i] for i in steps(start + whole * _RUN, stop))
-
-
-@k.inline
-def _cholesky(steps: Steps, a: _Matrix) -> None:
-    def reduced(rows: list[Scalar], j: Scalar) -> list[Value]:
-        totals = [a[i, j] for i in rows]
-        for earlier in steps(j):
-            factor = -a[j, earlier]
-            totals = [k.fma(factor, a[i, earlier], total) for i, total in zip(rows, totals, strict=True)]
-        return totals
-
-    n, definite = a.rows, k.convert(True, dtypes.bool_)
-    for j in steps(n):
-        a[j, j] = root = k.sqrt(reduced([j], j)[0])
-        definite &= root > 0
-        for rows in _runs(steps, j + 1, n):
-            for i, total in zip(rows, reduced(rows, j), strict=True):
-                a[i, j], a[j, i] = total / root, 0
-    if not definite:
-        for element in steps(n * _pitch(n)):
-            a[0, element] = math.nan
 
 
 @k.inline
