@@ -71,6 +71,15 @@ def test_winograd(winograd, monkeypatch, compiled, image, filters, padding, chan
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.parametrize("options", [{"dilation": 3, "padding": 3}, {"dilation": 2, "groups": 2}])
+def test_dilated_winograd(winograd, options):
+    arrays = operands(small_integers, (2, 6, 11, 16), (10, 6 // options.get("groups", 1), 3, 3), options)
+    function = accy.jit(with_gradients(**options))
+    assert "winograd" in str(accy.explain(function, *arrays))
+    for ours, theirs in zip(function(*arrays), expected(*arrays, **options), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_winograd_keeps_infinities_and_does_not_overflow(winograd, device):
     function = accy.jit(with_gradients(padding=1))

@@ -69,6 +69,9 @@ FAMILY = Family(
     [
         Descriptor("patch_convolution", 1, _FLOATS, plain.if_patches, plain.patches, _CPU),
         Descriptor("winograd_convolution", 1, _FLOATS, cpu_winograd.schedules, cpu_winograd.expand, _CPU),
+        Descriptor(
+            "dilated_winograd", 1, _FLOATS, cpu_winograd.if_dilated, cpu_winograd.expand_dilated, _CPU
+        ),
         Descriptor("depthwise_convolution", 1, _FLOATS, cpu_depthwise.schedules, cpu_depthwise.expand, _CPU),
         Descriptor("banded_convolution", 1, _FLOATS, cpu_banded.schedules, cpu_banded.expand, _CPU),
         Descriptor("slab_convolution", 1, _FLOATS, cpu.schedules, cpu.expand, _CPU, _EXAMPLE),

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accy import kernel as k
 from accy.base import dtypes, extents
@@ -40,6 +40,9 @@ from accy.tensor.windows import Window
 
 # In multiply-adds of one vector: transforming one into a term or back, and carrying a sum to the next slice.
 _TRANSFORM, _CARRY = 5, 3
+
+# And moving one element of a dilated convolution to or from its own image.
+_SORTING = 3
 
 # How many register tiles wide a block may be.
 _PANELS = (1, 2, 3, 4, 8)
@@ -88,6 +91,34 @@ def expand(query: Convolution, schedule: Terms, target: Target, x: Node, w: Node
         "winograd", _convolve, blocks, cpu.flat_results(query), (*reads, *[math.inf] * len(terms))
     )
     return cpu.call(query, instance, x, w, *terms)
+
+
+def if_dilated(query: Convolution, target: Target) -> Iterator[Terms]:
+    """The places that are a whole number of dilations apart make an image, which is convolved by itself."""
+    if any(w.dilation > 1 for w in query.windows) and any(schedules(inner := _undilated(query), target)):
+        arrays = estimate(inner.operands[0].size + inner.results[0].size) / target.cores
+        if _best(inner, target, Terms())[0] + _SORTING * arrays < cpu.time(query, target):
+            yield Terms()
+
+
+def _undilated(query: Convolution) -> Convolution:
+    places, steps = query.results[0].shape[2:], [w.dilation for w in query.windows]
+    lengths = tuple(ceil_div(n, w.dilation) + w.size - 1 for n, w in zip(places, query.windows, strict=True))
+    windows = tuple(Window(w.size, w.stride) for w in query.windows)
+    return replace(query, batch=query.batch * math.prod(steps), lengths=lengths, windows=windows)
+
+
+def expand_dilated(query: Convolution, schedule: Terms, target: Target, x: Node, w: Node) -> list[Node]:
+    inner, (down, across), (batch, channels, *_) = _undilated(query), query.windows, x.shape
+    (height, width), filters = inner.lengths, query.groups * query.filters
+    x = build.pad_axis(x, 2, down.before, height * down.dilation)
+    x = build.pad_axis(x, 3, across.before, width * across.dilation)
+    x = build.reshape(x, (batch, channels, height, down.dilation, width, across.dilation))
+    (y,) = expand(inner, schedule, target, p.materialize(build.transpose(x, (0, 3, 5, 1, 2, 4))), w)
+    y = build.reshape(y, (batch, down.dilation, across.dilation, filters, height - 2, width - 2))
+    y = build.transpose(y, (0, 3, 4, 1, 5, 2))
+    y = build.reshape(y, (batch, filters, (height - 2) * down.dilation, (width - 2) * across.dilation))
+    return [p.slice(y, start=(0,) * 4, shape=query.results[0].shape, step=(1,) * 4)]
 
 
 def _transformed(query: Convolution, w: Node, wide: int) -> Node:
