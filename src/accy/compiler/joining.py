@@ -1,7 +1,8 @@
-"""Runs a GPU's loop of small kernels as one kernel on one block, with a barrier where each launch was.
+"""Runs a loop of small kernels as one kernel on one block, with a barrier where each launch was.
 
-A barrier takes a tenth of the time of a launch, and the arrays that the loop works on can stay in shared
-memory. The block's threads form teams, and each team does the work of a block of the original kernel.
+On a GPU a barrier takes a tenth of the time of a launch, and the arrays that the loop works on can stay in
+shared memory. The block's threads form teams, and each team does the work of a block of the original kernel.
+On a CPU the loop becomes plain code, with its scalars in registers.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from accy.kernel.collectives import SUBGROUP
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address, Kernel, Memory, Op
 from accy.kernel.schedules import MOST_THREADS, power_of_two
+from accy.kernel.values import emit
 
 # One multiprocessor does about so many operations in the time of a launch. The turn of a conditional node
 # takes as long as several launches, and each pass of a block over a kernel's code waits for its own loads.
@@ -34,6 +36,12 @@ _PRODUCT_WORK = 64
 
 # What a loop whose length depends on data is taken to run for.
 _ASSUMED_STEPS = 8
+
+# On a CPU, the call of a kernel is slight beside more operations than this, most of which are in vectors.
+_CALL_WORK = 2000
+
+# A CPU keeps arrays of up to so many bytes in registers, or on its stack.
+_KEPT_BYTES = 64
 
 _MOST_LAUNCHES = 48
 _MOST_TEAMS = 8  # Of those that need a barrier of their own.
@@ -53,13 +61,13 @@ def join_loops(
     steps: Sequence[Step], results: Sequence[Allocation], flags: Sequence[Allocation], target: Target
 ) -> tuple[Step, ...]:
     """`steps` have Allocations where their Slots will be."""
-    if "team_barrier" not in target.features:
+    if target.gpu and "team_barrier" not in target.features:
         return tuple(steps)
     uses = Counter([*results, *_allocations(steps)])
     filled: set[Allocation] = set()
 
     def joined(step: Any, counters: frozenset[Expr]) -> Step:
-        if isinstance(step, Repeat | While) and _is_small(step):
+        if isinstance(step, Repeat | While) and _is_small(step, target):
             own = Counter(_allocations([step]))
             temporary = {x for x in own if own[x] == uses[x] and x.slot is None}
             whole = {x for x in own if x in filled or (x.slot and x.slot.kind != "output")}
@@ -136,11 +144,21 @@ def _saving(steps: Sequence[Step]) -> int:
     return total
 
 
-def _is_small(loop: Step) -> bool:
+def _is_small(loop: Step, target: Target) -> bool:
     launches = list(_launches([loop]))
-    on_the_card = not any(isinstance(step, HostCall) for step in walk([loop]))
+    is_native = not any(isinstance(step, HostCall) for step in walk([loop]))
     fits = 0 < len(launches) <= _MOST_LAUNCHES and all(_can_join(x.kernel) for x in launches)
-    return on_the_card and fits and _saving([loop]) > 2 * _LAUNCH_WORK
+    if not (is_native and fits):
+        return False
+    return _saving([loop]) > 2 * _LAUNCH_WORK if target.gpu else _is_mostly_calls(launches)
+
+
+def _is_mostly_calls(launches: Sequence[Launch]) -> bool:
+    kernels = [launch.kernel for launch in launches]
+    is_serial = all(x.blocks == x.threads == 1 for x in kernels)
+    return is_serial and sum(_operations(x.body, _ASSUMED_STEPS) for x in kernels) <= _CALL_WORK * len(
+        kernels
+    )
 
 
 # The kernel
@@ -202,7 +220,8 @@ class _Joined:
                 size = max(extents.estimate(memory.size) for memory in found)
                 room -= _nbytes([Memory("shared", dtype, size)])
                 is_kept = room >= 0 and (x in temporary or x in whole) and in_bulk.isdisjoint(found)
-                arrays = [k.shared(size, dtype)] if is_kept else []
+                is_kept &= self.target.gpu or size * dtype.itemsize <= _KEPT_BYTES
+                arrays = [(k.shared if self.target.gpu else k.local)(size, dtype)] if is_kept else []
                 if not is_kept or x not in temporary:
                     arrays.append(k.parameter(dtype, (size,), writable))
                     passed.append(x)
@@ -211,6 +230,9 @@ class _Joined:
             self.copy(copies)
             self.run([self.loop])
             self.copy([(outer, inner) for inner, outer in copies if outer.memory.writable])
+        end = max((x.last for x in temporary), default=0)
+        for x in temporary.intersection(passed):  # The buffers of one kernel must not overlap.
+            x.last = end
         locations = dict.fromkeys(location for launch in self.launches for location in launch.locations)
         return Launch(builder.kernel(), tuple(passed), tuple(locations))
 
@@ -223,14 +245,16 @@ class _Joined:
     def read(self, allocation: Any) -> k.Value:
         return k.Buffer(self.memories[allocation], ())[()]
 
-    def holds(self, condition: Any, test: Sequence[Step] = (), flags: Sequence[Allocation] = ()) -> k.Value:
+    def holds(self, condition: Any, flags: Sequence[Allocation] = ()) -> k.Value:
         """All threads have read it before any can write it again."""
-        self.run(test)
-        holds = functools.reduce(
-            lambda holds, flag: holds & (self.read(flag) == 0), flags, self.read(condition)
-        )
+        holds = functools.reduce(lambda holds, x: holds & (self.read(x) == 0), flags, self.read(condition))
         k.barrier()
         return holds
+
+    def goes_on(self, condition: Any, test: Sequence[Step]) -> k.Value:
+        self.run(test)
+        holds = self.holds(condition, self.flags)
+        return holds & ~emit("interrupted", dtypes.bool_) if "interrupted" in self.target.features else holds
 
     def run(self, steps: Sequence[Step]) -> None:
         builder = current()
@@ -244,7 +268,7 @@ class _Joined:
                         self.run(body)
                     builder.statements.append(ir.For(counter, count, tuple(statements)))
                 case While(test, condition, body):
-                    goes_on = functools.partial(self.holds, condition, test, self.flags)
+                    goes_on = functools.partial(self.goes_on, condition, test)
                     control.repeat_while(goes_on, functools.partial(self.run, body))
                 case Branch(condition, if_true, if_false):
                     arms = (functools.partial(self.run, arm) for arm in (if_true, if_false))
