@@ -34,6 +34,9 @@ from accy.tensor.windows import Window
 # and starting a block.
 FETCH, TURN, BLOCK = 6, 10, 200
 
+# Filling a slab with pairs takes this much longer: each vector is two narrow loads, masked at the edges.
+_PAIRING = 1.5
+
 # A row of the window is written out if it is no longer than this.
 _SHORT_ROW = 7
 
@@ -136,6 +139,7 @@ def _best(query: Convolution, target: Target, schedule: Slabs) -> tuple[float, B
         if not deepest or (unit > 1 and box.planes != query.taps):  # A matrix has evenly spaced rows.
             return
         vectors, (filling, writing) = estimate(box.vectors()), box.times
+        filling *= _PAIRING if paired else 1
         rows, across = min(shapes, key=lambda shape: _step_time(shape, filters, vectors))
         slices = ceil_div(channels, deepest)
         tallest = max(rows, room // box.plane) if slices > 1 or steps != channels else filters + rows

@@ -131,9 +131,9 @@ def _tiled(
     return [build.convert(total, query.result_dtype)]
 
 
-def _descriptor(name: str, version: int, algorithm: Any) -> Descriptor:
+def _descriptor(name: str, algorithm: Any) -> Descriptor:
     schedules, expand = functools.partial(_schedules, algorithm), functools.partial(_tiled, algorithm)
-    return Descriptor(name, version, dtypes.NUMBERS, schedules, expand, ["cpu"], _EXAMPLE)
+    return Descriptor(name, 1, dtypes.NUMBERS, schedules, expand, ["cpu"], _EXAMPLE)
 
 
 FAMILY = Family(
@@ -144,8 +144,8 @@ FAMILY = Family(
         Descriptor("tiny_product", 1, dtypes.FLOATS, cpu_tiny.schedules, cpu_tiny.expand, ["cpu"]),
         Descriptor("small_product", 1, dtypes.FLOATS, gpu_small.schedules, gpu_small.expand, ["gpu"]),
         Descriptor("thin_product", 1, dtypes.NUMBERS, _if_thin, _as_reduction),
-        _descriptor("skinny_product", 1, cpu_skinny),
-        _descriptor("packed_product", 1, cpu),
+        _descriptor("skinny_product", cpu_skinny),
+        _descriptor("packed_product", cpu),
         Descriptor("tiled_product", 2, dtypes.NUMBERS, gpu.schedules, gpu.expand, ["gpu"], _EXAMPLE),
     ],
     [Descriptor("prepacked_product", 1, dtypes.FLOATS, cpu.if_worth_packing, cpu.prepacked, ["cpu"])],
