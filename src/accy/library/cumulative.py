@@ -188,6 +188,9 @@ def _start(query: Scan, totals: Source | None, row: Scalar, chunk: Scalar, colum
     return totals[row, chunk - 1, column] if totals is not None and chunk > 0 else query.neutral()
 
 
+# GPU kernels
+
+
 @k.inline
 def _gpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     for row, chunk, column in k.parallel(query.outer, schedule.chunks, query.inner):
@@ -204,10 +207,8 @@ def _gpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: S
 def _gpu_strips(plan: tuple[Scan, Tiles], out: Sink, x: Source) -> None:
     """A block goes down a strip of neighbouring lines. In each step its subgroups scan a run each."""
     (query, shape), groups = plan, plan[1].threads // SUBGROUP
-    (row, strip), (group, lane) = (
-        k.blocks(query.outer, extents.ceil_div(query.inner, SUBGROUP)),
-        k.threads(groups, SUBGROUP),
-    )
+    row, strip = k.blocks(query.outer, extents.ceil_div(query.inner, SUBGROUP))
+    group, lane = k.threads(groups, SUBGROUP)
     length, inner, column = k.lift(query.length), k.lift(query.inner), strip * SUBGROUP + lane
     totals, carry = k.shared((2, groups, SUBGROUP), query.working), query.neutral()
     for step in range(k.lift(extents.ceil_div(query.length, groups * shape.items))):
@@ -232,10 +233,8 @@ def _gpu_staged(plan: tuple[Scan, Tiles], out: Sink, x: Source) -> None:
     """Short lines pass through shared memory, where threads can both move neighbours and each scan a line."""
     query, shape = plan
     slab, inner = extents.maximum(query.length * query.inner, 1), k.lift(extents.maximum(query.inner, 1))
-    together, pitch = (
-        shape.size // slab,
-        k.lift(slab // 2 * 2 + 1),
-    )  # An odd pitch spreads slabs over the banks.
+    together = shape.size // slab
+    pitch = k.lift(slab // 2 * 2 + 1)  # An odd pitch spreads slabs over the banks.
     first, count = k.piece(k.blocks(extents.ceil_div(query.outer, together)), together, query.outer)
     t, tile = k.threads(shape.threads), k.shared(2 * shape.size, query.working)
     present = count * k.lift(query.length * query.inner)
@@ -317,6 +316,9 @@ def _write_tile(
             out[row, first + i, 0] = query.join(carry, tile[i])
 
 
+# CPU kernels
+
+
 @k.loop
 def _cpu_rows(query: Scan, schedule: Chunking, width: Extent) -> Iterator[tuple[Scalar, ...]]:
     """Shares out `(row, chunk, strip of columns)`, with several rows to a block if they are small."""
@@ -330,7 +332,7 @@ def _cpu_rows(query: Scan, schedule: Chunking, width: Extent) -> Iterator[tuple[
 @k.inline
 def _cpu_across(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: Source | None = None) -> None:
     width = _cpu_width(query, k.target())
-    lanes = min(k.target().lanes(4), 1 << (width - 1).bit_length())
+    lanes = min(k.target().lanes(4), power_of_two(width))
     for row, chunk, left in _cpu_rows(query, schedule, width):
         running = k.local(-(-width // lanes) * lanes, query.working)
         (first, count), columns = _span(query, schedule, chunk), k.minimum(width, k.lift(query.inner) - left)
@@ -352,7 +354,7 @@ def _cpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
 
     def advance(carry: Value, row: Scalar, first: Scalar, count: Scalar) -> Value:
         vector = k.vector_of(
-            lambda lane: x[row, first + lane, 0], query.neutral().dtype, lanes, count, query.neutral()
+            lambda lane: x[row, first + lane, 0], query.working, lanes, count, query.neutral()
         )
         for step in k.unrolled(lanes.bit_length() - 1):
             earlier = k.permute(neutral, vector, [lanes + lane - (1 << step) for lane in k.unrolled(lanes)])
@@ -367,6 +369,9 @@ def _cpu_along(query: Scan, schedule: Chunking, out: Sink, x: Source, totals: So
         (first, count), carry = _span(query, schedule, chunk), _start(query, totals, row, chunk, 0)
         for start, present in pieces.vectors(count, lanes):
             carry = advance(carry, row, first + start, present)
+
+
+# The family
 
 
 def _one_kernel(

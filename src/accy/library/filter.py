@@ -18,7 +18,17 @@ from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
 from accy.library import lookback
 from accy.library.family import Descriptor, Family, Problem, Query, Sink, Source, result_types
-from accy.library.pieces import CPU_BLOCK, append, call, part, position_dtype, share, vectors, votes_before
+from accy.library.pieces import (
+    CPU_BLOCK,
+    append,
+    call,
+    int32,
+    part,
+    position_dtype,
+    share,
+    vectors,
+    votes_before,
+)
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -151,7 +161,7 @@ def _filter_by_votes(
     (first, length), group = k.piece(block, chunk, rows), t // SUBGROUP
 
     # Each subgroup packs what it keeps into its own part of shared memory.
-    packed, kept = k.shared((_GPU_THREADS // SUBGROUP, items * SUBGROUP), x.dtype), k.convert(0, dtypes.int32)
+    packed, kept = k.shared((_GPU_THREADS // SUBGROUP, items * SUBGROUP), x.dtype), int32(0)
     if length > 0:
         own = [(group * items + item) * SUBGROUP + k.lane() for item in k.unrolled(items)]
         within = [first + min(i, length - 1) for i in own]

@@ -16,7 +16,7 @@ from accy.library import accumulate
 from accy.library.accumulate import Schedule
 from accy.library.accumulate.updates import Updates, is_uniform
 from accy.library.family import Descriptor, Family, Problem, Query, Source
-from accy.library.pieces import position_dtype
+from accy.library.pieces import position_dtype, signed
 from accy.tensor import build
 from accy.tensor.node import Node, Type
 
@@ -69,7 +69,7 @@ def _bin(value: Value, edges: Source) -> Value:
 
     # Bins are centred on whole numbers here. A sum with `shifter` rounds to one, and has it in its low bits.
     place, shifter = k.fma(value - edges[0], scale, -0.5), k.convert(1.5 * 2**precision.nmant, value.dtype)
-    rounded, bits = place + shifter, np.dtype(f"i{value.dtype.itemsize}")
+    rounded, bits = place + shifter, signed(value.dtype)
     found = rounded.bitcast(bits) - shifter.bitcast(bits)
     if ~(abs(place - (rounded - shifter)) < k.fma(abs(place), -_ROUNDINGS * precision.eps, 0.5 - slack)):
         narrowest = k.fma(abs(place) + _ROUNDINGS, -precision.eps, 1 - slack)

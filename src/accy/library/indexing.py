@@ -87,10 +87,8 @@ def clamped(index: Node, length: Extent) -> Node:
 
 def row_numbers(indices: Sequence[Node], lengths: Shape, clamp: bool = False) -> Node:
     """The row-major position of each index. One that is out of range gives -1, unless it is clamped."""
-    row, wide = (
-        build.full(indices[0].shape, 0, dtypes.int64),
-        [build.convert(x, dtypes.int64) for x in indices],
-    )
+    row = build.full(indices[0].shape, 0, dtypes.int64)
+    wide = [build.convert(x, dtypes.int64) for x in indices]
     for index, length in zip(wide, lengths, strict=True):
         row = row * length + (clamped(index, length) if clamp else index)
     for index, length in () if clamp else zip(wide, lengths, strict=True):

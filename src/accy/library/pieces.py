@@ -34,6 +34,10 @@ def position_dtype(length: Extent) -> DType:
     return dtypes.int32 if extents.at_most(length, 2**30) else dtypes.int64
 
 
+def signed(dtype: DType) -> DType:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
 def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
 

@@ -1,4 +1,4 @@
-"""Copies between a row-major matrix and a tile that holds its columns, so that lanes can run down them."""
+"""Copies between a row-major matrix and a tile of its columns, so that a CPU's lanes can run down them."""
 
 from collections.abc import Callable
 

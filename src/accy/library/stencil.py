@@ -253,6 +253,10 @@ def _staged(padded: _Padded, tile: Tile, rows: Scalar, columns: Scalar) -> Eleme
     return lambda plane, row, column: copy[plane, row, skipped + column]
 
 
+def _along_row(x: Source, row: tuple[Scalar, ...], left: Scalar, lane: Scalar) -> Scalar:
+    return x[*row, left + lane]
+
+
 def _copy_interior(padded: _Padded, copy: k.Buffer, corner: Sequence[Scalar], size: Sequence[int]) -> None:
     """Away from the borders, a GPU thread copies vectors, and asks for them all before it stores one."""
     (thread, threads), count, found = team(), math.prod(size) // _VECTOR, []
@@ -260,9 +264,7 @@ def _copy_interior(padded: _Padded, copy: k.Buffer, corner: Sequence[Scalar], si
         line, vector = divmod(k.minimum(number, count - 1), size[2] // _VECTOR)
         at = *divmod(line, size[1]), vector * _VECTOR
         plane, row, left = (i + j for i, j in zip(corner, at, strict=True))
-        element = functools.partial(
-            lambda at, left, lane: padded.x[*at, left + lane], (padded.image, plane, row), left
-        )
+        element = functools.partial(_along_row, padded.x, (padded.image, plane, row), left)
         found.append((number, at, k.vector_of(element, padded.dtype, _VECTOR)))
     for number, at, values in found:
         for _ in k.when(number < count):

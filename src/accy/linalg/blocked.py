@@ -2,7 +2,8 @@
 
 A matrix of middling order is swept a column at a time, as one op that a kernel stands in for. A larger one is
 cut into such blocks, with products between them. A loop's shapes cannot shrink, so the blocks are taken in a
-few stages: each is one loop, and leaves a smaller matrix to the next.
+few stages: each is one loop, and leaves a smaller matrix to the next. A CPU has kernels for the whole of a
+large Cholesky or LU factorisation.
 """
 
 from __future__ import annotations

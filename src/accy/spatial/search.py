@@ -115,6 +115,8 @@ def _starts(buckets: Array, size: int) -> Array:
 
 
 class _Grid:
+    """`size` buckets of cells. `lasts` numbers the last cell along each axis, if space repeats."""
+
     def __init__(self, radius: Array, sides: Array | None, rank: int, size: int) -> None:
         self.size = size
         self.strides: list[Any] = [1, *(int(turn * size) | 1 for turn in _TURNS[rank])]
@@ -125,18 +127,15 @@ class _Grid:
             # Distances across a face are rounded as the side is.
             width = width + accy.max(sides) * accy.finfo(sides.dtype).eps
             cells = [accy.clip(accy.floor(span / width), 1, _FARTHEST) for span in spans]
-            self.scales, self.lasts = (
-                [n / span for n, span in zip(cells, spans, strict=True)],
-                [n - 1 for n in cells],
-            )
+            self.scales = [n / span for n, span in zip(cells, spans, strict=True)]
+            self.lasts = [n - 1 for n in cells]
             # If every cell can have its own bucket, a row's last is beside the next one's first, and the runs
             # across that face are mostly those that are searched anyway.
             *dense, total = itertools.accumulate(cells, operator.mul)
-            pairs = zip(dense, self.strides[1:], strict=True)
-            self.strides = [
-                1,
-                *(converted(accy.where(total <= size, n, hashed), dtypes.int32) for n, hashed in pairs),
-            ]
+            for axis, stride in enumerate(dense, 1):
+                self.strides[axis] = converted(
+                    accy.where(total <= size, stride, self.strides[axis]), dtypes.int32
+                )
 
     def cells(self, points: Array) -> list[Array]:
         """Along each axis, as whole floats."""
@@ -172,9 +171,8 @@ class _Grid:
         moves = np.array(list(itertools.product(along_runs, *[across_runs] * (len(self.strides) - 1))))
         needs = ((moves[..., 1] % 3) << 2 * np.arange(len(self.strides))).sum(-1).astype(np.int32)
         if not self.lasts:
-            return accy.asarray(
-                np.sort(moves[..., 0] @ self.strides % self.size), dtypes.int32
-            ), accy.asarray(needs)
+            ascending = np.sort(moves[..., 0] @ self.strides % self.size)
+            return accy.asarray(ascending, dtypes.int32), accy.asarray(needs)
         cells, times = accy.unstack(accy.asarray(moves.T, dtypes.float64))
         steps = self.hashed([cells[axis] + times[axis] * last for axis, last in enumerate(self.lasts)])
         order = accy.argsort(steps)

@@ -130,26 +130,18 @@ def _at_most_cores(wanted: Extent, target: Target) -> Extent:
 @k.inline
 def _fill_own_tables(plan: tuple[Updates, int], tables: k.Buffer, amounts: Source, *where: Source) -> None:
     updates, copies = plan
+    assert updates.combine
     parts, size = tables.extents[0] // copies, tables.extents[1]
     number = k.blocks(parts)
     for copy in range(copies):
         for i in k.vectorized(size, k.target().lanes(tables.dtype.itemsize)):
-            tables[number * copies + copy, i] = neutral(updates.combine, tables.dtype)  # type: ignore[arg-type]
-    own, numbers = (
-        [part(tables, number * copies + copy) for copy in k.unrolled(copies)],
-        share(number, parts, updates.count),
-    )
+            tables[number * copies + copy, i] = neutral(updates.combine, tables.dtype)
+    own = [part(tables, number * copies + copy) for copy in k.unrolled(copies)]
+    numbers, all_rows = share(number, parts, updates.count), (0, k.lift(updates.rows))
     if updates.width == 1:
         _apply_scalars(updates, own, numbers, amounts, where)
     else:
-        _apply_picked(
-            updates,
-            own[0].reshape(updates.rows, updates.width),
-            numbers,
-            (0, k.lift(updates.rows)),
-            amounts,
-            where,
-        )
+        _apply_picked(updates, own[0].reshape(updates.rows, updates.width), numbers, all_rows, amounts, where)
 
 
 def _update_own_rows(updates: Updates, table: k.Buffer, amounts: Source, *where: Source) -> None:

@@ -135,10 +135,8 @@ class Own(_Receiver):
         k.barrier()
         for i in _shared_out(table.size):
             parts = (self.own[self.slot(i, turn)] for turn in range(self.copies))
-            total, bits = (
-                functools.reduce(functools.partial(k.apply, self.combine), parts),
-                unsigned(table.dtype),
-            )
+            total = functools.reduce(functools.partial(k.apply, self.combine), parts)
+            bits = unsigned(table.dtype)
             for _ in k.when(total.bitcast(bits) != neutral(self.combine, table.dtype).bitcast(bits)):
                 table.atomic(self.combine, i, total)
 
@@ -223,11 +221,8 @@ class Strip:
     ) -> None:
         self.updates, self.length, self.rest = updates, length, rest
         number, self.column = divmod(item, k.lift(updates.width))
-        self.first, self.keys, self.amounts = (
-            number * length,
-            k.local(length, keys.dtype),
-            k.local(length, amounts.dtype),
-        )
+        self.first = number * length
+        self.keys, self.amounts = k.local(length, keys.dtype), k.local(length, amounts.dtype)
         for n in range(length):
             self.keys[n], self.amounts[n] = 0, amounts[0, 0] if updates.uniform else 0
         for i in k.chunk(number, updates.count, length):
@@ -238,10 +233,8 @@ class Strip:
         updates, size = self.updates, self.updates.rows * self.updates.width
         dtype = position_dtype(size)
         for n in range(self.length):
-            at = updates.located(self.keys[n], *self.rest).astype(dtype) * k.convert(
-                updates.width, dtype
-            ) + k.convert(self.column, dtype)
-            present = (self.first + n < k.lift(updates.count)) & (
-                updates.width == 1 or at < k.convert(size, dtype)
-            )
+            row = updates.located(self.keys[n], *self.rest).astype(dtype)
+            at = row * k.convert(updates.width, dtype) + k.convert(self.column, dtype)
+            present = self.first + n < k.lift(updates.count)
+            present &= updates.width == 1 or at < k.convert(size, dtype)
             yield k.where(present, at, k.convert(size, dtype)), self.amounts[n]

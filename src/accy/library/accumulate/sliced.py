@@ -19,7 +19,7 @@ from accy.kernel.schedules import MOST_THREADS, power_of_two
 from accy.library.accumulate.gpu import Own, Strip
 from accy.library.accumulate.updates import Updates
 from accy.library.family import Source
-from accy.library.pieces import call
+from accy.library.pieces import call, int32
 from accy.tensor import build
 from accy.tensor.node import Node, Type
 
@@ -104,7 +104,7 @@ def _sort_by_slice(
     # A slice has several counters, so that the threads of a subgroup seldom meet at one.
     copies = min(SUBGROUP, threads // power_of_two(extents.bounds(slices)[1]))
     held = [update for strip in strips for update in strip]
-    own = [(at >> size.bit_length() - 1) * copies + k.convert(t % copies, dtypes.int32) for at, _ in held]
+    own = [(at >> size.bit_length() - 1) * copies + int32(t % copies) for at, _ in held]
     ranks = [counters.atomic("add", counter, 1) for counter in own]
     k.barrier()
     counters[t], counters[threads] = k.block_scan(counters[t])
@@ -146,31 +146,24 @@ def _apply_slices(
     # The block takes every so many tiles. A thread fetches each one's run, and all share out their strips.
     found, firsts = k.shared(MOST_THREADS, dtypes.int32), k.shared(MOST_THREADS, dtypes.int32)
     for base in range(turn, k.lift(tiles), turns * MOST_THREADS):
-        run = (
-            runs[base + t * turns, number] if base + t * turns < k.lift(tiles) else k.convert(0, dtypes.int32)
-        )
+        run = runs[base + t * turns, number] if base + t * turns < k.lift(tiles) else int32(0)
         start, stop = _ends(run)
-        firsts[t], strips = k.block_scan(
-            k.where(start < stop, _whole(stop + strip - 1, strip) - _whole(start, strip), 0)
-        )
+        needed = k.where(start < stop, _whole(stop + strip - 1, strip) - _whole(start, strip), 0)
+        firsts[t], strips = k.block_scan(needed)
         found[t] = run
         k.barrier()
         for item in range(t, k.assume(strips, 0, 2**30), MOST_THREADS):
-            owner = _last_up_to(firsts, k.convert(item, dtypes.int32))
+            owner = _last_up_to(firsts, int32(item))
             tile, (start, stop) = base + owner * turns, _ends(found[owner])
-            first = (
-                k.assume(_whole(start, strip) + item - firsts[owner], 0, places.extents[1] // strip - 1)
-                * strip
-            )
+            in_tile = _whole(start, strip) + item - firsts[owner]
+            first = k.assume(in_tile, 0, places.extents[1] // strip - 1) * strip
             ats = k.vector_of(lambda n: places[tile, first + n], places.dtype, strip)
             values = k.vector_of(
                 lambda n: amounts[(0, 0) if updates.uniform else (tile, first + n)], table.dtype, strip
             )
             for n in k.unrolled(strip):
-                if (start <= k.convert(first + n, dtypes.int32)) & (
-                    k.convert(first + n, dtypes.int32) < stop
-                ):
-                    own.give(ats[n].astype(dtypes.int32), values[n])
+                if (start <= int32(first + n)) & (int32(first + n) < stop):
+                    own.give(int32(ats[n]), values[n])
     first, count = k.piece(number, size, updates.rows)
     own.join(k.Buffer(table.memory, (k.index(count),), table.offset + k.index(first)))
 
@@ -179,8 +172,8 @@ def _apply_slices(
 def _task(block: Scalar, totals: Source, quota: Extent) -> k.Buffer:
     """A block's slice, which of that slice's blocks it is, and how many those are: 0 if it has no slice."""
     t, task = k.threads(MOST_THREADS), k.shared(3, dtypes.int32)
-    total = totals[t] if t < k.lift(totals.extents[0]) else k.convert(0, dtypes.int32)
-    wanted = k.where(total > 0, max(k.quotient(total, k.convert(quota, dtypes.int32)), 1), 0)
+    total = totals[t] if t < k.lift(totals.extents[0]) else int32(0)
+    wanted = k.where(total > 0, max(k.quotient(total, int32(quota)), 1), 0)
     before, needed = k.block_scan(wanted)
     if (before <= block) & (block < before + wanted) | (block >= needed) & (t == 0):
         task[0], task[1], task[2] = t, block - before, k.where(block < needed, wanted, 0)
@@ -198,7 +191,7 @@ def _whole(count: Value, strip: int) -> Value:
 
 def _last_up_to(ascending: k.Buffer, limit: Value) -> Scalar:
     """A bisection with no branch."""
-    found = k.convert(0, dtypes.int32)
+    found = int32(0)
     for bit in reversed(range(MOST_THREADS.bit_length() - 1)):
         found = k.where(ascending[found + (1 << bit)] <= limit, found + (1 << bit), found)
     return k.assume(found, 0, MOST_THREADS - 1)

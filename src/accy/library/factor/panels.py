@@ -175,12 +175,11 @@ def eliminate(
 @k.inline
 def _largest(column: k.Buffer, start: Scalar, stop: int, width: int) -> Scalar:
     """Where the greatest magnitude is. Its row replaces its lowest bits, so one maximum finds both."""
-    lanes, mask = width, power_of_two(stop) - 1
-    best = k.local(lanes, dtypes.int64)
-    best[0] = k.pack([k.convert(0, dtypes.int64)] * lanes)
+    best, mask = k.local(width, dtypes.int64), power_of_two(stop) - 1
+    best[0] = k.pack([k.convert(0, dtypes.int64)] * width)
     for i in _down(start, stop, width):
         key = abs(column[i]).astype(dtypes.float64).bitcast(dtypes.int64) & ~mask | mask - i
-        best[i % lanes] = max(best[i % lanes], k.where((i >= start) & (i < stop), key, 0))
-    collectives.fold(best, "maximum", lanes)
+        best[i % width] = max(best[i % width], k.where((i >= start) & (i < stop), key, 0))
+    collectives.fold(best, "maximum", width)
     found = mask - (best[0] & mask)
     return k.assume(found, 0, stop - 1)

@@ -72,10 +72,8 @@ def expand(query: Factor, width: int, target: Target, a: Node) -> list[Node]:
 def _lu_step(width: int, strips: k.Buffer, orders: k.Buffer, signs: k.Buffer, *rest: Any) -> None:
     """One of the two `orders` of the rows is read, and the other is written for the next step."""
     (*tiles, step), (count, rows, columns) = rest, map(extents.estimate, strips.extents[1:])
-    turn, shape = (
-        k.assume(step[()], 0, count - 1),
-        panels.tile_shape(rows, columns, width, strips.dtype, k.target()),
-    )
+    shape = panels.tile_shape(rows, columns, width, strips.dtype, k.target())
+    turn = k.assume(step[()], 0, count - 1)
     for item, number in dealt(strips.extents[0], count):
         strip, order = pieces.part(strips, item, number), pieces.part(orders, item, turn % 2)
         if 0 < turn <= number:
@@ -92,7 +90,7 @@ def _lu_step(width: int, strips: k.Buffer, orders: k.Buffer, signs: k.Buffer, *r
 @k.inline
 def _update(strip: k.Buffer, panel: k.Buffer, order: k.Buffer, top: Scalar) -> None:
     """Finishes the strip's rows of U, which come from `top` on in the `order`, and updates the rest."""
-    (rows, columns), sums = strip.extents, register_tile(strip.dtype)
+    (rows, columns), sums = map(extents.estimate, strip.extents), register_tile(strip.dtype)
     across = len(sums.columns) * sums.lanes
     upper = k.shared((columns, across), strip.dtype)
     for left in range(0, columns, across):

@@ -31,6 +31,8 @@ _LONGEST_SLIDING = 11
 _WORTH_GATHERING = 8, 5
 # A GPU does so once it shrinks by this much.
 _WORTH_GATHERING_ON_A_GPU = 1.5
+# The old pixels that one new one may be gathered from.
+_MOST_GATHERED = 4
 
 
 @dataclass(frozen=True)
@@ -117,11 +119,8 @@ def _task(query: Image) -> Task:
 def _schedules(query: Image, target: Target) -> Iterator[Any]:
     has_tables = query.function == "resize" or isinstance(query, TransposedImage)
     axes = zip((query.height, query.width), query.values, strict=True) if has_tables else ()
-    fixed = [
-        query.channels,
-        *(length for length, value in axes if value != length or query.function != "resize"),
-    ]
-    if not all(isinstance(length, int) for length in fixed):
+    tabulated = [length for length, value in axes if value != length or query.function != "resize"]
+    if not all(isinstance(length, int) for length in (query.channels, *tabulated)):
         return
     task = _task(query)
     if target.gpu:
@@ -180,9 +179,8 @@ def _tiling(task: Task, bands: Bands) -> Tiling:
 def _serves(task: Task, bands: Bands, target: Target) -> bool:
     """A strip must be within the block's memory, and not mostly the margin that it shares with others."""
     if bands.kernel == "gathering" or task.across.is_identity:
-        return bands.kernel == "gathering" and (
-            task.across.is_identity or task.down.taps * task.across.taps <= 4
-        )
+        few_taps = task.across.is_identity or task.down.taps * task.across.taps <= _MOST_GATHERED
+        return bands.kernel == "gathering" and few_taps
     if estimate(task.down.new) < _FEWEST_ROWS or (bands.kernel == "sliding" and not task.across.slides):
         return False
     pixels = _tiling(task, bands).pixels

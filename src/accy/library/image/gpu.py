@@ -44,13 +44,10 @@ def bands(task: Task, target: Target) -> Iterator[Band]:
     """Those that take whole rows, or else are wide, and not mostly the margin that they share with others."""
     for band in _NARROW + _WIDE:
         made, margin = _made(task, band), task.across.taps * task.channels
-        nbytes = (
-            band.rows * (band.span + 16) * (task.working.itemsize + task.dtype.itemsize * task.across.slides)
-        )
+        itemsize = task.working.itemsize + task.dtype.itemsize * task.across.slides
+        fits = band.rows * (band.span + 16) * itemsize <= target.shared_bytes
         whole = extents.at_most(task.across.new * task.channels, made)
-        if nbytes <= target.shared_bytes and (
-            whole or (made > 0 and band in _WIDE and 4 * margin <= band.span)
-        ):
+        if fits and (whole or (made > 0 and band in _WIDE and 4 * margin <= band.span)):
             yield band
 
 

@@ -71,11 +71,8 @@ def picking(task: Task, windows: Windows, picks: Picks, out: Sink, x: Source, *t
         (window,) = down.sums(row, 1, loaded, lanes=windows.width)
         window, total = k.permute(window, window, k.unrolled(_WINDOW)), nothing(dtypes.float32)
         for tap in k.unrolled(task.across.taps):
-            total = k.fma(
-                read(weights, tap, vector),
-                k.lookup(window, read(places, vector) + tap * task.channels),
-                total,
-            )
+            weight = read(weights, tap, vector)
+            total = k.fma(weight, k.lookup(window, read(places, vector) + tap * task.channels), total)
         return task.rounded(total)
 
     for number, strip in pieces.cpu_rows(task.batch * bands, picks.rows * width, ceil_div(vectors, _STRIP)):

@@ -76,10 +76,8 @@ def sliding(task: Task, tiling: Tiling, out: Sink, x: Source, *tables: Source) -
     """For a short window that slides along the rows, shifted loads cost less than turning the band."""
     down, weights, channels = Taps(task.down, *tables[:2]), tables[2], task.channels
     image, top, left, height, width = _tile(task, tiling)
-    margin, (start, span) = (
-        task.across.taps // 2 * channels,
-        _strip(task, tiling, left - task.across.taps // 2),
-    )
+    margin = task.across.taps // 2 * channels
+    start, span = _strip(task, tiling, left - task.across.taps // 2)
     first, lanes = pitch(margin), 2 * tiling.lanes
     band = k.shared((tiling.rows, pitch(first + extents.bounds(span)[1] + margin)), task.working)
     for row, column, total in _down_columns(down, tiling, x, image, top, start, span):
@@ -186,11 +184,8 @@ class _Band:
     """
 
     def __init__(self, rows: int, columns: int, dtype: DType) -> None:
-        self.rows, self.side, columns = (
-            rows,
-            min(rows, max(4, k.target().lanes(dtype.itemsize))),
-            pitch(columns),
-        )
+        self.rows, self.side = rows, min(rows, max(4, k.target().lanes(dtype.itemsize)))
+        columns = pitch(columns)
         self.by_rows, self.by_columns = k.shared((rows, columns), dtype), k.shared((columns, rows), dtype)
 
     def turn(self, columns: Scalar, back: bool) -> None:

@@ -142,7 +142,7 @@ def _through_tile(chunk: _Chunk, out: Sink) -> None:
         return chunk.place(chunk.offsets[segment], chunk.start)
 
     fill(whole, rest)
-    filled = 0
+    filled: Scalar = 0
     for group in range(chunk.first, chunk.end, lanes):
         members, needed = min(chunk.end - group, lanes), place(min(group + 2 * lanes, chunk.end))
         while filled < whole and filled * lanes < needed:

@@ -145,10 +145,8 @@ def ragged_totals(
     beside = tile.strips(width) if terms.address((0, 0)) else extents.minimum(tile.strips(width), few)
     group, number, strip = k.blocks(ceil_div(tile.strips(width), beside), path.chunks, beside)
     worker, member = k.threads(tile.workers, tile.across)
-    chunk, columns = (
-        Chunk(path, number, cuts),
-        _Columns(path, tile, width, group * k.lift(beside) + strip, member),
-    )
+    chunk = Chunk(path, number, cuts)
+    columns = _Columns(path, tile, width, group * k.lift(beside) + strip, member)
     parts, left = k.shared((tile.workers, tile.across * tile.lanes), path.dtype), member * tile.lanes
 
     def edges(segment: Scalar) -> list[Value]:

@@ -13,7 +13,7 @@ from accy.base.extents import Extent
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Descriptor, Family, Problem, Query, result_types
-from accy.library.pieces import position_dtype
+from accy.library.pieces import position_dtype, signed
 from accy.library.sorting import insertion, keys, merging, radix
 from accy.library.sorting.first import TopK, by_groups, groupings
 from accy.library.sorting.insertion import Insertion, insertion_sort
@@ -134,10 +134,10 @@ def _by_insertion(query: Sort, schedule: Insertion, target: Target, x: Node) -> 
     found = keys.encoded(x, query.descending)
     if query.values and x.dtype not in dtypes.FLOATS:
         return [keys.decoded(insertion_sort([found], query.beside, schedule), x.dtype, query.descending)]
-    moved = keys.recast(x, keys.signed(x.dtype)) if query.values else p.iota(shape=x.shape, axis=1)
+    moved = keys.recast(x, signed(x.dtype)) if query.values else p.iota(shape=x.shape, axis=1)
     moved = insertion_sort([found, build.convert(moved, found.dtype)], query.beside, schedule)
     if query.values:
-        return [keys.recast(build.convert(moved, keys.signed(x.dtype)), x.dtype)]
+        return [keys.recast(build.convert(moved, signed(x.dtype)), x.dtype)]
     return [build.convert(moved, dtypes.int64)]
 
 
@@ -180,7 +180,7 @@ def _counting_schedules(query: Sort, target: Target) -> Iterator[Counting]:
 def _by_counting(query: Sort, schedule: Counting, target: Target, x: Node) -> list[Node]:
     """The key at a place is the least key, and one more for each whose run has ended by there."""
     rows, dtype, kinds = query.rows, position_dtype(query.length), 256**x.dtype.itemsize
-    least = dtypes.limits(keys.signed(x.dtype))[0]
+    least = dtypes.limits(signed(x.dtype))[0]
 
     def tally(index: Node, length: Extent, dtype: DType) -> Node:
         ones, row = build.full(index.shape, 1, dtype), p.iota(shape=index.shape, axis=0)
@@ -189,7 +189,7 @@ def _by_counting(query: Sort, schedule: Counting, target: Target, x: Node) -> li
         )
 
     counts = tally(keys.encoded(x, query.descending, exact=True) - least, kinds, dtype)
-    steps = tally(p.cumulative(counts, combine="add", axis=1), query.length, keys.signed(x.dtype))
+    steps = tally(p.cumulative(counts, combine="add", axis=1), query.length, signed(x.dtype))
     return [_restored(p.cumulative(steps, combine="add", axis=1) + least, x, query.descending)]
 
 

@@ -7,13 +7,10 @@ import numpy as np
 
 from accy.base import dtypes
 from accy.base.dtypes import DType
+from accy.library.pieces import signed
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
-
-
-def signed(dtype: DType) -> DType:
-    return np.dtype(f"i{dtype.itemsize}")
 
 
 def recast(x: Node, dtype: DType) -> Node:

@@ -33,6 +33,7 @@ _CPU_LEAST_TILE, _GPU_LEAST_BLOCK = 1 << 12, 1 << 9
 _REGISTERS = 8
 # Where a merge reads depends on its last step, so it asks for memory this many steps ahead.
 _AHEAD = 4
+_MERGING_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -199,12 +200,9 @@ def _pieces(*shape: Extent) -> Iterator[tuple[Scalar, ...]]:
     if not k.target().gpu:
         yield k.blocks(*shape)
         return
-    threads = 128
-    for point in k.below(
-        k.blocks(ceil_div(extents.size(shape), threads)) * threads + k.threads(threads),
-        k.lift(extents.size(shape)),
-    ):
-        yield divmod(point, k.lift(shape[1]))
+    count = extents.size(shape)
+    point = k.blocks(ceil_div(count, _MERGING_THREADS)) * _MERGING_THREADS + k.threads(_MERGING_THREADS)
+    yield from (divmod(own, k.lift(shape[1])) for own in k.below(point, k.lift(count)))
 
 
 @k.inline

@@ -93,11 +93,9 @@ class Registers:
             lanes.index(wire - home) + len(lanes) * (home > min(homes))
             for wire, home in zip(wires, homes, strict=True)
         ]
-        return (
-            a
-            if pattern == [*range(len(lanes))]
-            else [k.permute(x, y, pattern) for x, y in zip(a, b, strict=True)]
-        )
+        if pattern == [*range(len(lanes))]:
+            return a
+        return [k.permute(x, y, pattern) for x, y in zip(a, b, strict=True)]
 
     def _in_sequence(self) -> list[Entry]:
         while len(astray := [bit for bit in self.lane_bits if bit >= self.width]) > 1:

@@ -20,7 +20,7 @@ from accy.base.extents import ceil_div
 from accy.kernel import Scalar, Value
 from accy.kernel.buffers import SUBGROUP
 from accy.library.family import Sink, Source
-from accy.library.pieces import call, part, position_dtype, votes_before
+from accy.library.pieces import call, int32, part, position_dtype, signed, votes_before
 from accy.library.sorting import keys
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -69,7 +69,7 @@ class _Passes:
     def digit(self, bits: Value, turn: Scalar) -> Value:
         """The sign's bit is flipped, so that negative keys come first."""
         key = keys.rank(bits, self.dtype, self.descending, k.where)
-        flip = k.where(turn == self.count - 1, k.convert(_DIGITS // 2, dtypes.int32), 0)
+        flip = k.where(turn == self.count - 1, int32(_DIGITS // 2), 0)
         shift = k.convert(turn & self.count - 1, key.dtype) * _DIGIT_BITS
         return ((key >> shift).astype(dtypes.int32) ^ flip) & _DIGITS - 1
 
@@ -77,7 +77,7 @@ class _Passes:
 def radix_sort(x: Node, descending: bool, schedule: Radix, values: bool) -> Node:
     """The sorted values of each row, or their positions."""
     length, plan = x.shape[1], _Passes(schedule, x.dtype, descending)
-    arrays = [keys.recast(x, keys.signed(x.dtype))]
+    arrays = [keys.recast(x, signed(x.dtype))]
     if not values:
         arrays.append(build.convert(p.iota(shape=x.shape, axis=1), position_dtype(length)))
     if extents.at_most(length, schedule.tile):
@@ -130,7 +130,7 @@ class _Tile:
         for digit in digits:
             self.starts.atomic("add", (self.group, digit), 1)
         k.barrier()
-        zero = k.convert(0, dtypes.int32)
+        zero = int32(0)
         *earlier, total = accumulate([self.starts[group, t] for group in k.unrolled(_GROUPS)], initial=zero)
         start, _ = k.block_scan(total)
         for group, before in enumerate(earlier):
@@ -142,9 +142,9 @@ class _Tile:
     def place(self, digits: list[Value], held: Sequence[list[Value]]) -> None:
         """Of a subgroup's threads with one digit, the last claims places for them all."""
         for digit, *values in zip(digits, *held, strict=True):
-            peers, first = k.peers(digit, _DIGIT_BITS), k.convert(0, dtypes.int32)
+            peers, first = k.peers(digit, _DIGIT_BITS), int32(0)
             last, earlier = (SUBGROUP - 1 - k.leading_zeros(peers)).astype(dtypes.int32), votes_before(peers)
-            if last == k.convert(k.lane(), dtypes.int32):
+            if last == int32(k.lane()):
                 first = self.starts.atomic("add", (self.group, digit), earlier + 1)
             place = k.lift(k.index(k.shuffle(first, last) + earlier))
             for array, value in zip(self.arrays, values, strict=True):
@@ -251,7 +251,7 @@ class _Posts:
     @k.inline
     def total_before(self, tile: Scalar) -> Value:
         """Adds up the posts of the tiles before this one, back to one that has its running total."""
-        total, left = k.convert(0, self.board.dtype), k.convert(tile, dtypes.int32)
+        total, left = k.convert(0, self.board.dtype), int32(tile)
         while left > 0:
             latest, going = k.lift(k.index(left)) - 1, True
             lines = [self.plan.count + max(latest - n, 0) for n in k.unrolled(_WINDOW)]

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from accy import kernel as k
 from accy.kernel import Scalar, Value
 from accy.library.family import Source
-from accy.library.pieces import bisect, call, cpu_rows, lowest_bit, part, row_vector, vectors
-from accy.library.sorting.keys import signed
+from accy.library.pieces import bisect, call, cpu_rows, lowest_bit, part, row_vector, signed, vectors
 from accy.tensor.node import Node
 
 # A bisection takes about as long as a pass over this many elements.

@@ -27,8 +27,12 @@ _THREADS = 128
 _CPU_VECTORS = 16
 # A list is sorted by insertion, in a thread's own memory.
 _LONGEST_LIST = 4096
+# The candidates that one word marks, the neighbours that wait to be sorted in, and how many go in one pass.
 _WORD, _QUEUE, _BATCH = 32, 64, 8
+# It stands for no neighbour, and sorts after any.
 _LAST = 2**31 - 1
+# About how often a search reads a point, and an index or the start of a bucket.
+_POINT_READS, _INDEX_READS = 100, 20
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,9 @@ def _schedules(query: Neighbors, target: Target) -> Iterator[int]:
 
 
 def _expand(query: Neighbors, lanes: int, target: Target, *operands: Node) -> list[Node]:
-    reads = (100, 20, 1, 1, 20, *[extents.estimate(query.points)] * 4)
-    return pieces.call(
-        _list if query.listed else _count, (query, lanes), query.results, *operands, reads=reads
-    )
+    reads = (_POINT_READS, _INDEX_READS, 1, 1, _INDEX_READS, *[extents.estimate(query.points)] * 4)
+    body = _list if query.listed else _count
+    return pieces.call(body, (query, lanes), query.results, *operands, reads=reads)
 
 
 _EXAMPLE = Neighbors(dtypes.float32, 1, 2**20, 3, 2**19, 9)
@@ -131,7 +134,6 @@ class _Group:
     @k.inline
     def tally(self, total: Value, base: int, start: Scalar, stop: Scalar) -> Value:
         """Appends a digit for each candidate, 1 where it is near. Base 1 counts, and base 2 marks."""
-
         one = min(self.starts[self.item, self.query.buckets], 1)  # LLVM adds this under a mask, but not a 1.
 
         def swept(total: Value, wraps: bool) -> Value:
@@ -211,10 +213,8 @@ def _list(schedule: tuple[Neighbors, int], out: Sink, *sources: Source) -> None:
     (query, lanes), target = schedule, k.target()
     length: Any = query.listed
     memory, nothing = k.local if target.gpu else k.shared, k.pack([int32(0)] * lanes)
-    lists = memory(
-        (length, 1) if target.gpu else staging.tile_shape(lanes, length, dtypes.int32, target), dtypes.int32
-    )
-    queue = memory((_QUEUE + _WORD + _BATCH, lanes), dtypes.int32)
+    shape = (length, 1) if target.gpu else staging.tile_shape(lanes, length, dtypes.int32, target)
+    lists, queue = memory(shape, dtypes.int32), memory((_QUEUE + _WORD + _BATCH, lanes), dtypes.int32)
 
     def visit(group: _Group, state: tuple[Value, ...], start: Scalar, stop: Scalar) -> tuple[Value, ...]:
         totals, waiting, filled = state

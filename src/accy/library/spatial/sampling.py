@@ -21,9 +21,8 @@ class Spatial(Query):
 
     @property
     def operands(self) -> tuple[Type, ...]:
-        return Type(self.dtype, (*self.lengths, self.channels)), Type(
-            self.dtype, (self.points, len(self.lengths))
-        )
+        grid = Type(self.dtype, (*self.lengths, self.channels))
+        return grid, Type(self.dtype, (self.points, len(self.lengths)))
 
     @property
     def results(self) -> tuple[Type, ...]:
