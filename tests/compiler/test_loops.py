@@ -254,3 +254,17 @@ def test_copies_and_small_updates_share_a_kernel(planned):
 
 def test_a_large_result_of_short_axes_is_not_written_out(planned):
     assert loops(planned(lambda x: accy.scan(lambda c, _: (c + 1, x), 0.0, length=2), (10, 54, 43))[0])
+
+
+@pytest.mark.parametrize("steps", [1024, 5])
+def test_operands_that_a_cpu_copies_for_its_lanes(steps):
+    rng = np.random.default_rng(0)
+    weights, rows = rng.normal(size=(70, 9, 8)).astype("f") / 9, rng.normal(size=(70, steps)).astype("f")
+
+    def last(w, row):
+        return accy.scan(lambda x, r: (accy.tanh((w @ x)[1:] + r), None), accy.zeros(8), row)[0]
+
+    expected = np.zeros((70, 8))
+    for r in rows.T:
+        expected = np.tanh(np.einsum("bij,bj->bi", weights, expected)[:, 1:] + r[:, None])
+    np.testing.assert_allclose(accy.jit(accy.vmap(last))(weights, rows), expected, atol=1e-5)

@@ -213,7 +213,8 @@ class _Finder:
         cost = terms * (own_cost(node) + (max(costs) if one_part else sum(costs)))
         if len(inputs) > _MOST_INPUTS or cost > _DEAR:
             cost, inputs = _DEAR, inputs and frozenset({node})
-        in_step = cones[1:] if node.op == "gather" else cones
+        spreads = node.op == "gather" and estimate(node.type.size) > 2 * estimate(node.operands[0].type.size)
+        in_step = cones[1:] if spreads else cones
         is_shifted = node.op in ("slice", "pad", "concatenate")
         return _Cone(cost, inputs, not is_shifted and any(cone.rides for cone in in_step))
 

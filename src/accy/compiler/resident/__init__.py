@@ -43,6 +43,9 @@ _MOST_MATHS, _MANY_STEPS = 100, 2**17
 _FEWEST_THREADS, _MOST_THREADS = 32, 128
 _MOST_VECTORS = 4
 
+# A gather takes as long to compile as dozens of operations, so an operand may need only so many.
+_MOST_GATHERED = 64
+
 # Addresses that are a multiple of this apart share a set of the nearest cache.
 _WAY_BYTES = 4096
 
@@ -138,6 +141,18 @@ class _Loop:
             return False
         return True
 
+    def for_lanes(self, x: Node) -> Node:
+        """An operand, copied into a layout that suits a CPU's lanes if gathering it would be slow."""
+        long = self.batch.long_axes(x.shape)
+        if (
+            not long
+            or not self.batch.holds(x.shape)
+            or self.batch.held(x.shape[long[-1] :]) <= _MOST_GATHERED
+        ):
+            return p.materialize(x) if _collides(x) else x
+        order = (*p.other_axes(x.ndim, long), *long)
+        return build.transpose(p.materialize(build.transpose(x, order)), [*map(order.index, range(x.ndim))])
+
     def results(self, target: Target) -> list[Node]:
         node, steps = self.node, estimate(self.node.params.get("length", _ASSUMED_STEPS))
         once = node.params.get("carries", len(self.orders)) + node.params.get("mapped", 0)
@@ -149,7 +164,7 @@ class _Loop:
 
         reads = tuple(times_read(position, x) for position, x in enumerate(node.operands))
         instance = Instance("loop", _kernel, self, self.types, reads)
-        operands = [p.materialize(x) if _collides(x) and not target.gpu else x for x in node.operands]
+        operands = node.operands if target.gpu else map(self.for_lanes, node.operands)
         stored = build.results(p.custom_call(*operands, instance=instance))
         results = [
             build.transpose(x, [order.index(a) for a in range(x.ndim)])
