@@ -32,6 +32,9 @@ _TINY_BYTES = 4096
 _SHARED_COPY_BYTES = 2**19
 """From this size on, the pool's threads save more of a copy than it costs to call them."""
 
+_SCRATCH_GAP = 2**16
+"""Untouched bytes after each thread's scratch, without which its core would prefetch the next thread's."""
+
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # A CFUNCTYPE call releases the GIL.
 _address_of = operator.attrgetter("address")
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
@@ -97,6 +100,7 @@ class CpuDevice(host.HostMemory):
                     owned.append(self.upload(plan.constants[number]))
                     addresses.append(owned[-1].address)
         scratch_bytes = max((x.scratch_bytes for x in codes.values()), default=0)
+        scratch_bytes += _SCRATCH_GAP if scratch_bytes and self.target.cores > 1 else 0
         work_bytes = plan.arena_bytes + scratch_bytes * self.target.cores
 
         def executable(interrupt: int) -> CpuExecutable:

@@ -20,11 +20,13 @@ Block = tuple[int, np.ndarray]
 class Shelf:
     """The unused blocks of one size. Its list is shared among threads through atomic operations alone."""
 
-    __slots__ = ("blocks", "size")
+    __slots__ = ("blocks", "room", "size")
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.blocks: list[Block] = []
+        self.room = 0
+        """How many large blocks it may keep without adding up what all the shelves keep."""
 
     def fresh(self) -> Block:
         try:
@@ -39,10 +41,22 @@ class Shelf:
     def put_large(self, block: Block, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if exiting():  # The module's names may be gone.
             return
-        if self.size + sum(shelf.size * len(shelf.blocks) for shelf in _large) > IDLE_BYTES:
-            empty_cache()
-        if self.size <= IDLE_BYTES:
+        if len(self.blocks) < self.room or self._widened():
             self.blocks.append(block)
+
+    def _widened(self) -> bool:
+        """Makes room for one more block: from what other shelves do not use, or else by emptying them."""
+
+        def fits() -> bool:
+            return self.size + sum(shelf.size * shelf.room for shelf in _large) <= IDLE_BYTES
+
+        if not fits():
+            for shelf in _large:
+                shelf.room = len(shelf.blocks)
+            if not fits():
+                empty_cache()
+        self.room += self.size <= IDLE_BYTES
+        return self.size <= IDLE_BYTES
 
 
 _shelves: dict[int, Shelf] = {}
@@ -63,6 +77,7 @@ def shelf_for(nbytes: int) -> Shelf:
 def empty_cache() -> None:
     for shelf in list(_shelves.values()):
         shelf.blocks.clear()
+        shelf.room = 0
 
 
 class PooledStorage:
