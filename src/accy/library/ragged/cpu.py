@@ -142,7 +142,7 @@ def _through_tile(chunk: _Chunk, out: Sink) -> None:
         return chunk.place(chunk.offsets[segment], chunk.start)
 
     fill(whole, rest)
-    filled: Scalar = 0
+    filled = 0
     for group in range(chunk.first, chunk.end, lanes):
         members, needed = min(chunk.end - group, lanes), place(min(group + 2 * lanes, chunk.end))
         while filled < whole and filled * lanes < needed:
@@ -179,7 +179,7 @@ def _totals(path: Path, tile: k.Buffer, starts: Value, lengths: Value) -> Value:
         sums[lane, 0] = part(lane, 0)
     longer = k.lane_bits(lengths > reach)
     while longer != 0:
-        lane, longer = pieces.lowest_bit(longer), longer & longer - 1
-        total = sums.vector((lane, 0), lanes)
-        sums[lane, 0] = path.joined(total, functools.partial(part, lane), reach, ranges[1, lane], reach)
+        own, longer = pieces.lowest_bit(longer), longer & longer - 1
+        total = sums.vector((own, 0), lanes)
+        sums[own, 0] = path.joined(total, functools.partial(part, own), reach, ranges[1, own], reach)
     return lane_sums([sums.vector((lane, 0), lanes) for lane in k.unrolled(lanes)], path.combine)

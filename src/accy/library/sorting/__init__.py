@@ -89,12 +89,15 @@ def _entry(query: Sort, target: Target) -> tuple[int, int]:
     """The bytes in a word of what is merged, and how many words that has."""
     if query.values and not (target.gpu and query.dtype in dtypes.FLOATS):
         return max(2 if "compress" in target.features else 4, query.dtype.itemsize), 1
-    return 8, 1 if _is_packed(query) else 2
+    if not target.gpu and _is_packed(query, 4):
+        return 4, 1
+    return 8, 1 if _is_packed(query, 8) else 2
 
 
-def _is_packed(query: Sort) -> bool:
-    """Whether a key and its position fit one word."""
-    return query.dtype.itemsize <= 4 and extents.at_most(query.length, 2**32)
+def _is_packed(query: Sort, word: int) -> bool:
+    """Whether a key and its position fit one word of so many bytes."""
+    spare = word - query.dtype.itemsize
+    return spare > 0 and extents.at_most(query.length, 256 ** min(spare, 4))
 
 
 def _merge_schedules(query: Sort, target: Target) -> Iterator[Merging]:
@@ -104,14 +107,17 @@ def _merge_schedules(query: Sort, target: Target) -> Iterator[Merging]:
 
 
 def _by_merging(query: Sort, schedule: Merging, target: Target, x: Node) -> list[Node]:
-    found = keys.encoded(x, query.descending, exact=query.values)
+    word, words = _entry(query, target)
+    found = build.convert(keys.encoded(x, query.descending, exact=query.values), np.dtype(f"i{word}"))
     if query.values:
-        found = build.convert(found, np.dtype(f"i{_entry(query, target)[0]}"))
         return [_restored(merge_sort([found], schedule, target), x, query.descending)]
-    found, positions = build.convert(found, dtypes.int64), p.iota(shape=x.shape, axis=1)
-    if _is_packed(query):
-        return [merge_sort([found << 32 | positions], schedule, target) & 2**32 - 1]
-    return [merge_sort([found, positions], schedule, target)]
+    positions = build.convert(p.iota(shape=x.shape, axis=1), found.dtype)
+    if words == 2:
+        return [merge_sort([found, positions], schedule, target)]
+    bits = min(8 * (word - x.dtype.itemsize), 32)
+    return [
+        build.convert(merge_sort([found << bits | positions], schedule, target) & 2**bits - 1, dtypes.int64)
+    ]
 
 
 def _restored(ordered: Node, x: Node, descending: bool) -> Node:
