@@ -13,6 +13,7 @@ import math
 from accy import kernel as k
 from accy.backends.cpu import amx
 from accy.backends.cpu.x86 import X86Arithmetic
+from accy.backends.llvm.arithmetic import stored_type
 from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value, constant
 from accy.backends.llvm.emitter import Emitter
 from accy.backends.plan import ALIGNMENT
@@ -59,6 +60,15 @@ class CpuEmitter(Emitter):
         """For each function that is called: its arguments, and where its result and operands are."""
         if triple.startswith("x86_64"):
             self.arithmetic = X86Arithmetic(self.code, target.features)
+
+    def pointer(self, address: Address) -> Value:
+        """A gather's instruction takes one base, and a vector of offsets that its neighbours can share."""
+        memory, offset = address
+        if self.indices.type(offset).lanes == 1:
+            return super().pointer(address)
+        varying = self.indices.varying(offset)
+        base = super().pointer(Address(memory, offset - varying))
+        return self.code.offset(base, stored_type(memory.dtype), self.indices.value(varying))
 
     def masked(
         self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None

@@ -37,6 +37,11 @@ class Indices:
             total = self._combine("add", total, term)
         return code.splat(code.resize(total, type_.element), type_.lanes) if type_ else total
 
+    def varying(self, e: Extent) -> Extent:
+        """The sum of its terms that differ between lanes."""
+        terms = (math.prod((atom.expr for atom in atoms), start=n) for atoms, n in extents.terms(e).items())
+        return sum(term for term in terms if self.type(term).lanes > 1)
+
     def _combine(self, opcode: str, a: Value, b: Value) -> Value:
         lanes = max(a.type.lanes, b.type.lanes)
         # Masked-off lanes may hold anything, so only 32-bit scalars promise not to overflow.
