@@ -268,3 +268,11 @@ def test_operands_that_a_cpu_copies_for_its_lanes(steps):
     for r in rows.T:
         expected = np.tanh(np.einsum("bij,bj->bi", weights, expected)[:, 1:] + r[:, None])
     np.testing.assert_allclose(accy.jit(accy.vmap(last))(weights, rows), expected, atol=1e-5)
+
+
+def test_an_update_of_one_row_is_not_tried_at_every_row(planned):
+    def gradient(x):
+        return accy.grad(lambda x: accy.fori_loop(0, 3000, lambda i, s: accy.tanh(s + x[i]), x[0]).sum())(x)
+
+    _, kernels = planned(gradient, (3000, 64))
+    assert [kernel.name for kernel in kernels].count("loop") == 1

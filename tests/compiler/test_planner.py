@@ -114,7 +114,26 @@ def crossed(x, i, j):
     return x.at[i].add(x[j] * accy.tanh(x[i] @ x[j])).at[j - 1].add(-x[i].max())
 
 
-@pytest.mark.parametrize("step", [swapped, crossed])
+def chosen(x, i, j):
+    return accy.where(i > j, x, swapped(x, i, j))
+
+
+def counted(x, i, j):
+    """Each row runs its own loop."""
+
+    def fill(row, stop):
+        return accy.while_loop(
+            lambda s: s[1] < stop, lambda s: (s[0].at[s[1] % 5].add(1), s[1] + 1), (row, 0)
+        )[0]
+
+    return accy.vmap(fill)(x, (accy.arange(len(x)) + i) % 7)
+
+
+def driven(x, i, j):
+    return (x / 2).at[i, 0].add(1)
+
+
+@pytest.mark.parametrize("step", [swapped, crossed, chosen, counted, driven])
 def test_an_update_that_reads_its_own_array_copies_nothing(planned, compiled, step):
     def loop(x, pairs):
         return accy.scan(lambda x, pair: (step(x, *pair), None), x, pairs)[0]
@@ -123,7 +142,5 @@ def test_an_update_that_reads_its_own_array_copies_nothing(planned, compiled, st
     assert plan.arena_bytes < 5000 * 64
     rng = np.random.default_rng(0)
     x, pairs = rng.normal(size=(30, 5)).astype("f"), rng.integers(30, size=(20, 2))
-    expected = accy.asarray(x, device="reference")
-    for i, j in pairs.tolist():
-        expected = step(expected, i, j)
+    expected = accy.jit(loop)(*(accy.asarray(array, device="reference") for array in (x, pairs)))
     np.testing.assert_allclose(compiled(loop, x, pairs), expected, rtol=1e-4, atol=1e-5)

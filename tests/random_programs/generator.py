@@ -298,7 +298,14 @@ class Generator:
         if combine == "multiply" and x.dtype in FLOATS and not unique:
             combine = "add"
         updates = self.like(x.dtype, p.gather(x, *index, axes=axes).shape)
-        return p.scatter(x, updates, *index, axes=axes, combine=combine, unique=unique)
+        if self.chance(0.3):
+            updates = p.gather(x, *(i + 1 for i in index), axes=axes)
+        updated = p.scatter(x, updates, *index, axes=axes, combine=combine, unique=unique)
+        if self.chance(0.7):
+            return updated
+        varying = sorted(axes[: self.randint(0, 1)])
+        flags = build.broadcast(self.like(dtypes.bool_, p.lengths(x, varying)), x.shape, varying)
+        return p.select(flags, *self.random.sample([updated, x], 2))
 
     def reduce(self):
         x = self.value(ndim=1)

@@ -52,11 +52,16 @@ def _others(items: Sequence[Any], position: int) -> list[Any]:
     return [*items[:position], *items[position + 1 :]]
 
 
-def _origin(arm: Program, position: int) -> int:
-    """The position of the parameter that a result is, but for scatters into it; or else -1."""
-    x = underlying(arm.results[position])
+def _before_scatters(x: Node) -> Node:
+    x = underlying(x)
     while x.op == "scatter":
         x = underlying(x.operands[0])
+    return x
+
+
+def _origin(arm: Program, position: int) -> int:
+    """The position of the parameter that a result is, but for scatters into it; or else -1."""
+    x = _before_scatters(arm.results[position])
     return arm.parameters.index(x) if x.op == "parameter" else -1
 
 
@@ -123,7 +128,9 @@ class _Region:
         changeable = {x for x, place in given if place.allocation in self.owned}
         self.groups = _updates_last(fuse(program, draft.target), changeable)
         self.results = list(map(underlying, program.results))
-        self.destinations = dict(zip(self.results, destinations, strict=False))
+        wanted = dict(zip(self.results, destinations, strict=False))
+        early = {_before_scatters(x): place for x, place in wanted.items() if place.allocation in self.owned}
+        self.destinations = early | wanted
         self.last_read: dict[Node, float] = {
             x: turn for turn, group in enumerate(self.groups) for x in group.inputs
         }

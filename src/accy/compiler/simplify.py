@@ -249,7 +249,40 @@ class _Simplifier(Rewriter):
     def select(self, node: Node, condition: Node, if_true: Node, if_false: Node) -> Node:
         if (known := build.scalar_value(condition)) is not None:
             return if_true if known else if_false
-        return if_true if if_true is if_false else self.default(node, condition, if_true, if_false)
+        if if_true is if_false:
+            return if_true
+        for arm, (updated, x) in enumerate(((if_true, if_false), (if_false, if_true)), 1):
+            is_spent = updated.op == "scatter" and self.uses[node.operands[arm]] <= 1
+            if is_spent and (masked := self.updated_where(condition, arm, updated, x)):
+                return masked
+        return self.default(node, condition, if_true, if_false)
+
+    def updated_where(self, condition: Node, arm: int, updated: Node, x: Node) -> Node | None:
+        """A choice between `x` and a few small updates of it, as those updates that are chosen."""
+        scatters = []
+        while updated is not x and updated.op == "scatter":
+            scatters.append(updated)
+            updated = updated.operands[0]
+        if updated is not x and updated.op == "select" and updated.operands[0] is condition:
+            updated = updated.operands[arm]
+        if updated is not x or condition.op != "broadcast":
+            return None
+        (flags,), varying = condition.operands, condition.params["axes"]
+        is_small = 2 * sum(estimate(s.operands[1].type.size) for s in scatters) <= estimate(x.type.size)
+        if not is_small or not all({*varying} <= {*s.params["axes"]} for s in scatters):
+            return None
+        for scatter in reversed(scatters):
+            _, updates, first, *rest = scatter.operands
+            at = [(first, *rest)[scatter.params["axes"].index(axis)] for axis in varying]
+            holds = self.make("gather", flags, *at, axes=tuple(range(len(at)))) if at else flags
+            holds = self.make("broadcast", holds, shape=first.shape, axes=tuple(range(holds.ndim)))
+            choices = (
+                self.make("convert", first, dtype=dtypes.int64),
+                self.full(first.shape, -1, dtypes.int64),
+            )
+            first = self.make("select", holds, *choices[:: 1 if arm == 1 else -1])
+            x = self.make("scatter", x, updates, first, *rest, **scatter.params)
+        return x
 
     def check(self, node: Node, x: Node, holds: Node, **_: Any) -> Node:
         return x if build.scalar_value(holds) else self.default(node, x, holds)

@@ -19,6 +19,10 @@ from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node
 
+# If an update could land at any place, all of them must try it. So many elements take about as long as a
+# launch, on a CPU and on a GPU.
+_MOST_SEARCHED = 2**9, 2**16
+
 
 class Unrolled(Elements):
     """The elements at one `place` of the batch. `arrays` has the values that are given, and may grow."""
@@ -109,6 +113,9 @@ class Unrolled(Elements):
     def scatter(self, node: Node, index: Index, x: Node, updates: Node, *indices: Node) -> Scalar:
         """Every update of this place is tried in turn. Those of other places must be unable to land here."""
         axes, combine = node.params["axes"], node.params["combine"]
+        is_search = self.batch.long_axes(p.lengths(x, axes)) and not self.batch.long_axes(indices[0].shape)
+        if is_search and estimate(x.type.size) > _MOST_SEARCHED[k.target().gpu]:
+            raise Coupled
         here = [index[axis] for axis in axes]
         window = tuple(index[axis] for axis in p.other_axes(x.ndim, axes))
         value = k.convert(self.get(x, index), x.dtype)
