@@ -126,3 +126,13 @@ def test_a_matrix_can_be_saved(tmp_path):
     m = scrambled(5, 4, 9)
     accy.tree.save(tmp_path / "a", sparse.from_scipy(m, format="sell"))
     close(accy.tree.load(tmp_path / "a").to_dense(), m.toarray())
+
+
+@pytest.mark.parametrize("format", ["csr", "coo", "ell", "sell"])
+def test_a_matrix_of_bools_reaches_the_neighbours_in_a_graph(format):
+    edges, frontier = np.random.default_rng(0).random((40, 40)) < 0.1, np.arange(40) % 5 == 0
+    a = sparse.from_scipy(scipy.sparse.csr_array(edges), format=format)
+    np.testing.assert_array_equal(a @ frontier, edges @ frontier, strict=True)
+    np.testing.assert_array_equal(a.to_dense(), edges, strict=True)
+    with pytest.raises(ValueError, match=r"40 rows .* columns, but got the shape \(2, 3\)"):
+        np.ones((2, 3)) @ a

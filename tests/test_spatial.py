@@ -68,8 +68,17 @@ def test_no_points_have_no_neighbours():
         (lambda x: spatial.neighbor_count(x, 1.0, box=[1.0, 2.0, 3.0]), "each of 2 axes"),
         (lambda x: spatial.neighbor_count(x.T, 1.0), "d up to 3"),
         (lambda x: spatial.cell_ids(x, 1.0, (4,)), "2 positive lengths"),
+        (lambda x: spatial.cell_ids(x, 1.0, (2.5, 2)), "2 positive lengths"),
     ],
 )
 def test_bad_searches_raise(call, message):
     with pytest.raises(ValueError, match=message):
         call(accy.zeros((5, 2))).tolist()
+
+
+@pytest.mark.parametrize("unit", [2.0**-100, 2.0**100])
+def test_a_radius_whose_square_is_out_of_range(unit, device):
+    points = np.random.default_rng(0).random((50, 2), np.float32)
+    expected = (np.linalg.norm(points[:, None] - points, axis=-1) <= 0.25).sum(1) - 1
+    scaled = accy.asarray(points * unit, device=device)
+    np.testing.assert_array_equal(spatial.neighbor_count(scaled, 0.25 * unit), expected)

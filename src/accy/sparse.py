@@ -128,7 +128,13 @@ class Matrix:
         return NotImplemented if isinstance(x, Matrix) else self._product(x)
 
     def __rmatmul__(self, x: Any) -> Array:
-        return (self.T @ (x if isinstance(x, Array) else np.asarray(x)).T).T
+        x = x if isinstance(x, Array) else np.asarray(x)
+        if x.ndim not in (1, 2) or x.shape[-1] != self.shape[0]:
+            raise ShapeError(
+                f"a sparse matrix of {self.shape[0]} rows is multiplied by a vector or matrix of as many "
+                f"columns, but got the shape {x.shape}"
+            )
+        return (self.T @ x.T).T
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise DTypeError(f"a {type(self).__name__} matrix is not an array: use `a @ x`, or `a.to_dense()`")
@@ -336,6 +342,11 @@ def _sell_rows(indptr: Array, places: Array, slots: Size, height: Size) -> Array
 # Products
 
 
+def _summed(dtype: DType) -> DType:
+    """What entries are added up in. A sum of bools says whether any holds."""
+    return dtypes.int64 if dtype == dtypes.bool_ else dtypes.widened(dtype)
+
+
 def _scattered(terms: Array, lengths: tuple[Size, ...], *indices: Array) -> Array:
     """Sums of `terms` at `indices` on the leading axes. Those at a negative index are left out."""
     nodes = map(node_of, (accy.zeros((*lengths, *terms.shape[1:]), terms.dtype), terms, *indices))
@@ -344,7 +355,7 @@ def _scattered(terms: Array, lengths: tuple[Size, ...], *indices: Array) -> Arra
 
 @operation
 def _dense(data: Array, row: Array, col: Array, rows: Size, columns: Size) -> Array:
-    return _scattered(data, (rows, columns), row, col)
+    return converted(_scattered(converted(data, _summed(data.dtype)), (rows, columns), row, col), data.dtype)
 
 
 def _operands(data: Array, x: Array, columns: Size) -> tuple[Array, Array]:
@@ -360,7 +371,7 @@ def _operands(data: Array, x: Array, columns: Size) -> tuple[Array, Array]:
 
 def _terms(data: Array, indices: Array, x: Array, padded: bool = True) -> Array:
     """Each value times its row of `x`, in at least float32. Padding gives 0, even beside an infinity."""
-    each, dtype = (..., *(None,) * (x.ndim - 1)), dtypes.widened(x.dtype)
+    each, dtype = (..., *(None,) * (x.ndim - 1)), _summed(x.dtype)
     unsigned = indices.dtype == dtypes.int32 and x.ndim == 1 and not padded  # It has one end to clamp.
     places = accy.bitcast(indices, dtypes.uint32) if unsigned else indices
     factors = [data[each], wrap(p.gather(node_of(x), node_of(places), axes=(0,)))]

@@ -48,7 +48,8 @@ def cell_ids(
     or one for each axis.
     """
     _, rank = require_points("cell_ids", points)
-    if not isinstance(shape, tuple | list) or len(shape) != rank or not all(n > 0 for n in shape):
+    lengths = shape if isinstance(shape, tuple | list) else ()
+    if len(lengths) != rank or not all(n > 0 and not isinstance(n, float) for n in lengths):
         raise ShapeError(
             f"a grid for {points._form} needs a shape of {rank} positive lengths, but got {shape}"
         )

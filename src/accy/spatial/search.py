@@ -88,6 +88,8 @@ def _search(name: str, points: Array, radius: Array, box: Array | None, listed: 
     points, radius = (accy.stop_gradient(converted(x, dtype)) for x in (points, radius))
     radius = checked(radius, radius >= 0, f"{name} needs a radius of at least 0")
     sides = None if box is None else accy.stop_gradient(per_axis(box, rank, dtype, "box"))
+    unit = _unit(radius)
+    points, radius, sides = points * unit, radius * unit, None if sides is None else sides * unit
     points = points if sides is None else wrapped(points, sides)
     grid = _Grid(radius, sides, rank, _bucket_count(count))
 
@@ -104,6 +106,13 @@ def _search(name: str, points: Array, radius: Array, box: Array | None, listed: 
         periodic=sides is not None,
         listed=listed,
     )
+
+
+def _unit(radius: Array) -> Array:
+    """A power of two to scale space by, so that the squares of lengths near `radius` stay in range."""
+    half = np.finfo(radius.dtype).maxexp // 2
+    limit, step = 2.0 ** (half - 8), converted(2.0 ** (half + 8), radius.dtype)
+    return accy.where(radius > limit, 1 / step, accy.where((radius > 0) & (radius < 1 / limit), step, 1))
 
 
 def _starts(buckets: Array, size: int) -> Array:
