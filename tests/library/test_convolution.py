@@ -141,6 +141,18 @@ def test_depthwise_with_channels_in_the_lanes(compiled, image, window, options):
         np.testing.assert_array_equal(found, expected(x, w, change, **options)[0])
 
 
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (5, 3, 0), (9, 9, 4)])
+@pytest.mark.parametrize("channels", [3, 29])
+def test_pooling(size, stride, padding, channels):
+    x = small_integers((2, channels, 31, 70)) - 4.0
+    x[1, -1, 9, 9] = np.nan
+    for pool, reduce, filler in ((nn.max_pool, np.max, -np.inf), (nn.avg_pool, np.mean, 0)):
+        padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * 2, constant_values=filler)
+        windows = sliding_window_view(padded, (size, size), (2, 3))[:, :, ::stride, ::stride]
+        found = accy.jit(pool, static_argnums=(1, 2, 3))(x.astype("f"), size, stride, padding)
+        np.testing.assert_allclose(found, reduce(windows, (4, 5)), rtol=1e-6)
+
+
 @pytest.mark.parametrize("filters", [3, 20])
 def test_an_infinity_reaches_only_the_weights_that_meet_it(filters):
     arrays = [abs(y) + 1 for y in operands(small_integers, (2, 2, 9, 21), (filters, 2, 3, 4), {})]

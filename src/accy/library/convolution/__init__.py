@@ -111,6 +111,7 @@ POOL = Family(
     {"max_pool": _pose_pool, "avg_pool": _pose_pool},
     [
         Descriptor("reduced_pool", 1, dtypes.NUMBERS, plain.if_few_places, plain.reduced),
+        Descriptor("turned_pool", 1, _FLOATS, cpu_depthwise.schedules, cpu_depthwise.expand, _CPU),
         Descriptor("slab_pool", 1, _FLOATS, cpu.schedules, cpu.expand, _CPU),
         Descriptor("sliced_pool", 1, dtypes.NUMBERS, plain.if_few_slices, plain.pooled),
     ],

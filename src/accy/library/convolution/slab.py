@@ -189,7 +189,10 @@ def fill(
     lanes = min(box.lanes, max(2, power_of_two(extents.bounds(last.span)[1])))
     stride, length = last.window.stride, k.lift(last.length)
     every = stride if stride <= _LONGEST_SHUFFLE else 1
-    wide, apart = lanes * every, stride // every
+    wide, apart = (
+        lanes * power_of_two(every),
+        stride // every,
+    )  # LLVM is slow to mask vectors of other widths.
 
     def loaded(row: Sequence[Scalar], first: Scalar) -> k.Value:
         def inside(lane: Scalar) -> k.Value:
@@ -205,7 +208,7 @@ def fill(
             lambda: k.vector_of(inside, padding.dtype, wide),
             lambda: k.vector_of(anywhere, padding.dtype, wide),
         )
-        return k.permute(found, found, range(0, wide, every))
+        return k.permute(found, found, range(0, lanes * every, every))
 
     for phases in nested([side.phases for side in box.sides]):
         plane = k.lift(extents.flatten([k.index(phase) for phase in phases], [s.phases for s in box.sides]))
@@ -225,10 +228,12 @@ def fill(
 
 
 @k.inline
-def turn_row(to: Address, x: Source, start: Sequence[Scalar], span: Scalar, lanes: int) -> None:
+def turn_row(
+    to: Address, x: Source, start: Sequence[Scalar], span: Scalar, lanes: int, padding: Scalar = 0
+) -> None:
     """Stores `span` vectors of channels, from `x[image, group, channel, row, column]` at `start` on.
 
-    What lies beyond the image is zero. Up to `lanes` further vectors may be overwritten.
+    What lies beyond the image is `padding`. Up to `lanes` further vectors may be overwritten.
     """
     (image, group, first, row, left), (_, _, channels, height, width) = start, map(k.lift, x.extents)
     line, dtype = k.Buffer(to.memory, (k.index(span) + lanes, lanes), to.offset), to.memory.dtype
@@ -246,7 +251,7 @@ def turn_row(to: Address, x: Source, start: Sequence[Scalar], span: Scalar, lane
             line[before + j + n, 0] = vector
     for edges in ((0, before), (before + inside, span)):
         for j in range(*edges):
-            line[j, 0] = k.filled(0, dtype, lanes)
+            line[j, 0] = k.filled(padding, dtype, lanes)
 
 
 @k.loop
