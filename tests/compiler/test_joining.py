@@ -42,7 +42,18 @@ def branching(x):
     return accy.fori_loop(0, 4, outer, x)
 
 
+def chasing(x):
+    """Its kernels take indices from data, under the same names."""
+
+    def step(i, x):
+        at = (x.sum() * 37).astype("int64") % 8
+        return accy.tanh(x.at[:, i % 8].add(x[i, at]))
+
+    return accy.fori_loop(0, 9, step, x)
+
+
 JOINED = {
+    chasing: [(17, 8)],
     best_paths: [(4, 16), (20, 4, 16), (16, 16)],
     power_method: [(70,), (70, 70)],
     rows_in_teams: [(3, 300)],

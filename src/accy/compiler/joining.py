@@ -155,7 +155,7 @@ def _is_small(loop: Step, target: Target) -> bool:
 
 def _is_mostly_calls(launches: Sequence[Launch]) -> bool:
     kernels = [launch.kernel for launch in launches]
-    is_serial = all(x.blocks == x.threads == 1 for x in kernels)
+    is_serial = all(x.blocks == x.threads == 1 and not _has_barrier(x) for x in kernels)
     return is_serial and sum(_operations(x.body, _ASSUMED_STEPS) for x in kernels) <= _CALL_WORK * len(
         kernels
     )
@@ -231,16 +231,20 @@ class _Joined:
             self.run([self.loop])
             self.copy([(outer, inner) for inner, outer in copies if outer.memory.writable])
         end = max((x.last for x in temporary), default=0)
-        for x in temporary.intersection(passed):  # The buffers of one kernel must not overlap.
-            x.last = end
+        for allocation in temporary.intersection(passed):  # The buffers of one kernel must not overlap.
+            allocation.last = end
         locations = dict.fromkeys(location for launch in self.launches for location in launch.locations)
         return Launch(builder.kernel(), tuple(passed), tuple(locations))
+
+    def wait(self) -> None:
+        if self.target.gpu:
+            k.barrier()
 
     def copy(self, pairs: Sequence[Sequence[k.Buffer]]) -> None:
         for destination, source in pairs:
             for i in k.serial(k.threads(self.threads), source.size, self.threads):
                 destination[i] = source[i]
-        k.barrier()
+        self.wait()
 
     def read(self, allocation: Any) -> k.Value:
         return k.Buffer(self.memories[allocation], ())[()]
@@ -248,7 +252,7 @@ class _Joined:
     def holds(self, condition: Any, flags: Sequence[Allocation] = ()) -> k.Value:
         """All threads have read it before any can write it again."""
         holds = functools.reduce(lambda holds, x: holds & (self.read(x) == 0), flags, self.read(condition))
-        k.barrier()
+        self.wait()
         return holds
 
     def goes_on(self, condition: Any, test: Sequence[Step]) -> k.Value:
@@ -262,7 +266,7 @@ class _Joined:
             match step:
                 case Launch(kernel, buffers):
                     self.inline(kernel, buffers)
-                    k.barrier()
+                    self.wait()
                 case Repeat(counter, count, body):
                     with builder.collecting() as statements:
                         self.run(body)
