@@ -53,12 +53,16 @@ def chasing(x):
 
 
 JOINED = {
-    chasing: [(17, 8)],
     best_paths: [(4, 16), (20, 4, 16), (16, 16)],
     power_method: [(70,), (70, 70)],
     rows_in_teams: [(3, 300)],
     branching: [(200,)],
 }
+
+
+def test_kernels_keep_their_own_indices(compiled):
+    x = RNG.normal(size=(17, 8))
+    np.testing.assert_allclose(compiled(chasing, x), chasing(accy.asarray(x, device="reference")))
 
 
 def steps_on_a_gpu(function, *shapes):
