@@ -34,7 +34,8 @@ def layer(a, b):
 FIRST = layer.__code__.co_firstlineno + 1
 
 
-def test_explain_ties_kernels_to_ops_and_lines(compiled):
+def test_explain_ties_kernels_to_ops_and_lines(compiled, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     report = accy.explain(layer, accy.spec(accy.float32, A.shape), B)
     product, *rest = report.kernels
     assert {"product", "relu"} <= set(product.ops)

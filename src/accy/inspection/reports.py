@@ -43,13 +43,9 @@ def _some(names: Sequence[str], separator: str, most: int) -> str:
 
 def _cells(number: int, work: Work) -> list[str]:
     ops = _some([f"{name} ×{n}" if n > 1 else name for name, n in work.ops.items()], ", ", _MOST_NAMES)
-    return [
-        f"{number} {work.name}" + f" ×{work.launches}" * (work.launches != 1),
-        _some([f"{os.path.basename(file)}:{line}" for file, line in work.lines], "\n", 3),
-        ops or "copy",
-        _scaled(work.bytes, "B"),
-        _scaled(work.flops, ""),
-    ]
+    name = f"{number} {work.name}" + f" ×{work.launches}" * (work.launches != 1)
+    lines = _some([f"{os.path.basename(file)}:{line}" for file, line in work.lines], ", ", 3)
+    return [f"{name}: {ops or 'copy'}\n  {lines}".rstrip(), _scaled(work.bytes, "B"), _scaled(work.flops, "")]
 
 
 class _Report:
@@ -71,9 +67,9 @@ class _Report:
             title_justify="left",
             caption_justify="left",
             pad_edge=False,
+            collapse_padding=True,
         )
-        for heading in ("kernel", "line", "ops"):
-            table.add_column(heading, overflow="fold")
+        table.add_column("kernel, ops and lines", overflow="fold")
         for heading in ("bytes", "FLOPs", *extra):
             table.add_column(heading, justify="right", no_wrap=True)
         for row in rows[:_MOST_ROWS]:
