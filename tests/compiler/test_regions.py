@@ -53,3 +53,15 @@ def test_work_across_the_batch_parts_regions():
 def test_outer_products_that_are_only_summed_are_not_stored():
     x = np.ones((5000, 12), "f")
     assert "places" not in kernels(lambda x: (x[:, :, None] * x[:, None]).sum(axis=0), x)
+
+
+def test_a_scatter_along_the_batch_is_left_out():
+    x = np.random.default_rng(0).normal(size=(2, 9, 700)).astype("f")
+
+    def step(x):
+        turned = x.swapaxes(0, 1) * 2
+        return accy.tanh(x.at[:, :, np.arange(9)].add(turned[:, :, :9].swapaxes(0, 1).sum(-1, keepdims=True)))
+
+    expected = x.copy()
+    expected[:, :, :9] += 2 * x[:, :, :9].sum(-1, keepdims=True)
+    np.testing.assert_allclose(accy.jit(step)(x), np.tanh(expected), atol=1e-5)

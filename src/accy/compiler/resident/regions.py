@@ -89,6 +89,8 @@ def _stays_in_place(node: Node) -> bool:
         )
     if node.op == "pad":
         return all(node.params["start"][axis] == 0 for axis in _AXES.long_axes(node.shape))
+    if node.op == "scatter":
+        return not _AXES.long_axes(p.lengths(node, node.params["axes"]))
     return node.op != "dot_general" or (not may_be_registered(node) and _AXES.work_of(node) <= _MOST_WORK)
 
 
