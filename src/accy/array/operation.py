@@ -278,8 +278,9 @@ def length_classes(
     _: Key, lengths: list[int], signatures: Sequence[Signature], classes: Classes = _CLASSES
 ) -> list[int | Symbolic]:
     """Equal lengths share a symbol, whose range is one of a few coarse classes."""
-    sizes = [extents.size(s.shape) for s in signatures if isinstance(s, Form)]
-    large = max([math.prod(abs(s) or 1 for s in signatures if type(s) is int), *sizes]) > _SMALL  # type: ignore[operator, type-var]
+    backwards = (map(extents.estimate, s.shape[::-1]) for s in signatures if isinstance(s, Form))
+    broadcast = math.prod(map(max, itertools.zip_longest(*backwards, fillvalue=1)))
+    large = max(broadcast, math.prod(abs(s) or 1 for s in signatures if type(s) is int)) > _SMALL
     numbers: dict[int, int] = {}
     starts = classes.starts
 
