@@ -189,7 +189,7 @@ def _substitute_by_blocks(a: Array, b: Array, lower: bool, unit_diagonal: bool) 
 
 def lu(a: Array) -> LU:
     """Gaussian elimination with partial pivoting."""
-    return _lu_by_stages(a) if _is_whole(a) else LU(*composite("lu", lambda a: tuple(_lu_by_stages(a)), a))
+    return LU(*composite("lu", lambda a: tuple(_lu_by_stages(a)), a))
 
 
 def _lu_by_stages(a: Array) -> LU:

@@ -15,9 +15,12 @@ from accy.kernel import Scalar, Value, collectives
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library import pieces, staging
-from accy.library.factor.query import LARGEST_WHOLE, Elimination, Factor
+from accy.library.factor.query import Elimination, Factor
 from accy.library.family import Sink, Source
 from accy.tensor.node import Node
+
+LARGEST_CHOLESKY = 88
+"""Beyond this order, products between tiles are faster."""
 
 
 def widths(rows: int, itemsize: int, target: Target) -> list[int]:
@@ -27,7 +30,7 @@ def widths(rows: int, itemsize: int, target: Target) -> list[int]:
 
 
 def cholesky_schedules(query: Factor, target: Target) -> Iterator[int]:
-    if query.function == "cholesky" and isinstance(query.order, int) and query.order <= LARGEST_WHOLE:
+    if query.function == "cholesky" and isinstance(query.order, int) and query.order <= LARGEST_CHOLESKY:
         yield from widths(query.order, dtypes.widened(query.dtype).itemsize, target)
 
 

@@ -58,7 +58,7 @@ class Whitening(Factor):
 
 @dataclass(frozen=True)
 class Pivoting(Factor):
-    """The LU factorisation of a large matrix: L and U in one, the order of its rows, and its sign."""
+    """The LU factorisation of a matrix: L and U in one, the order of its rows, and its sign."""
 
     @property
     def results(self) -> tuple[Type, ...]:

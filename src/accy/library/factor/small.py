@@ -16,7 +16,7 @@ from accy.base import dtypes, extents
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.library import pieces, staging
-from accy.library.factor.query import SOLVERS, Factor, Whitening
+from accy.library.factor.query import SOLVERS, Factor
 from accy.library.family import Sink
 from accy.tensor import build
 from accy.tensor.node import Node, Type
@@ -45,7 +45,7 @@ def _columns(query: Factor) -> Any:
 
 def schedules(query: Factor, target: Target) -> Iterator[Group]:
     n, columns, itemsize = query.order, _columns(query), dtypes.widened(query.dtype).itemsize
-    if isinstance(query, Whitening) or not isinstance(n, int) or not isinstance(columns, int):
+    if type(query) is not Factor or not isinstance(n, int) or not isinstance(columns, int):
         return
     size, lanes = n * (n + columns) * itemsize // 4, target.lanes(itemsize)
     filled = 3 * extents.estimate(query.batch) / lanes

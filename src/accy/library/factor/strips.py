@@ -1,4 +1,4 @@
-"""The LU factorisation of a large matrix on a CPU, in strips of columns whose rows never move.
+"""The LU factorisation of a matrix on a CPU, in strips of columns whose rows never move.
 
 In a step, each strip to the right of the latest panel subtracts its multiples of that panel's pivot rows. The
 first then becomes the next panel, while the others are still at work. So a step is one launch, and a strip
@@ -26,6 +26,8 @@ from accy.transforms import control
 
 # A panel is the work of one core, which a wider one would make the others wait for.
 _COLUMNS = 32
+# Up to this order, the whole matrix is better taken as one panel.
+_LARGEST_PANEL = 56
 
 
 def _panel(query: Factor) -> Elimination:
@@ -35,7 +37,7 @@ def _panel(query: Factor) -> Elimination:
 
 def schedules(query: Factor, target: Target) -> Iterator[int]:
     """The rows of a panel that a core works on at once."""
-    if isinstance(query, Pivoting) and isinstance(query.order, int):
+    if isinstance(query, Pivoting) and isinstance(query.order, int) and query.order > _LARGEST_PANEL:
         yield from panels.widths(query.order, query.dtype.itemsize, target)
 
 

@@ -16,8 +16,8 @@ from accy.base import dtypes, extents
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
 from accy.library import pieces, staging
-from accy.library.factor.panels import factorise
-from accy.library.factor.query import LARGEST_WHOLE, Factor
+from accy.library.factor.panels import LARGEST_CHOLESKY, factorise
+from accy.library.factor.query import Factor
 from accy.library.family import Sink, Source
 from accy.library.matmul.cpu_tiles import Tile
 from accy.tensor import primitives as p
@@ -31,7 +31,7 @@ _VECTORS = 2
 
 
 def schedules(query: Factor, target: Target) -> Iterator[int]:
-    if query.function == "cholesky" and isinstance(query.order, int) and query.order > LARGEST_WHOLE:
+    if query.function == "cholesky" and isinstance(query.order, int) and query.order > LARGEST_CHOLESKY:
         yield _SIDE
 
 

@@ -15,7 +15,7 @@ from accy.kernel.schedules import power_of_two
 from accy.library import pieces
 from accy.library.factor.gpu import cholesky, elimination, substitution
 from accy.library.factor.gpu.team import SIDES, VECTOR, padded, sides, teams_in_a_block
-from accy.library.factor.query import Elimination, Factor, Whitening, largest_in_registers
+from accy.library.factor.query import Elimination, Factor, Pivoting, Whitening, largest_in_registers
 from accy.tensor import build
 from accy.tensor import primitives as p
 from accy.tensor.node import Node, Type
@@ -45,7 +45,7 @@ def _members(batch: Extent, rows: int, row_bytes: int, target: Target) -> int:
 def schedules(query: Factor, target: Target) -> Iterator[int]:
     """The members of a team."""
     n, itemsize = query.order, dtypes.widened(query.dtype).itemsize
-    if not isinstance(n, int) or n > largest_in_registers(query.dtype):
+    if isinstance(query, Pivoting) or not isinstance(n, int) or n > largest_in_registers(query.dtype):
         return
     if isinstance(query, Whitening):
         yield from [2 * n] * ((n + 1) * (padded(2 * n) + 1) * itemsize <= target.shared_bytes)
