@@ -68,3 +68,15 @@ def test_totals_of_bands(compiled, shape, dtype):
 def test_odd_rows_are_reduced_first(compiled):
     x = np.random.default_rng(0).integers(-99, 99, (5, 9, 301)).astype("f")
     np.testing.assert_array_equal(compiled(lambda x: x.sum((0, 2)), x), x.sum((0, 2)))
+
+
+@pytest.mark.parametrize("sides", [(3, 3), (6, 2), (2, 5)], ids=str)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_small_outer_products_are_summed_by_lines(sides, dynamic):
+    def moments(x, y):
+        outer = x[..., :, None] * y[..., None, :]
+        return x.swapaxes(1, 2) @ y, outer.sum(1), (2 * x[..., :, None] - y[..., None, :]).max((0, 1))
+
+    x, y = (np.random.default_rng(n).normal(size=(2, 1037, n)) for n in sides)
+    for got, expected in zip(accy.jit(moments, dynamic=dynamic)(x, y), moments(x, y), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-10)

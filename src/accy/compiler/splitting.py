@@ -150,6 +150,10 @@ class Splitter:
         is_narrow = 1 < estimate(row) < _NARROW and (target.gpu or row not in range(MOST_CHANNELS + 1))
         if inner == (0,) and (length, row) in self.swept and (height := band_height(length, row, target)):
             return self.reduce(_bands(build.reshape(wide, shape), combine, height), combine, inner)
+        if not target.gpu and _is_small_outer_product(x, axes):
+            side = min(x.ndim - 2, x.ndim - 1, key=lambda axis: estimate(x.shape[axis]))
+            lines = (build.slice_axis(wide, side, i, 1) for i in range(estimate(x.shape[side])))
+            return p.concatenate(*(self.reduce(y, combine, axes) for y in lines), axis=side - len(axes))
         if len(inner) == 1 and is_narrow and estimate(length) >= _SHORTEST * _ALIGNED:
             # Narrow rows are laid end to end, `_ALIGNED` at a time, and reduced as long ones first.
             cut = _Cut(shape, inner, axis, length // _ALIGNED, _ALIGNED, length % _ALIGNED)
@@ -175,6 +179,15 @@ class Splitter:
         if (a, "add" if squares else "maximum", axes) not in self.seen:
             return None
         return _squares_by_parts if squares else _exponentials_by_parts
+
+
+def _is_small_outer_product(x: Node, axes: Axes) -> bool:
+    """Whether many small matrices are made and reduced. Lanes can take their lines, but not them whole."""
+    if axes[-1] != x.ndim - 3 or any(n not in range(2, MOST_CHANNELS + 1) for n in x.shape[-2:]):
+        return False
+    spread = (y.params["axes"] for y in x.operands if y.op == "broadcast")
+    is_outer = any(axes[-1] in kept and (x.ndim - 2 in kept) != (x.ndim - 1 in kept) for kept in spread)
+    return is_outer and estimate(x.shape[-3]) >= _ALIGNED
 
 
 def _merged(shape: Shape, axes: Axes) -> tuple[Shape, Axes]:

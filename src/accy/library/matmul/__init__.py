@@ -23,6 +23,9 @@ _SHORT_SUM = 4
 # On a GPU, so is one of matrices with no side longer than this, which would leave most of any tile empty.
 _TINY = 16
 
+# On a CPU, so are a few long sums over the rows of two narrow tables.
+_FEW_SUMS, _LONG_SUM, _NARROW = 36, 64, 8
+
 _EXAMPLE = BatchedProduct(dtypes.bfloat16, dtypes.bfloat16, 1, 2048, 2048, 2048)
 
 
@@ -64,7 +67,15 @@ def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
     if cpu_skinny.streams_better(query, target) and not query.interleaved:
         return []
     tiny = target.gpu and all(extents.at_most(length, _TINY) for length in (query.m, query.n, query.k))
+    tiny |= not target.gpu and _is_of_narrow_tables(query)
     return ["fused"] if tiny or 1 in (query.m, query.n) or extents.at_most(query.k, _SHORT_SUM) else []
+
+
+def _is_of_narrow_tables(query: BatchedProduct) -> bool:
+    """Whether it is like the covariance of points in space. A row of either would not fill a vector."""
+    is_narrow = all(length in range(_NARROW + 1) for length in (query.m, query.n))
+    is_long = extents.estimate(query.k) >= _LONG_SUM and query.transposed == (True, False)
+    return is_narrow and is_long and extents.at_most(query.m * query.n, _FEW_SUMS)
 
 
 def _as_reduction(query: BatchedProduct, schedule: str, target: Target, a: Node, b: Node) -> list[Node]:
