@@ -65,3 +65,14 @@ def test_a_scatter_along_the_batch_is_left_out():
     expected = x.copy()
     expected[:, :, :9] += 2 * x[:, :, :9].sum(-1, keepdims=True)
     np.testing.assert_allclose(accy.jit(step)(x), np.tanh(expected), atol=1e-5)
+
+
+def test_short_rows_are_normalised_in_one_pass():
+    def reflected(xp, x, y):
+        normal = y / xp.sqrt((y * y).sum(1, keepdims=True))
+        return x - 2 * (x * normal).sum(1, keepdims=True) * normal
+
+    x, y = np.random.default_rng(0).normal(size=(2, 1001, 3))
+    function = accy.jit(lambda x, y: reflected(accy, x, y))
+    assert kernels(function, x, y) == ["places"]
+    np.testing.assert_allclose(function(x, y), reflected(np, x, y), atol=1e-12)

@@ -72,8 +72,13 @@ def _is_awkward(node: Node) -> bool:
     return is_wide and node.op not in p.VIEWS and (node.op in _REARRANGING or any(moved))
 
 
+def _reduces_a_run(node: Node) -> bool:
+    is_many = node.op == "reduce" and estimate(extents.size(_long_shape(node))) >= _FEWEST_PLACES
+    return is_many and _run(node.operands[0]) > _run(node)
+
+
 def _may_gain(program: Program) -> bool:
-    return not program.ordered and any(map(_is_awkward, program.nodes))
+    return not program.ordered and any(_is_awkward(x) or _reduces_a_run(x) for x in program.nodes)
 
 
 def _stays_in_place(node: Node) -> bool:
@@ -147,9 +152,18 @@ class _Survey:
                         found.append(x)
             yield found
 
+    def revisits(self, members: Sequence[Node]) -> Iterator[Node]:
+        """The work on a run that follows a total of one, as in a norm. Otherwise it would be a pass apart."""
+        following: set[Node] = set()
+        for node in sorted(members, key=lambda x: x.serial):
+            if _reduces_a_run(node) or not following.isdisjoint(map(self.source, node.operands)):
+                following.add(node)
+                if _run(node) > 1 and node.op != "reduce":
+                    yield node
+
     def region(self, members: Sequence[Node]) -> _Region | None:
         """None unless the work that is awkward outweighs the transposing."""
-        awkward = sum(map(_AXES.work_of, filter(_is_awkward, members)))
+        awkward = sum(map(_AXES.work_of, {*filter(_is_awkward, members), *self.revisits(members)}))
         is_lone_product = [x.op for x in members] == ["dot_general"]  # That has kernels of its own.
         if not awkward or is_lone_product or sum(map(_AXES.work_of, members)) > _MOST_WORK:
             return None
