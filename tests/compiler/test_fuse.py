@@ -109,3 +109,12 @@ def test_a_product_of_integers_with_a_mask_is_a_choice(planned, compiled):
     assert "multiply" not in {op.name for op in ir.ops(kernel.body)}
     x = np.arange(200, dtype=np.uint8)
     np.testing.assert_array_equal(compiled(function, x), function(x))
+
+
+def test_a_strided_view_that_is_read_often_is_copied_first():
+    def function(x, y):
+        return x * y.T + y[::-1, 0]
+
+    x, y = (np.random.default_rng(0).normal(size=shape) for shape in ((100, 20, 30), (30, 20)))
+    assert len(accy.explain(function, x, y).kernels) > 1
+    np.testing.assert_allclose(accy.jit(function)(x, y), function(x, y), atol=1e-14)

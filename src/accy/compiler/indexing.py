@@ -25,6 +25,10 @@ class Range(NamedTuple):
     value: Extent
     stop: Extent
 
+    @property
+    def always_holds(self) -> bool:
+        return extents.at_most(0, self.value) and extents.at_most(self.value, self.stop - 1)
+
 
 def every_index(shape: Shape) -> Index:
     """A symbol for each axis."""

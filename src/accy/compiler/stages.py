@@ -50,6 +50,9 @@ _WORTH_A_PASS = 2**20
 
 _SECTOR_BYTES = 32
 
+# A strided view is copied if each of its elements is read so many times, and so many are read in all.
+_REREAD, _WORTH_A_COPY = 8, 2**15
+
 # An array over so many pairs is computed again for each pass, however dear, as it might not fit in memory.
 _TOO_MANY_PAIRS = 2**30
 
@@ -158,6 +161,7 @@ class _Finder:
         # One operation on one element, and one launch, each as the bytes that could be moved in that time.
         self.operation_bytes, self.launch_bytes = (0.1, 2**21) if target.gpu else (0.4, 2**13)
         self.few_in_a_row = _FEW_IN_A_ROW if target.gpu else indexing.SHORT_RUN
+        self.gpu = target.gpu
         self.stages: list[Stage] = []
         self.demands: dict[Node, dict[tuple[Stage, Index], _Demand]] = defaultdict(dict)
         self.stored = set(map(underlying, program.results))
@@ -247,6 +251,8 @@ class _Finder:
         times = sum(demand.times for demand in demands.values())
         if node.op == "transpose" and math.isinf(times) and cone.cost > 1:
             return any(_straightens(node, index) for _, index in demands)
+        if node.op in ("slice", "transpose") and self.rereads_in_strides(node, demands):
+            return True
         if own_cost(node) == 0:  # A repeated scalar, as the gradient of a sum is, has no rows to copy.
             return math.isinf(times) and node.op == "broadcast" and node.operands[0].ndim == 0
         if len(demands) > _MOST_DEMANDS * (1 if cone.inputs else 4) or math.isinf(times):
@@ -274,6 +280,12 @@ class _Finder:
         repeating += lookups * max(0, len(cone.inputs) - 1) * _SECTOR_BYTES
         storing = (1 + len(stages)) * own_bytes + (self.launch_bytes if slight and not cone.rides else 0)
         return storing < repeating
+
+    def rereads_in_strides(self, view: Node, demands: dict[tuple[Stage, Index], _Demand]) -> bool:
+        """Whether a CPU's lanes would gather it again and again, when they could load a copy in vectors."""
+        least = max(_WORTH_A_COPY, _REREAD * estimate(view.type.size))
+        often = (at for at, demand in demands.items() if least <= demand.times < math.inf)
+        return not self.gpu and any(_is_gathered(view, stage, index) for stage, index in often)
 
     def start(self, node: Node) -> None:
         """Makes a stage of `node`."""
@@ -304,7 +316,7 @@ class _Finder:
         elif node.op == "concatenate":
             stage.counters.append(indexing.along_memory(index, node.shape, node.params["axis"]).value)
         elif node.op == "pad":
-            stage.counters += [value for value, _ in indexing.through_pad(node, index)[1]]
+            stage.counters += [x.value for x in indexing.through_pad(node, index)[1] if not x.always_holds]
         in_parts = node.op in ("pad", "concatenate")
         for x, inner in _operand_indices(node, index):
             share = estimate(x.type.size) / max(1, estimate(node.type.size)) if in_parts else 1
@@ -347,6 +359,16 @@ def _straightens(transpose: Node, index: Index) -> bool:
 
     inner = indexing.flatten(indexing.through_view(transpose, index), x.shape)
     return is_steady(indexing.flatten(index, transpose.shape)) and not is_steady(inner)
+
+
+def _is_gathered(view: Node, stage: Stage, index: Index) -> bool:
+    """Whether neighbours along a stage's last axis are neighbours in the view, but not in its operand."""
+    lane = stage.index[-1] if stage.domain else 0
+    if not isinstance(lane, extents.Expr) or extents.at_most(stage.domain[-1], indexing.SHORT_RUN):
+        return False
+    own = indexing.flatten(index, view.shape)
+    inner = indexing.flatten(indexing.through_view(view, index), view.operands[0].shape)
+    return extents.stride(own, lane) == 1 and extents.stride(inner, lane) != 1
 
 
 def _is_rotation(node: Node) -> bool:
