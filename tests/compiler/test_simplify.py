@@ -1,3 +1,6 @@
+import numpy as np
+import pytest
+
 import accy
 from accy.compiler.simplify import simplify
 
@@ -33,3 +36,10 @@ def test_what_would_change_a_zero_or_a_nan_stays():
         (lambda x: x / 3, "divide"),
     ]:
         assert (op, (4,)) in ops(function, (4,))
+
+
+@pytest.mark.parametrize("columns", [[2, 1, 0], [4, -1], [1], [0, 0, 3, 1, 2, 4, 4]], ids=str)
+def test_a_few_fixed_columns_need_no_gather(columns):
+    x, picked = np.arange(1500).reshape(3, 100, 5), accy.jit(lambda x: x[..., columns])
+    assert "gather" not in accy.explain(picked, x).stage("selected")
+    np.testing.assert_array_equal(picked(x), x[..., columns])

@@ -70,7 +70,7 @@ def test_odd_rows_are_reduced_first(compiled):
     np.testing.assert_array_equal(compiled(lambda x: x.sum((0, 2)), x), x.sum((0, 2)))
 
 
-@pytest.mark.parametrize("sides", [(3, 3), (6, 2), (2, 5)], ids=str)
+@pytest.mark.parametrize("sides", [(3, 3), (20, 2), (2, 11)], ids=str)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_small_outer_products_are_summed_by_lines(sides, dynamic):
     def moments(x, y):
@@ -80,3 +80,8 @@ def test_small_outer_products_are_summed_by_lines(sides, dynamic):
     x, y = (np.random.default_rng(n).normal(size=(2, 1037, n)) for n in sides)
     for got, expected in zip(accy.jit(moments, dynamic=dynamic)(x, y), moments(x, y), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-10)
+
+
+def test_the_rest_of_a_split_does_not_get_the_terms_stored():
+    report = accy.explain(lambda x: (x * x).sum((0, 2)), accy.spec(accy.float32, (6, 3, 55556)))
+    assert report.memory["intermediates"] < 10_000

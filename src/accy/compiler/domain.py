@@ -149,6 +149,9 @@ def _divisors(accesses: Iterable[_Access], symbol: Expr) -> Iterator[tuple[_Acce
             pending += [(access, inner) for inner in extents.atoms(atom.a)]
             if atom.kind in ("//", "%") and extents.stride(atom.a, symbol) == 1:
                 yield access, atom.b
+            elif atom.kind == "%":  # A quotient wraps round at a multiple of its own divisor.
+                whole = (x for x in extents.atoms(atom.a) if x.kind == "//" and x.a == symbol)
+                yield from ((access, x.b * atom.b) for x in whole if atom.a == symbol // x.b)
 
 
 def _is_period(access: _Access, divisor: Extent) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from accy.base import dtypes, extents
 from accy.base.elementwise import ELEMENTWISE, identity
 from accy.base.extents import Shape, estimate
+from accy.compiler.indexing import SHORT_RUN
 from accy.kernel.hardware import Target
 from accy.library.claims import claim
 from accy.tensor import build
@@ -37,6 +38,9 @@ MOST_PARTS = 32
 _LEAST_COLUMNS = 32
 
 _LARGEST_FOLDED = 64
+
+# So many rows fill several vectors, however few their columns.
+_MANY_ROWS = 64
 
 # Repeated multiplication stays within the accuracy promised for `pow` up to this exponent.
 _GREATEST_FLOAT_POWER = 4
@@ -350,6 +354,20 @@ class _Simplifier(Rewriter):
         a = self.make("broadcast", a, shape=(*b.shape[:-2], *a.shape), axes=(b.ndim - 2, b.ndim - 1))
         stacked = rebuild(node, a, b, batch=(stack, stack), contract=((left[0] + len(stack),), right))
         return self.make("transpose", stacked, axes=(len(stack), *stack, len(stack) + 1))
+
+    def gather(self, node: Node, x: Node, *indices: Node, axes: Axes) -> Node:
+        """A few fixed columns of many rows are slices side by side, which a CPU permutes in its vectors."""
+        table, last = indices[0], x.ndim - 1
+        is_few = table.op == "constant" and table.ndim == 1 and table.shape[0] in range(SHORT_RUN + 1)
+        is_many = estimate(extents.size(x.shape[:-1])) >= _MANY_ROWS and extents.at_most(1, x.shape[last])
+        if self.target is None or self.target.gpu or not (axes == (last,) and is_few and is_many):
+            return rebuild(node, x, *indices)
+        starts = (extents.minimum(max(at, 0), x.shape[last] - 1) for at in table.params["value"].tolist())
+        box = {"shape": (*x.shape[:-1], 1), "step": (1,) * x.ndim}
+        columns = [self.make("slice", x, start=(*[0] * last, at), **box) for at in starts]
+        return self.make(
+            "transpose", self.make("concatenate", *columns, axis=last), axes=(last, *range(last))
+        )
 
     def scatter(self, node: Node, x: Node, updates: Node, *indices: Node, **_: Any) -> Node:
         if 0 in updates.shape:

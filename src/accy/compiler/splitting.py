@@ -150,8 +150,7 @@ class Splitter:
         is_narrow = 1 < estimate(row) < _NARROW and (target.gpu or row not in range(MOST_CHANNELS + 1))
         if inner == (0,) and (length, row) in self.swept and (height := band_height(length, row, target)):
             return self.reduce(_bands(build.reshape(wide, shape), combine, height), combine, inner)
-        if not target.gpu and _is_small_outer_product(x, axes):
-            side = min(x.ndim - 2, x.ndim - 1, key=lambda axis: estimate(x.shape[axis]))
+        if not target.gpu and (side := _side_to_cut(x, axes)):
             lines = (build.slice_axis(wide, side, i, 1) for i in range(estimate(x.shape[side])))
             return p.concatenate(*(self.reduce(y, combine, axes) for y in lines), axis=side - len(axes))
         if len(inner) == 1 and is_narrow and estimate(length) >= _SHORTEST * _ALIGNED:
@@ -181,13 +180,18 @@ class Splitter:
         return _squares_by_parts if squares else _exponentials_by_parts
 
 
-def _is_small_outer_product(x: Node, axes: Axes) -> bool:
-    """Whether many small matrices are made and reduced. Lanes can take their lines, but not them whole."""
-    if axes[-1] != x.ndim - 3 or any(n not in range(2, MOST_CHANNELS + 1) for n in x.shape[-2:]):
-        return False
+def _side_to_cut(x: Node, axes: Axes) -> int | None:
+    """If `x` is many narrow outer products, their shorter axis. Lanes can take their lines, but not them."""
+    down, across = x.ndim - 2, x.ndim - 1
+    if axes[-1] != down - 1 or x.shape[across] not in range(_NARROW) or 1 in x.shape[down:]:
+        return None
     spread = (y.params["axes"] for y in x.operands if y.op == "broadcast")
-    is_outer = any(axes[-1] in kept and (x.ndim - 2 in kept) != (x.ndim - 1 in kept) for kept in spread)
-    return is_outer and estimate(x.shape[-3]) >= _ALIGNED
+    is_outer = any(axes[-1] in kept and (down in kept) != (across in kept) for kept in spread)
+    is_long = estimate(extents.size(p.lengths(x, axes))) >= _ALIGNED
+    short = [side for side in (down, across) if x.shape[side] in range(1, MOST_CHANNELS + 1)]
+    return (
+        min(short, key=lambda side: estimate(x.shape[side]), default=None) if is_outer and is_long else None
+    )
 
 
 def _merged(shape: Shape, axes: Axes) -> tuple[Shape, Axes]:

@@ -255,7 +255,8 @@ class _Finder:
             return True
         if own_cost(node) == 0:  # A repeated scalar, as the gradient of a sum is, has no rows to copy.
             return math.isinf(times) and node.op == "broadcast" and node.operands[0].ndim == 0
-        if len(demands) > _MOST_DEMANDS * (1 if cone.inputs else 4) or math.isinf(times):
+        is_light = not cone.inputs or (cone.cost <= _SLIGHT and times <= 2 * size)
+        if len(demands) > _MOST_DEMANDS * (4 if is_light else 1) or math.isinf(times):
             return True
         if _is_rotation(node):
             return False
