@@ -76,3 +76,13 @@ def test_short_rows_are_normalised_in_one_pass():
     function = accy.jit(lambda x, y: reflected(accy, x, y))
     assert kernels(function, x, y) == ["places"]
     np.testing.assert_allclose(function(x, y), reflected(np, x, y), atol=1e-12)
+
+
+def test_long_axes_of_equal_length_are_told_apart():
+    def function(xp, scale, m):
+        product = xp.einsum("ji,ijab,ijbc->ijac", scale, m, m[..., :2])
+        return xp.concatenate([product, xp.einsum("ji,ijab->ijab", scale, m)], axis=-1)
+
+    scale, m = (np.random.default_rng(0).normal(size=shape) for shape in ((17, 17), (17, 17, 3, 3)))
+    found = accy.jit(lambda *arrays: function(accy, *arrays))(scale, m)
+    np.testing.assert_allclose(found, function(np, scale, m), atol=1e-12)

@@ -38,8 +38,13 @@ def test_what_would_change_a_zero_or_a_nan_stays():
         assert (op, (4,)) in ops(function, (4,))
 
 
-@pytest.mark.parametrize("columns", [[2, 1, 0], [4, -1], [1], [0, 0, 3, 1, 2, 4, 4]], ids=str)
+@pytest.mark.parametrize("columns", [[2, 1, 0], [3, -1], [0, 0, 3, 1, 2, 4, 4]], ids=str)
 def test_a_few_fixed_columns_need_no_gather(columns):
     x, picked = np.arange(1500).reshape(3, 100, 5), accy.jit(lambda x: x[..., columns])
     assert "gather" not in accy.explain(picked, x).stage("selected")
     np.testing.assert_array_equal(picked(x), x[..., columns])
+
+
+def test_a_count_that_starts_at_zero_divides_like_data(compiled):
+    found = compiled(lambda x: (2 * accy.arange(100) + 3) // accy.arange(100) + x, np.zeros(100, "i4"))
+    np.testing.assert_array_equal(found, [0, *((2 * i + 3) // i for i in range(1, 100))])

@@ -106,17 +106,16 @@ class Elements:
             return k.apply(node.op, *operands)
         if node.op in ("minimum", "maximum") and any(values.as_extent(x) is not None for x in operands):
             operands = [k.lift(k.index(x)) for x in operands]  # A clamped integer is likely to be an index.
+        divisor = values.as_extent(operands[1]) if node.op in ("floor_divide", "remainder") else None
+        if divisor is not None and not extents.at_most(1, divisor):
+            return k.apply(node.op, *map(_opaque, operands))  # Extents take it that no divisor is 0.
         result = k.apply(node.op, *operands)
         if node.dtype == dtypes.bool_ and isinstance(result, k.Value) and all(map(_fits_32_bits, operands)):
             return k.apply(node.op, *(k.convert(x, dtypes.int32) for x in operands))  # In half the registers.
         e = values.as_extent(result)
         if e is None or (max(map(abs, extents.bounds(e))) < 2**62 and len(extents.terms(e)) <= _MOST_TERMS):
             return result
-        opaque = (
-            values.emit("add", node.dtype, k.convert(x, node.dtype), k.convert(0, node.dtype))
-            for x in operands
-        )
-        return result if node.op in ("minimum", "maximum") else k.apply(node.op, *opaque)
+        return result if node.op in ("minimum", "maximum") else k.apply(node.op, *map(_opaque, operands))
 
     def multiply_add(self, node: Node, index: Index) -> Scalar | None:
         for side, product in enumerate(node.operands):
@@ -193,6 +192,11 @@ class Elements:
         for term in indexing.through_reduce(node, index):
             total = self.accumulate(total, combine, x, term)
         return k.convert(total, node.dtype)
+
+
+def _opaque(x: Scalar) -> k.Value:
+    """An int64 that is no longer an index."""
+    return values.emit("add", dtypes.int64, k.convert(x, dtypes.int64), k.convert(0, dtypes.int64))
 
 
 def _fits_32_bits(x: Scalar) -> bool:

@@ -316,7 +316,8 @@ def _is_length(e: Extent) -> bool:
 
 
 def _positive(divisor: Extent) -> bool:
-    return extents.at_most(0, divisor)
+    """Extents take it that no divisor is 0. A length that is has no elements to compute."""
+    return extents.at_most(int(current().by_user and not _is_length(divisor)), divisor)
 
 
 def _known_order(name: str, a: Extent, b: Extent) -> bool | None:

@@ -84,3 +84,8 @@ def test_this_processor_rounds_to_bfloat16_at_every_boundary():
     found, numbers = np.asarray(accy.asarray(x, device="cpu").astype(accy.bfloat16)), ~np.isnan(x)
     np.testing.assert_array_equal(found[numbers].view("u2"), x[numbers].astype(accy.bfloat16).view("u2"))
     assert np.isnan(found[~numbers].astype("f4")).all()
+
+
+def test_the_sign_of_a_narrowed_scalar_needs_no_library():
+    found = accy.jit(lambda x: accy.tanh(x.astype(accy.float16)))(np.array(-0.5))
+    assert float(found) == np.tanh(np.float16(-0.5))

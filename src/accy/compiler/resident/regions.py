@@ -93,10 +93,23 @@ def _stays_in_place(node: Node) -> bool:
             0 if isinstance(i, int) else i for i in indexing.through_view(node, corner)
         )
     if node.op == "pad":
-        return all(node.params["start"][axis] == 0 for axis in _AXES.long_axes(node.shape))
+        moves = ((node.params["start"][a], node.params["step"][a]) for a in _AXES.long_axes(node.shape))
+        return all(move == (0, 1) for move in moves)
     if node.op == "scatter":
         return not _AXES.long_axes(p.lengths(node, node.params["axes"]))
-    return node.op != "dot_general" or (not may_be_registered(node) and _AXES.work_of(node) <= _MOST_WORK)
+    if node.op == "dot_general":
+        return not may_be_registered(node) and _AXES.work_of(node) <= _MOST_WORK and _keeps_order(node)
+    return True
+
+
+def _keeps_order(product: Node) -> bool:
+    """Whether each operand's long axes have the same order in the result, which equal lengths would hide."""
+    sides = zip(product.operands, product.params["batch"], strict=True)
+    orders = (
+        [a for a in (*batch, *p.other_axes(x.ndim, batch)) if a in _AXES.long_axes(x.shape)]
+        for x, batch in sides
+    )
+    return all(order == sorted(order) for order in orders)
 
 
 class _Survey:
