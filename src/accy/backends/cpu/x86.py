@@ -43,9 +43,7 @@ class X86Arithmetic(SoftHalves):
             return self._sqrt(*operands)
         if name in ("floor", "ceil", "trunc", "round"):  # LLVM would round a widened float16 lane by lane.
             operands = (self.code.intrinsic("arithmetic.fence", *operands),)
-        if (
-            name == "copysign"
-        ):  # It would trace a float16's sign to a float64, and call a library to round that.
+        if name == "copysign":  # It would take a float16's sign from a float64, by calling a library.
             operands = (operands[0], self.code.intrinsic("arithmetic.fence", operands[1]))
         return super().apply(name, dtype, *operands)
 
