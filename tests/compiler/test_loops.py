@@ -276,3 +276,20 @@ def test_an_update_of_one_row_is_not_tried_at_every_row(planned):
 
     _, kernels = planned(gradient, (3000, 64))
     assert [kernel.name for kernel in kernels].count("loop") == 1
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_batch_that_may_be_empty_keeps_the_other_carries(count):
+    def function(x):
+        def step(state, _):
+            x, total, steps = state
+            return (x * 2, total + x.sum(), steps + 1), None
+
+        counted = accy.while_loop(
+            lambda state: state[1] < 5, lambda state: (state[0] + 1, state[1] + 2), (x, 0)
+        )
+        return accy.scan(step, (x, accy.asarray(7.0), 0), None, length=4)[0][1:], counted[1]
+
+    program = accy.trace(function, accy.spec(accy.float32, ("n",)))
+    (total, steps), counted = program(np.ones(count, "f"))
+    assert (total, steps, counted) == (7 + 15 * count, 4, 6)

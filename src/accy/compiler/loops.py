@@ -64,7 +64,7 @@ class _Loops(Rewriter):
         loop = _hoisted(node, operands, self.target)
         returned = tuple(n for n in range(len(node.params["body"].results)) if (node, n) in self.returned)
         if results := self.in_one_kernel(loop, returned) or _with_sums_spread(loop, self.in_one_kernel):
-            return results
+            return self.even_if_empty(loop, results)
         if comes_to_rest(loop):
             return self.until_rest(loop)
         if results := self.across_time(loop):
@@ -84,7 +84,24 @@ class _Loops(Rewriter):
         if is_ordered(node):
             return self.default(node, *operands)
         loop = _hoisted(node, operands, self.target)
-        return self.in_one_kernel(loop) or self.default(loop, *loop.operands)
+        results = self.in_one_kernel(loop)
+        return self.even_if_empty(loop, results) if results else self.default(loop, *loop.operands)
+
+    def even_if_empty(self, loop: Node, results: Nodes) -> Nodes:
+        """One kernel does nothing for a batch of no places, so the other results must then come by steps."""
+        lengths = (n for x in results[: loop.params.get("carries")] for n in x.shape if n != 0)
+        doubtful = list(dict.fromkeys(n for n in lengths if not extents.at_most(1, n)))
+        lasting = [at for at, y in enumerate(results) if not {*doubtful} <= {*y.shape}]
+        if not lasting:
+            return results
+
+        def by_steps() -> Nodes:
+            found = self.default(loop, *loop.operands)
+            return [found[at] for at in lasting]
+
+        has_places = p.extent(value=functools.reduce(extents.minimum, doubtful)) > 0
+        chosen = control.cond(has_places, lambda: [results[at] for at in lasting], by_steps)
+        return list((dict(enumerate(results)) | dict(zip(lasting, chosen, strict=True))).values())
 
     def in_one_kernel(self, loop: Node, returned: tuple[int, ...] = ()) -> Nodes | None:
         return resident(plain, self.target, returned) if (plain := _without_composites(loop)) else None
