@@ -39,6 +39,14 @@ def fresh_plans():
         yield
 
 
+@pytest.fixture(autouse=True)
+def same_draws(request):
+    """A module's generator starts afresh, so that a test's data do not depend on which tests ran before."""
+    for value in vars(request.module).values():
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = np.random.PCG64(0).state
+
+
 @pytest.fixture(scope="session")
 def thorough(request):
     return request.config.getoption("--thorough")

@@ -79,7 +79,7 @@ def tune_relu(device="cpu"):
         (lambda x: x.T @ x, (256, 72), accy.float32),
         (lambda x: x @ x.T, (72, 256), accy.bfloat16),
         (lambda x: accy.cumulative_sum(x, axis=1), (2, 4000 * 9), accy.float32),
-        (lambda x: accy.cumulative_max(x, axis=0), (1100, 12), accy.float32),
+        (lambda x: accy.cumulative_max(x, axis=0), (3000, 12), accy.float32),
         (accy.argsort, (2, 300), accy.float32),
     ],
 )

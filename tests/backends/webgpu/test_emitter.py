@@ -49,6 +49,14 @@ def test_atomics_leave_the_rest_of_a_word(dtype):
     np.testing.assert_array_equal(accy.launch(lowest, x[0], x.ravel()), x.min(0))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["round", "trunc", "floor", "ceil"])
+def test_whole_numbers_keep_ties_and_signs(name, dtype):
+    sizes = np.array([0, 0.3, 0.5, 1.5, 2.5, 3e9 + 0.5, 2**51 + 0.5, 2**52 + 1, np.inf], dtype)
+    x = np.concatenate([sizes, -sizes])
+    assert np.asarray(getattr(accy, name)(accy.asarray(x))).tobytes() == getattr(np, name)(x).tobytes()
+
+
 @pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
 def test_halves_round_to_nearest_even(dtype):
     every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)

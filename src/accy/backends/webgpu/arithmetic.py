@@ -16,7 +16,7 @@ from accy.base import dtypes
 from accy.base.dtypes import FLOATS, HALVES, SIGNED, DType, bool_, float32, float64, uint32, uint64
 from accy.base.errors import DTypeError
 
-_FUNCTIONS = ("floor", "ceil", "trunc", "round", "exp2")
+_FUNCTIONS = ("floor", "ceil", "exp2")
 _OPERATORS = {"add": "+", "multiply": "*", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
 
@@ -166,6 +166,18 @@ class Arithmetic:
         return self.from_bits(
             f"{self._size(x, dtype)} | ({self.bits(y, dtype)} & {self._sign(dtype)})", dtype
         )
+
+    def trunc(self, dtype: DType, x: str) -> str:
+        """Mesa's own drops the sign of a float64 zero."""
+        return self.copysign(dtype, self.apply("floor", dtype, self.abs(dtype, x)), x)
+
+    def round(self, dtype: DType, x: str) -> str:
+        """Mesa's own breaks float64 ties wrongly. Beside 2⁵² there are no fractions, so a sum rounds."""
+        if dtype != float64:
+            return f"round({x})"
+        size, large = self.abs(dtype, x), self.literal(2.0**52, dtype)
+        whole = self.subtract(dtype, self.apply("add", dtype, size, large), large)
+        return self.copysign(dtype, self.let(f"select({size}, {whole}, {size} < {large})"), x)
 
     def invert(self, dtype: DType, x: str) -> str:
         return self._wrapped(f"~{x}", dtype)
