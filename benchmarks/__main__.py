@@ -95,7 +95,7 @@ def main(
     console.width = console.width if console.is_terminal else 220
     if show:
         for name, case in CASES.items():
-            console.print(f"{case.group:12}{name:36}{case.small}  {case.large}  {case.large_on_gpu or ''}")
+            console.print(f"{case.group:15}{name:36}{case.small}  {case.large}  {case.large_on_gpu or ''}")
         return
     if unknown := set(library or ()) - set(LIBRARIES):
         raise typer.BadParameter(f"there is no library {unknown.pop()!r}; choose from {', '.join(LIBRARIES)}")
