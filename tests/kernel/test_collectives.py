@@ -124,7 +124,7 @@ def looked_up(out: k.Out, x: k.In, places: k.In):
 
 def test_lookup():
     arrays = np.zeros(16, np.float32), np.arange(32, dtype=np.float32), np.arange(16, dtype=np.int32) * 7
-    target = dataclasses.replace(GPU, features=frozenset({"lookup"}))
+    target = dataclasses.replace(GPU, vector_bytes=64, features=frozenset({"lookup"}))
     simulate(looked_up.instantiate(target, *arrays), arrays, target=target)
     np.testing.assert_array_equal(arrays[0], arrays[2] % 32)
     with pytest.raises(KernelError, match="cannot look up"):

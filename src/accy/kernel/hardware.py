@@ -23,8 +23,9 @@ class Target:
     """Threads that can shuffle values among themselves; 0 if that size cannot be relied on."""
     features: frozenset[str] = frozenset()
     """The optional ops of `accy.kernel.ir.OPS` that are there; "fma" if it is one instruction;
-    "fast_float64" if tensor cores multiply those as quickly as threads multiply float32; and "add_vectors" if
-    one atomic can add to several neighbouring float32."""
+    "fast_float64" if tensor cores multiply those as quickly as threads multiply float32; "add_vectors" if
+    one atomic can add to several neighbouring float32; and on a CPU "word_masks" if loads and stores of four
+    bytes a lane take a mask, and "mask_registers" if all instructions do."""
     processor: str = ""
     """Its name, under which tuning results are kept."""
 

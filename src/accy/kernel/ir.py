@@ -153,7 +153,7 @@ OPS: dict[str, Signature] = {
     "reduce_lanes": Signature("V", "the greatest lane of a vector of integers or bools"),
     "lane_bits": Signature("V", "a uint64 with a bit for each lane of a vector of bools"),
     "compress": Signature("VV", "optional: the lanes where the second operand holds, and then any values"),
-    "lookup": Signature("VV", "optional: of 32 float32s, those at 16 int32 places, modulo 32"),
+    "lookup": Signature("VV", "optional: the float32 lanes at half as many int32 places, which wrap round"),
     "declare": Signature(
         "A", "a private memory begins to exist, unwritten, until its block ends", pure=False
     ),

@@ -404,9 +404,10 @@ def compress(x: Value, mask: Value) -> Value:
 
 
 def lookup(table: Value, places: Value) -> Value:
-    """The lanes at 16 `places` of a `table` of 32 float32s. It needs the feature "lookup"."""
-    forms = [(x.dtype, x.lanes) for x in (table, places)]
-    if "lookup" not in current().target.features or forms != [(dtypes.float32, 32), (dtypes.int32, 16)]:
+    """The lanes of two float32 registers at a register of int32 `places`. It needs the feature "lookup"."""
+    forms, target = [(x.dtype, x.lanes) for x in (table, places)], current().target
+    wanted = [(dtypes.float32, 2 * target.lanes(4)), (dtypes.int32, target.lanes(4))]
+    if "lookup" not in target.features or forms != wanted:
         raise error(f"this target cannot look up {places!r} in {table!r}")
     return Value(current().value("lookup", table.dtype, places.lanes, table.operand, places.operand))
 

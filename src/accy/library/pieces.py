@@ -129,9 +129,15 @@ def append(lists: Sequence[k.Buffer], end: Scalar, values: Sequence[Value], mask
     A list needs room for a whole vector, since there is no branch to leave out a store.
     """
     if "compress" in k.target().features:
-        for items, vector in zip(lists, values, strict=True):
-            items[end] = k.compress(vector, mask)
-        return end + how_many(mask)
+        register = k.target().lanes(max(4, *(vector.dtype.itemsize for vector in values)))
+        for first in range(0, mask.lanes, register):
+            own, *parts = (
+                k.permute(x, x, range(mask.lanes)[first : first + register]) for x in (mask, *values)
+            )
+            for items, vector in zip(lists, parts, strict=True):
+                items[end] = k.compress(vector, own)
+            end = end + how_many(own)
+        return end
     bits = k.lane_bits(mask).astype(dtypes.int64)
     for lane in range(mask.lanes):
         for items, vector in zip(lists, values, strict=True):

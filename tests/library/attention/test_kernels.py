@@ -28,7 +28,7 @@ class Case(NamedTuple):
     lengths: tuple[int, int]
     dims: tuple[int, int]
     options: str = ""
-    """Any of causal, offset, bools, floats, rising, symbolic, and filler (by hand, hiding with -2)."""
+    """Any of causal, offset, bools, window, floats, rising, symbolic, and filler (by hand, with -2)."""
 
     def __str__(self):
         return " ".join(map(str, self))
@@ -50,6 +50,8 @@ class Case(NamedTuple):
             found["mask"] = (
                 rng.random((self.batch, 1, queries, keys)) < 0.6 * (np.arange(queries) > 0)[:, None]
             )
+        if "window" in self.options:  # Some tiles are wholly hidden, and some wholly visible.
+            found["mask"] = abs(np.arange(keys) - 2 * np.arange(queries)[:, None] - 300) < 200
         if "floats" in self.options:
             found["mask"] = rng.normal(size=self.lengths).astype(self.dtype)
         if "offset" in self.options:
@@ -133,6 +135,7 @@ def kernel_names(plan):
         (Case(float32, 1, (1, 1), (700, 700), (64, 64), "causal"), {"cores": 3}),
         (Case(float32, 3, (4, 2), (37, 301), (17, 5), "offset bools"), {"cores": 8}),
         (Case(bfloat16, 1, (3, 1), (100, 50), (80, 256), "floats"), {"cores": 1}),
+        (Case(float32, 1, (2, 1), (400, 900), (16, 8), "window"), {"cores": 3}),
         (Case(float16, 3, (2, 2), (150, 150), (32, 32), "causal symbolic"), {}),
         (
             Case(float32, 1, (1, 1), (20, 3000), (24, 24)),

@@ -11,7 +11,7 @@ import functools
 import math
 
 from accy import kernel as k
-from accy.backends.cpu import amx
+from accy.backends.cpu import amx, masks, permutes
 from accy.backends.cpu.x86 import X86Arithmetic
 from accy.backends.llvm.arithmetic import stored_type
 from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value, constant
@@ -30,12 +30,13 @@ from accy.kernel.values import apply
 from accy.kernel.vectorize import vectorize
 
 
-def _only_written(kernel: Kernel, body: Block) -> set[Memory]:
-    """The buffers that are too large for any cache, and that the kernel never reads."""
-    written = (x for x in kernel.buffers if x.writable)
-    large = {x for x in written if extents.estimate(x.size) * x.dtype.itemsize >= UNCACHEABLE_BYTES}
+def _read(body: Block) -> set[Memory]:
     others = (op for op in ops(body) if op.name not in ("store", "prefetch"))
-    return large and large - {x.memory for op in others for x in op.operands if isinstance(x, Address)}
+    return {x.memory for op in others for x in op.operands if isinstance(x, Address)}
+
+
+def _is_uncacheable(memory: Memory) -> bool:
+    return extents.estimate(memory.size) * memory.dtype.itemsize >= UNCACHEABLE_BYTES
 
 
 @functools.cache
@@ -55,6 +56,7 @@ class CpuEmitter(Emitter):
     def __init__(self, target: Target, triple: str) -> None:
         super().__init__(target)
         self.triple = triple
+        self.read: set[Memory] = set()
         self.streamed: set[Memory] = set()
         self.frames: dict[str, tuple[Value, list[Value]]] = {}
         """For each function that is called: its arguments, and where its result and operands are."""
@@ -83,20 +85,63 @@ class CpuEmitter(Emitter):
         found = super().masked(kind, Type(type_.element, padded), pointer, alignment, mask, value)
         return found if value else code.shuffle(found, found, range(lanes))
 
+    def _lacks_masks(self, address: Address, lanes: int) -> bool:
+        feature = "word_masks" if address.memory.dtype.itemsize >= 4 else "mask_registers"
+        return feature not in self.target.features and not self._in_registers(address, lanes)
+
+    def _is_inside(self, address: Address, lanes: int) -> Value:
+        """Whether a whole vector is. A length that the kernel has no other use for counts as its least."""
+        code, (memory, offset) = self.code, address
+        size = memory.size if self.indices.knows(memory.size) else extents.bounds(memory.size)[0]
+        start, starts = (self.indices.value(e, I64) for e in (offset, extents.maximum(size - lanes + 1, 0)))
+        return code.binary("icmp ult", start, starts)
+
+    def op_load(self, op: Op) -> Value:
+        (address, *mask), lanes, dtype = op.operands, lanes_of(op.results[0]), op.address.memory.dtype
+        if not mask or not self._lacks_masks(op.address, lanes):
+            return super().op_load(op)
+        place = self.value(address), self.value(mask[0]), self._is_inside(op.address, lanes)
+        return self.loaded(
+            masks.load(self.code, Type(stored_type(dtype), lanes), dtype.itemsize, *place), dtype
+        )
+
     def op_store(self, op: Op) -> None:
-        """Whole vectors of a result that no cache could hold go straight to memory."""
-        address, (x, *mask) = op.address, op.operands[1:]
-        lanes, itemsize = op.attributes["lanes"], address.memory.dtype.itemsize
-        aligned = math.gcd(lanes, extents.multiple(address.offset)) * itemsize % self.target.vector_bytes == 0
-        if mask or not aligned or address.memory not in self.streamed:
+        address, (x, *mask), lanes = op.address, op.operands[1:], op.attributes["lanes"]
+        if not mask or "mask_registers" in self.target.features or self._in_registers(address, lanes):
             return super().op_store(op)
-        store = f"store {self.stored(x, lanes)}, {self.pointer(address)}, align {self.target.vector_bytes}"
-        return self.code.line(store + ", !nontemporal !{i32 1}")
+        value, on = self.stored(x, lanes), self.value(mask[0])
+        if self._lacks_masks(address, lanes):
+            place = address.memory.dtype.itemsize, self.pointer(address), on
+            in_part = functools.partial(masks.store, self.code, value, *place)
+        else:
+            in_part = functools.partial(super().op_store, op)
+        whole = functools.partial(super().put, address, value)
+        return self.code.branch(masks.all_on(self.code, on), whole, in_part)
+
+    def put(self, address: Address, value: Value) -> None:
+        """Whole vectors of a result that no cache could hold go straight to memory."""
+        (memory, offset), lanes, width = address, value.type.lanes, self.target.vector_bytes
+        is_whole = math.gcd(lanes, extents.multiple(offset)) * memory.dtype.itemsize % width == 0
+        if is_whole and memory in self.streamed:
+            store = f"store {value}, {self.pointer(address)}, align {width}"
+            return self.code.line(store + ", !nontemporal !{i32 1}")
+        stays_in_memory = memory.space != "private" or not isinstance(offset, int)
+        if stays_in_memory and memory in self.read and lanes > 1 and self._has_slow_masks(memory):
+            value = masks.opaque(self.code, value, memory.dtype.itemsize)
+        return super().put(address, value)
+
+    def _has_slow_masks(self, memory: Memory) -> bool:
+        features = self.target.features
+        return memory.dtype.itemsize >= 4 and "word_masks" in features and "mask_registers" not in features
 
     def op_lookup(self, op: Op) -> Value:
-        code, (table, places) = self.code, map(self.value, op.operands)
-        low, high = (code.shuffle(table, table, range(first, first + 16)) for first in (0, 16))
-        return code.call("llvm.x86.avx512.vpermi2var.ps.512", low.type, low, places, high)
+        return permutes.lookup(self.code, *map(self.value, op.operands))
+
+    def compressed(self, words: Value, mask: Value) -> Value:
+        is_one_register = words.type in (Type("i32", 8), Type("i64", 4))
+        if is_one_register and "mask_registers" not in self.target.features:
+            return permutes.compress(self.code, words, mask)
+        return super().compressed(words, mask)
 
     def op_call(self, op: Op) -> Value:
         """The function is a kernel of its own, on one vector of each operand."""
@@ -156,7 +201,8 @@ class CpuEmitter(Emitter):
             units = extents.ceil_div(memory.size * memory.dtype.itemsize, ALIGNMENT)
             scratch_bytes += extents.bounds(units)[1] * ALIGNMENT
         body = vectorize(split_interior(kernel), on_cpu=True).body
-        self.streamed = _only_written(kernel, body)
+        self.read = _read(body)
+        self.streamed = {x for x in kernel.buffers if x.writable and _is_uncacheable(x)} - self.read
 
         def run(block: Value) -> None:
             self.indices.bind(kernel.block, block)

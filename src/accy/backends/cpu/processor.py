@@ -29,6 +29,8 @@ def target_of(machine: Machine, cores: int) -> Target:
     if not machine.triple.startswith("x86_64"):
         return target(16, 2**20, vector_registers=32, features=frozenset({"fma", "call", "interrupted"}))
     features = frozenset(has & {"fma", "f16c"} | {"call", "interrupted"})
+    if "avx2" in has:
+        features |= {"word_masks", "compress", "lookup"}
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
         features |= has & {"avx512bf16"}
         if {"avx512bf16", "sse4a"} <= has:  # Only AMD's is faster than two multiply-adds.
@@ -37,7 +39,8 @@ def target_of(machine: Machine, cores: int) -> Target:
             features |= {"core_product"}
         if "sse4a" not in has:  # Intel's square root of a whole register takes 19 cycles.
             features |= {"slow_sqrt"}
-        return target(64, 2**20, vector_registers=32, features=features | {"scale", "compress", "lookup"})
+        features |= {"scale", "mask_registers"}
+        return target(64, 2**20, vector_registers=32, features=features)
     return target(32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
 
 

@@ -73,7 +73,7 @@ class X86Arithmetic(SoftHalves):
 
     def dot_pairs(self, dtype: DType, a: Value, b: Value, total: Value) -> Value:
         halves = Type("bfloat", 2 * total.type.lanes)
-        a, b = (self.code.pure(halves, f"bitcast {x} to {halves}", x) for x in (a, b))
+        a, b = (self.code.reinterpret(x, halves) for x in (a, b))
         return self.code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
 
     def _rounded_to_bfloat16(self, x: Value) -> Value:

@@ -117,7 +117,7 @@ class _PtxArithmetic(Arithmetic):
         code, count = self.code, x.type.lanes
         if source != dtypes.bfloat16 or count % 2:
             return super().widen_half(x, source)
-        words = code.pure(Type("i32", count // 2), f"bitcast {x} to {Type('i32', count // 2)}", x)
+        words = code.reinterpret(x, Type("i32", count // 2))
         halves = [(code.binary("shl", w, 16), code.binary("and", w, -(1 << 16))) for w in lanes(code, words)]
         return code.cast("bitcast", code.pack([half for pair in halves for half in pair], count), "float")
 

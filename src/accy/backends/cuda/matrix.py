@@ -37,9 +37,6 @@ class MatrixOps(Emitter):
     def word(self, x: ir.Operand) -> Value:
         return self.code.resize(self.value(x), "i32", signed=False)
 
-    def reinterpreted(self, x: Value, type_: Type) -> Value:
-        return self.code.pure(type_, f"bitcast {x} to {type_}", x)
-
     # Copies by threads
 
     def op_copy_async(self, op: Op) -> None:
@@ -64,7 +61,7 @@ class MatrixOps(Emitter):
         order = ".trans" if op.attributes["transposed"] else ""
         text = f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {registers(0, 4)}, [$4];"
         words = assembly(self.code, Type("i32", 4), text, self.value(op.operands[0]))
-        return self.reinterpreted(words, Type(element_type(ir.dtype_of(op.results[0])), 8))
+        return self.code.reinterpret(words, Type(element_type(ir.dtype_of(op.results[0])), 8))
 
     def op_warp_product(self, op: Op) -> Value:
         code, dtype, (a, b, sums) = self.code, ir.dtype_of(op.operands[0]), map(self.value, op.operands)
@@ -77,7 +74,7 @@ class MatrixOps(Emitter):
             return assembly(code, sums.type, text, a, b, sums)
 
         if dtype in dtypes.HALVES:
-            a, b = (self.reinterpreted(x, Type("i32", x.type.lanes // 2)) for x in (a, b))
+            a, b = (self.code.reinterpret(x, Type("i32", x.type.lanes // 2)) for x in (a, b))
         elif dtype == dtypes.float32:
             rounded = ([code.call("llvm.nvvm.f2tf32.rna", I32, y) for y in lanes(code, x)] for x in (a, b))
             a, b = (code.pack(words, len(words)) for words in rounded)
@@ -220,7 +217,7 @@ class MatrixOps(Emitter):
         sums, (a, b) = op.address, op.operands[1:]
         count, name, depth = sums.memory.size, _NAMES[ir.dtype_of(a)], 2 * ir.lanes_of(a)
         assert isinstance(count, int)
-        words = self.reinterpreted(self.value(a), Type("i32", depth // 4))
+        words = self.code.reinterpret(self.value(a), Type("i32", depth // 4))
         tiles = [self.descriptor(b, False, step, depth) for step in range(0, depth, 16)]
         products = " ".join(
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name} {registers(0, count)}, "

@@ -33,7 +33,7 @@ class VectorAccesses(Emitter):
             [code.intrinsic("fshr", words[n + 1], words[n], shift) for n in range(count)], count
         )
         type_ = Type(stored_type(dtype), lanes)
-        return self.loaded(code.pure(type_, f"bitcast {vector} to {type_}", vector), dtype)
+        return self.loaded(code.reinterpret(vector, type_), dtype)
 
     def op_atomic(self, op: Op) -> Value:
         if (lanes := ir.lanes_of(op.results[0])) == 1:

@@ -125,6 +125,12 @@ class Code:
             return x
         return self.pure(x.type.of(element), f"{opcode} {x} to {x.type.of(element)}", x)
 
+    def reinterpret(self, x: Value, type_: Type) -> Value:
+        return self.pure(type_, f"bitcast {x} to {type_}", x)
+
+    def lane_bits(self, mask: Value) -> Value:
+        return self.reinterpret(mask, Type(f"i{mask.type.lanes}"))
+
     def resize(self, x: Value, element: str, signed: bool = True) -> Value:
         """An integer as one of another width."""
         narrows = int(element[1:]) < int(x.type.element[1:])

@@ -147,9 +147,7 @@ class Emitter:
         return self.code.call(f"llvm.vector.reduce.{combine}.{x.type.mangled}", Type(x.type.element), x)
 
     def op_lane_bits(self, op: Op) -> Value:
-        mask = self.value(op.operands[0])
-        bits = Type(f"i{mask.type.lanes}")
-        return self.code.resize(self.code.pure(bits, f"bitcast {mask} to {bits}", mask), "i64", signed=False)
+        return self.code.resize(self.code.lane_bits(self.value(op.operands[0])), "i64", signed=False)
 
     def op_compress(self, op: Op) -> Value:
         """Narrow lanes are widened, since more processors can compress words."""
@@ -157,8 +155,10 @@ class Emitter:
         bits = f"i{8 * max(4, ir.dtype_of(op.results[0]).itemsize)}"
         own = f"i{8 * ir.dtype_of(op.results[0]).itemsize}" if x.type.element != "i1" else "i1"
         words = code.resize(code.cast("bitcast", x, own), bits)
-        kept = code.intrinsic("experimental.vector.compress", words, mask, words)
-        return code.cast("bitcast", code.resize(kept, own), x.type.element)
+        return code.cast("bitcast", code.resize(self.compressed(words, mask), own), x.type.element)
+
+    def compressed(self, words: Value, mask: Value) -> Value:
+        return self.code.intrinsic("experimental.vector.compress", words, mask, words)
 
     # Memory
 
@@ -219,7 +219,10 @@ class Emitter:
         if mask:
             old = code.effect(value.type, f"load {value.type}, {pointer}, align {alignment}")
             value = code.select(self.value(mask[0]), value, old)
-        code.line(f"store {value}, {pointer}, align {alignment}")
+        self.put(address, value)
+
+    def put(self, address: Address, value: Value) -> None:
+        self.code.line(f"store {value}, {self.pointer(address)}, align {self.alignment(address)}")
 
     def op_gather(self, op: Op) -> Value:
         (address, *mask), lanes, dtype = op.operands, ir.lanes_of(op.results[0]), ir.dtype_of(op.results[0])

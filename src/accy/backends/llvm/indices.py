@@ -17,6 +17,9 @@ class Indices:
         (atom,) = extents.atoms(symbol)
         self.symbols[atom] = value
 
+    def knows(self, e: Extent) -> bool:
+        return all(atom in self.symbols for symbol in extents.symbols(e) for atom in extents.atoms(symbol))
+
     def type(self, *parts: Extent) -> Type:
         """A type in which all the parts, and every partial sum of their terms, can be computed."""
         found = (atom for e in parts for atom in extents.atoms(e))

@@ -201,7 +201,8 @@ class Lockstep:
         return np.take_along_axis(x, np.argsort(~mask, stable=True), 1)
 
     def lookup(self, op: Op, table: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(self.spread(table, 32), self.spread(places, 16) % 32, 1)
+        lanes = lanes_of(op.results[0])
+        return np.take_along_axis(self.spread(table, 2 * lanes), self.spread(places, lanes) % (2 * lanes), 1)
 
     # Memory
 

@@ -2,7 +2,8 @@
 
 A *panel* of queries lies across the lanes of a few registers, and the scores have a row for each key. So the
 softmax never looks across lanes, and keys need no transposing. Keys and values are copied a tile at a time,
-which deals with layouts, half types and prologues, and each tile then serves several panels.
+which deals with layouts, half types and prologues, and each tile then serves several panels. A tile
+that a bool mask hides is skipped, unless it is the first, which starts the sums.
 """
 
 import itertools
@@ -12,10 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accy import kernel as k
+from accy.base import dtypes
 from accy.base.extents import ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import BLOCK_WORK
+from accy.library import pieces
 from accy.library.attention import softmax
 from accy.library.attention.query import Attention, AttentionGradient
 from accy.library.attention.softmax import Operands, Rows, Sight
@@ -173,10 +176,28 @@ class _Scores:
         return self.sight.stop(self.rows.position(top + self.height(top) - 1))
 
     @k.inline
-    def compute(self, keys: Matrix, queries: Matrix, first: Scalar, count: Scalar, top: Scalar) -> None:
+    def survey(self, first: Scalar, count: Scalar, top: Scalar) -> tuple[Scalar, Scalar]:
+        """Whether the mask may let some of a tile's scores through, and whether it may change some."""
+        x, query, lanes = self.x, self.x.query, k.target().vector_bytes
+        if query.mask_dtype != dtypes.bool_ or query.hidden != -math.inf or query.strict:
+            return True, x.mask is not None
+        shown, height = k.convert(0, dtypes.int64), self.height(top)
+        for i in range(height):
+            for j, present in pieces.vectors(count, lanes):
+
+                def flag(lane: Scalar) -> k.Value:
+                    return x.mask[self.rows.at(top + i, first + j + lane)]
+
+                shown += pieces.how_many(k.vector_of(flag, dtypes.bool_, lanes, present, False))
+        return shown > 0, shown < height * count
+
+    @k.inline
+    def compute(
+        self, keys: Matrix, queries: Matrix, first: Scalar, count: Scalar, top: Scalar, masks: Scalar
+    ) -> None:
         x, rows, table = self.x, self.rows, self.table
         table.multiply(count, x.dim, lambda j, d: keys[j, d], queries.vector)
-        if x.mask is not None:
+        if masks:
             self.mask.fill_transposing(
                 count, self.height(top), lambda j, i: x.mask[rows.at(top + i, first + j)]
             )
@@ -219,8 +240,9 @@ def forward(panels: Panels, x: Operands, out: Sink, tops: Sink, totals: Sink) ->
         for panel in range(held):
             row, table, own = corner + panel * width, scores.table, sums(panel)
             count = k.assume(max(min(length, scores.seen(row) - first), 0), 0, panels.keys)
-            if count > 0:
-                scores.compute(keys, queries(panel), first, count, row)
+            shows, masks = scores.survey(first, count, row)
+            if count > 0 and (shows or first == start):
+                scores.compute(keys, queries(panel), first, count, row, masks)
                 for i in k.lanes(width):
                     greatest, added = k.convert(-math.inf, x.dtype), k.convert(0, x.dtype)
                     for j in range(count):
@@ -282,9 +304,9 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
             at = rows.at(row + i)
             shift[i], total[i], mean[i] = softmax.shift(x.tops[at]), x.totals[at], x.means[at]
 
-    def add_tile(base: Scalar, first: Scalar, count: Scalar, row: Scalar, height: Scalar) -> None:
-        own_keys, own_values = keys.below(first), values.below(first)
-        scores.compute(own_keys, query_lanes, base + first, count, row)
+    def add_tile(base: Scalar, first: Scalar, count: Scalar, row: Scalar, masks: Scalar) -> None:
+        own_keys, own_values, height = keys.below(first), values.below(first), scores.height(row)
+        scores.compute(own_keys, query_lanes, base + first, count, row, masks)
         slopes.multiply(count, x.value_dim, lambda j, d: own_values[j, d], cotangent_lanes.vector)
         for i in k.lanes(width):
             own_shift, own_mean, factor = shift[i], mean[i], softmax.reciprocal(total[i], query.strict)
@@ -309,7 +331,9 @@ def backward(panels: Panels, x: Operands, of_k: Sink, of_v: Sink, of_q: k.Buffer
                 take_panel(row, height)
                 for first in range(0, seen, panels.keys):
                     count = k.assume(min(panels.keys, seen - first), 1, panels.keys)
-                    add_tile(base, first, count, row, height)
+                    shows, masks = scores.survey(base + first, count, row)
+                    if shows or first == 0:
+                        add_tile(base, first, count, row, masks)
             elif turn == 0:
                 query_sums.fill(height, lambda i, d: 0)
             if seen > 0 or turn == 0:

@@ -17,7 +17,7 @@ from accy.base.elementwise import identity
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.control import Loop
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import CACHE_LINE, Target
 from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, Pool
 from accy.library.convolution.slab import Box
@@ -40,8 +40,8 @@ _PAIRING = 1.5
 # A row of the window is written out if it is no longer than this.
 _SHORT_ROW = 7
 
-# Register tiles for groups with few filters.
-_FLAT_TILES = [(2, 5), (1, 8)]
+# Register tiles for groups with few filters. They load so much that they wait for the second-level cache.
+_FLAT_TILES, _FEW_FILTERS = [(2, 5), (1, 8)], 8
 
 _POOLED_VECTORS = 4
 
@@ -64,6 +64,15 @@ class Blocks:
     """A block takes so many filters, and so many channels at a time."""
     paired: bool = False
     """Whether two steps of the sums count as one, in words of bfloat16."""
+
+    @property
+    def line(self) -> int:
+        """The elements in a cache line. Prefetches come between runs of so many channels."""
+        return CACHE_LINE // max(4, dtypes.widened(self.query.dtype).itemsize)
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.box.lanes
 
     def __str__(self) -> str:
         return (
@@ -132,7 +141,7 @@ def _best(query: Convolution, target: Target, schedule: Slabs) -> tuple[float, B
     unit, speed = (cpu_pairs.at_once(target), cpu_pairs.MATRIX_SPEED) if paired and matrices else (1, 1)
     groups, channels, filters = map(estimate, (query.groups, steps, query.filters))
     shapes = [(min(rows, filters), across) for rows, across in tile_shapes(target.vector_registers)]
-    shapes = [cpu_pairs.MATRIX_SHAPE] if unit > 1 else shapes + _FLAT_TILES
+    shapes = [cpu_pairs.MATRIX_SHAPE] if unit > 1 else shapes + _FLAT_TILES * (filters < _FEW_FILTERS)
 
     def candidates(box: Box) -> Iterator[tuple[float, Blocks]]:
         deepest = min(channels, room // (box.planes * box.plane)) // unit * unit
@@ -226,7 +235,7 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
 
             def multiply(panel: Scalar, across: int, fma: Any) -> None:
                 tile = cpu_pairs.tile_for(fma, blocks.rows, across, lanes, dtype)
-                left = panel * blocks.vectors * lanes
+                left = panel * blocks.columns
 
                 def add(c: Scalar, tap: Scalar) -> None:
                     tile.add(
@@ -244,10 +253,12 @@ def _convolve(blocks: Blocks, out: Sink, x: Source, w: Source) -> None:
                         for tap in _taps(query.windows):
                             add(c, tap)
                 else:
-                    for start in range(0, channels, lanes):
+                    for start in range(0, channels, blocks.line):
                         for tap in range(taps):
-                            ahead.fetch(top + row, row // blocks.rows, panel, start // lanes * taps + tap)
-                            for c in range(start, start + min(lanes, channels - start)):
+                            ahead.fetch(
+                                top + row, row // blocks.rows, panel, start // blocks.line * taps + tap
+                            )
+                            for c in range(start, start + min(blocks.line, channels - start)):
                                 add(c, tap)
                 tile.store(sums, held, left)
 
@@ -291,27 +302,25 @@ class _Ahead:
         first, _ = k.piece(self.number, blocks.channels, self.x.extents[2])
         for i in range(count):
             following = top + blocks.rows + panel * count + i
-            self.w.prefetch((self.group, following, first * blocks.query.taps + turn * box.lanes))
+            self.w.prefetch((self.group, following, first * blocks.query.taps + turn * blocks.line))
 
     def _next_slab(self, strip: Scalar, panel: Scalar, turn: Scalar) -> None:
         """That of the next slice, or else of the next box. Each strip asks for some channels."""
-        blocks, box, lanes = self.blocks, self.blocks.box, self.blocks.box.lanes
-        count = min(2, ceil_div(lanes * blocks.rows, estimate(blocks.filters)))
+        blocks, box, line = self.blocks, self.blocks.box, self.blocks.line
+        count = min(2, ceil_div(line * blocks.rows, estimate(blocks.filters)))
         later, next_slice = divmod(self.number + 1, self.slices)
         next_image, next_box = divmod(self.numbers[-1] + later, k.lift(box.counts[-1]))
         corner, sizes = box.placed(self.numbers)
         image, start = corner[0] + next_image * sizes[0], next_box * k.lift(box.sides[-1].size)
-        for _ in k.when(strip * count < lanes):
-            first = next_slice * k.lift(blocks.channels) + turn * lanes + strip * count
-            for c, line in itertools.product(range(count), range(blocks.vectors)):
-                self.x.prefetch(
-                    (image, self.group, first + c, start + (panel * blocks.vectors + line) * lanes)
-                )
+        for _ in k.when(strip * count < line):
+            first = next_slice * k.lift(blocks.channels) + turn * line + strip * count
+            for c, j in itertools.product(range(count), range(0, blocks.columns, line)):
+                self.x.prefetch((image, self.group, first + c, start + panel * blocks.columns + j))
 
     def _results(self, top: Scalar, panel: Scalar, turn: Scalar) -> None:
         blocks, box = self.blocks, self.blocks.box
         corner, _ = box.placed(self.numbers)
-        j = (panel * blocks.vectors + k.minimum(turn, blocks.vectors - 1)) * box.lanes
+        j = panel * blocks.columns + k.minimum(turn, (blocks.columns - 1) // blocks.line) * blocks.line
         first = self.group * k.lift(blocks.query.filters) + top
         for i in range(blocks.rows):
             self.out.prefetch((corner[0], first + i, box.position(corner) + j))

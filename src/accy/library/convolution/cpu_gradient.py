@@ -290,6 +290,6 @@ def _add_dots(
 
 def _fma_where(valid: Value, a: Value, b: Value, total: Value) -> Value:
     """With mask registers, skipping lanes costs nothing. Without, operands are cheaper to clear."""
-    if "compress" in k.target().features:
+    if "mask_registers" in k.target().features:
         return k.where(valid, k.fma(a, b, total), total)
     return k.fma(k.where(valid, a, 0), k.where(valid, b, 0), total)

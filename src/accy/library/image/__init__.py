@@ -127,7 +127,7 @@ def _schedules(query: Image, target: Target) -> Iterator[Any]:
         yield from _on_gpu(task, target)
     else:
         if "lookup" in target.features and not task.across.slides and task.working == dtypes.float32:
-            yield from map(picking.Picks, (4, 2, 8) if picking.Windows(task).fit else ())
+            yield from map(picking.Picks, (4, 2, 8) if picking.Windows(task, target).fit else ())
         yield from (bands for bands in _on_cpu(task, target) if _serves(task, bands, target))
 
 
@@ -197,7 +197,7 @@ def _expand(query: Image, bands: Any, target: Target, x: Node) -> list[Node]:
     reads = (down.reach(run) / run if down.slides else down.taps) * estimate(down.new) / estimate(down.old)
     body: Any = functools.partial(gpu.banded, task)
     if isinstance(bands, picking.Picks):
-        windows = picking.Windows(task)
+        windows = picking.Windows(task, target)
         body, tables[2:] = functools.partial(picking.picking, task, windows), windows.tables
     elif isinstance(bands, Bands):
         if bands.kernel == "enlarging":

@@ -42,6 +42,8 @@ class Tiles:
     width: Extent
     depth: Extent
     """A block is `height` by `width`, and takes `depth` of k at a time."""
+    line: int
+    """The elements in a cache line. Prefetches come between runs of so many steps."""
     paired: bool
     """Whether each step along k takes two elements in one word."""
     packed: Extent | None = None
@@ -107,7 +109,7 @@ def product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                 for panel in range(count):
                     tile = cpu_pairs.tile_for(fma, tiles.rows, tiles.vectors, lanes, dtype)
                     tile.load(sums, held, panel * tiles.columns, resumes=number > 0)
-                    for start in range(0, part.length, lanes):
+                    for start in range(0, part.length, tiles.line):
                         if isinstance(strip, _Strip):
                             ahead.of_strip(a, panel, start)
                         ahead.of_slice(b, panel, start)
@@ -116,7 +118,7 @@ def product(tiles: Tiles, out: Sink, a: Source, b: Source) -> None:
                             ahead.of_panel(b, panel, start, lanes)
                             fma(strip.cells, (0, start), panels, (panel, start, 0))
                             continue
-                        for step in range(start, start + min(lanes, part.length - start)):
+                        for step in range(start, start + min(tiles.line, part.length - start)):
                             ahead.of_panel(b, panel, step, 1)
                             tile.add(
                                 lambda i: strip.element(row, i, step),
@@ -242,9 +244,9 @@ class _Ahead:
         tiles, (_, width, depth), (first, left) = self.tiles, self.tiles.largest, self._next_slice
         count = min(MOST_AHEAD if tiles.packed is None else 0, self._lines(tiles.height))
         tile = self.row // tiles.rows * ceil_div(self.part.columns, tiles.columns) + panel
-        turn = tile * (depth // tiles.lanes) + step // tiles.lanes
+        turn = tile * ceil_div(depth, tiles.line) + step // tiles.line
         for line in range(count):
-            position = (turn * count + line) * tiles.lanes
+            position = (turn * count + line) * tiles.line
             i, j = divmod(position, width) if is_row_major(b) else divmod(position, depth)[::-1]
             for _ in k.when(position < depth * width):
                 b.prefetch((self.part.item, first + i, left + j))
@@ -252,17 +254,18 @@ class _Ahead:
     def of_panel(self, b: Source, panel: Scalar, step: Scalar, steps: int) -> None:
         """For a `b` that comes packed: the same panel of the next slice."""
         tiles, pace, (first, left) = self.tiles, self._lines(self.tiles.height), self._next_slice
-        for j in range(0, 0 if tiles.packed is None else pace * steps, tiles.lanes):
+        for j in range(0, 0 if tiles.packed is None else pace * steps, tiles.line):
             position = (self.row // tiles.rows * self.part.length + step) * pace + j
             b.prefetch((self.part.item, left // tiles.columns + panel, first, position))
 
     def of_results(self, out: Sink, sums: k.Buffer, panel: Scalar, step: Scalar) -> None:
         """Where this register tile will go, and the sums so far of the one below it."""
         tiles, part = self.tiles, self.part
-        count = min(tiles.rows * tiles.vectors, self._lines(tiles.depth))
+        across = ceil_div(tiles.columns, tiles.line)
+        count = min(tiles.rows * across, self._lines(tiles.depth))
         for line in range(count):
-            i, vector = divmod(step // tiles.lanes * count + line, tiles.vectors)
-            j = panel * tiles.columns + vector * tiles.lanes
+            i, within = divmod(step // tiles.line * count + line, across)
+            j = panel * tiles.columns + within * tiles.line
             for _ in k.when(self.number == self.slices - 1):
                 out.prefetch((part.item, part.top + self.row + i, part.left + j))
             if k.index(self.slices) != 1:

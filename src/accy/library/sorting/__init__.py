@@ -88,7 +88,7 @@ def _pose_top_k(
 def _entry(query: Sort, target: Target) -> tuple[int, int]:
     """The bytes in a word of what is merged, and how many words that has."""
     if query.values and not (target.gpu and query.dtype in dtypes.FLOATS):
-        return max(2 if "compress" in target.features else 4, query.dtype.itemsize), 1
+        return max(2 if "mask_registers" in target.features else 4, query.dtype.itemsize), 1
     if not target.gpu and _is_packed(query, 4):
         return 4, 1
     return 8, 1 if _is_packed(query, 8) else 2
