@@ -147,7 +147,7 @@ def _registers(tile: k.Buffer) -> Iterator[tuple[Tile, Scalar, Scalar]]:
 
 
 def _take_off(sums: Tile, a: k.Buffer, top: Scalar, b: k.Buffer, left: Scalar, step: Scalar) -> None:
-    sums.add(lambda j: -b[step, left + j], lambda i: a.vector((step, top + i), sums.lanes))
+    sums.add(lambda j: b[step, left + j], lambda i: -a.vector((step, top + i), sums.lanes))
 
 
 @k.inline

@@ -77,8 +77,8 @@ def _substitution(schedule: tuple[Factor, int], out: Sink, a: Source, b: Source)
             rows = [min(top + r, n - 1) for r in k.unrolled(_ROWS)]
             totals = [known.vector((i, 0), width) for i in rows]
             for earlier in range(top):
-                x = known.vector((earlier, 0), width)
-                totals = [k.fma(-entry(i, earlier), x, total) for i, total in zip(rows, totals, strict=True)]
+                x = -known.vector((earlier, 0), width)  # A vector's sign folds into the multiply-add.
+                totals = [k.fma(entry(i, earlier), x, total) for i, total in zip(rows, totals, strict=True)]
             for r, unknowns in enumerate(_finished(query, totals, rows, entry, singular)):
                 known[top + r, 0] = unknowns
         for i in range(n):
