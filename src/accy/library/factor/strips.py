@@ -103,7 +103,7 @@ def _update(strip: k.Buffer, panel: k.Buffer, order: k.Buffer, top: Scalar) -> N
                 for x in (strip, panel):
                     x.prefetch((order[min(first + i + 2 * sums.rows, rows - 1)], left + j))
             for step in range(min(done, columns)):
-                sums.add(lambda i: -panel[own[i], step], lambda j: upper.vector((step, j), sums.lanes))
+                sums.add(lambda i: panel[own[i], step], lambda j: -upper.vector((step, j), sums.lanes))
             if done < columns:
                 for i, j in sums.places:
                     upper[done + i, j] = sums[i, j]
