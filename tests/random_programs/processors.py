@@ -79,8 +79,18 @@ class GuardedDevice(CpuDevice):
 
 @functools.cache
 def guarded_device(level):
-    """None if this processor cannot run that level. "native" is its own."""
+    """None if this processor cannot run that level. "native" is its own.
+
+    "wide" has the schedules for AVX-512, in whatever instructions this processor has.
+    """
     machine = processor.host_machine()
+    if level == "wide":
+        wide = GuardedDevice(machine, 3)
+        features = wide.target.features - {"lookup"} | {"word_masks", "mask_registers", "compress"}
+        wide.target = dataclasses.replace(
+            wide.target, vector_bytes=64, vector_registers=32, features=features
+        )
+        return wide
     if level != "native":
         name, features = LEVELS[level]
         has = machine.features.split(",")

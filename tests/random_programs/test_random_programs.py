@@ -38,7 +38,7 @@ def test_devices_agree_with_the_reference(device, seeds):
     require_agreement(device, seeds(60))
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", [*LEVELS, "wide"])
 def test_each_kind_of_x86_stays_inside_its_buffers(level, seeds):
     if not guarded_device(level):
         pytest.skip(f"needs {level}")

@@ -1,22 +1,18 @@
 """Code for processors other than this one: run where the host can, and otherwise only generated."""
 
+import re
+
 import numpy as np
 import pytest
 
 import accy
-from accy.backends.cpu.device import CpuDevice
 from accy.backends.cpu.emitter import CpuEmitter
-from accy.backends.cpu.processor import host_machine, target_of
+from accy.backends.cpu.processor import target_of
 from accy.backends.llvm.machine import Machine
 from accy.backends.plan import Launch, walk
 from accy.compiler import compile_program
 from accy.compiler.pipeline import plan_program
-
-X86 = {
-    "baseline": ("x86-64", "+sse2"),
-    "avx2": ("haswell", "+avx2,+fma,+f16c"),
-    "avx512": ("skylake-avx512", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"),
-}
+from tests.random_programs.processors import LEVELS, guarded_device
 
 
 def layer(xp, x, w, halves):
@@ -39,43 +35,70 @@ def program():
     return accy.trace(lambda *arrays: layer(accy, *arrays), *specs)._recorded.program
 
 
-@pytest.mark.parametrize("level", X86)
-def test_x86(level):
-    host, (processor, features) = host_machine(), X86[level]
-    if not set(features.split(",")) <= set(host.features.split(",")):
+def run(level, function, *arrays):
+    if not (device := guarded_device(level)):
         pytest.skip(f"needs an x86 processor with {level}")
-    device = CpuDevice(Machine(host.triple, processor, features), cores=2)
-    results = compile_program(program(), device)([device.upload(x) for x in operands()], ())
+    program = accy.trace(function, *arrays)._recorded.program
+    storages = compile_program(program, device)([device.upload(x) for x in arrays], ())
+    return [device.download(x, y.dtype, y.shape) for x, y in zip(storages, program.results, strict=True)]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_x86(level):
+    results = run(level, lambda *arrays: layer(accy, *arrays), *operands())
     with np.errstate(all="ignore"):
-        for storage, expected in zip(results, layer(np, *operands()), strict=True):
-            np.testing.assert_allclose(
-                device.download(storage, expected.dtype, expected.shape), expected, rtol=5e-5
-            )
+        for found, expected in zip(results, layer(np, *operands()), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=5e-5)
+
+
+@pytest.mark.parametrize("level", [*LEVELS, "wide"])
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "i8"])
+def test_masked_lanes_stay_untouched(level, dtype):
+    def edges(xp, x):
+        return xp.roll(x, 3, 1), xp.pad(x[:, ::-1], 2), xp.concat([x, x[:, :9]], axis=1), (x > 98).any(1)
+
+    x = np.random.default_rng(0).integers(100, size=(40, 105)).astype(dtype)
+    for found, expected in zip(run(level, lambda x: edges(accy, x), x), edges(np, x), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("level", [*LEVELS, "wide"])
+@pytest.mark.parametrize("dtype", ["i1", "f4", "f8"])
+def test_lanes_are_compressed(level, dtype):
+    x = np.random.default_rng(0).integers(-100, 100, 3001).astype(dtype)
+    kept, count, _, places = run(level, lambda x: (*accy.compact(x, x > 0), *accy.top_k(x, 300)), x)
+    np.testing.assert_array_equal(kept[:count], x[x > 0])
+    np.testing.assert_array_equal(places, np.argsort(-x, stable=True)[:300])
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_lanes_are_looked_up(level):
+    x = np.random.default_rng(0).random((20, 144), "f4")
+    (found,) = run(level, lambda x: accy.image.resize(x, (10, 72), axes=(0, 1), antialias=False), x)
+    np.testing.assert_allclose(found, x.reshape(10, 2, 72, 2).mean((1, 3)), rtol=1e-6)
 
 
 def test_square_roots_by_iteration_are_the_instruction_s():
-    host, (processor, features) = host_machine(), X86["avx512"]
-    if not set(features.split(",")) <= set(host.features.split(",")):
-        pytest.skip("needs an x86 processor with avx512")
-    device = CpuDevice(Machine(host.triple, processor, features), cores=2)
     x = np.random.default_rng(0).integers(2**32, size=2**18, dtype="u4").view("f4")
     x[:6] = 0, -0.0, np.inf, -np.inf, 1e-45, np.finfo("f4").max
-    roots = accy.trace(accy.sqrt, accy.spec(x.dtype, x.shape))._recorded.program
-    (storage,) = compile_program(roots, device)([device.upload(x)], ())
-    found = device.download(storage, x.dtype, x.shape)
+    (found,) = run("avx512", accy.sqrt, x)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(found, np.sqrt(x))
-    assert "slow_sqrt" in device.target.features and np.signbit(found[1])
+    assert "slow_sqrt" in guarded_device("avx512").target.features and np.signbit(found[1])
 
 
-def test_aarch64_code_is_vectorised():
-    machine = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", assembly=True)
+@pytest.mark.parametrize(
+    ("triple", "processor", "features", "multiply_add"),
+    [("aarch64", "neoverse-n1", "+neon", rb"fmla\tv"), ("x86_64", *LEVELS["avx512"], rb"vfmadd\w+\t%zmm")],
+)
+def test_code_is_vectorised_and_calls_nothing(triple, processor, features, multiply_add):
+    machine = Machine(f"{triple}-unknown-linux-gnu", processor, features, assembly=True)
     target = target_of(machine, cores=4)
     kernels = [
         step.kernel for step in walk(plan_program(program(), target).steps) if isinstance(step, Launch)
     ]
     assembly = b"".join(machine.compile(CpuEmitter(target, machine.triple).module(k)[0]) for k in kernels)
-    assert b"fmla\tv" in assembly and b"\tbl\t" not in assembly
+    assert re.search(multiply_add, assembly) and not re.search(rb"\t(bl|callq)\t", assembly)
 
 
 def test_this_processor_rounds_to_bfloat16_at_every_boundary():

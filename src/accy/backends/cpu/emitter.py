@@ -11,11 +11,11 @@ import functools
 import math
 
 from accy import kernel as k
-from accy.backends.cpu import amx, masks, permutes
+from accy.backends.cpu import amx, permutes
+from accy.backends.cpu.masks import MaskEmitter
 from accy.backends.cpu.x86 import X86Arithmetic
 from accy.backends.llvm.arithmetic import stored_type
-from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value, constant
-from accy.backends.llvm.emitter import Emitter
+from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value
 from accy.backends.plan import ALIGNMENT
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
@@ -52,11 +52,10 @@ def _maths(function: str, dtype: DType, lanes: int, target: Target, triple: str)
     return [name, definition + "\n}", *declarations.splitlines()]
 
 
-class CpuEmitter(Emitter):
+class CpuEmitter(MaskEmitter):
     def __init__(self, target: Target, triple: str) -> None:
         super().__init__(target)
         self.triple = triple
-        self.read: set[Memory] = set()
         self.streamed: set[Memory] = set()
         self.frames: dict[str, tuple[Value, list[Value]]] = {}
         """For each function that is called: its arguments, and where its result and operands are."""
@@ -72,52 +71,6 @@ class CpuEmitter(Emitter):
         base = super().pointer(Address(memory, offset - varying))
         return self.code.offset(base, stored_type(memory.dtype), self.indices.value(varying))
 
-    def masked(
-        self, kind: str, type_: Type, pointer: Value, alignment: int, mask: Value, value: Value | None = None
-    ) -> Value:
-        """LLVM would take a vector apart lane by lane unless its length is a power of two."""
-        code, lanes, padded = self.code, type_.lanes, power_of_two(type_.lanes)
-        if padded == lanes or kind not in ("load", "store"):
-            return super().masked(kind, type_, pointer, alignment, mask, value)
-        pattern = [min(lane, lanes) for lane in range(padded)]
-        mask = code.shuffle(mask, constant(mask.type, "false"), pattern)
-        value = value and code.shuffle(value, value, pattern)
-        found = super().masked(kind, Type(type_.element, padded), pointer, alignment, mask, value)
-        return found if value else code.shuffle(found, found, range(lanes))
-
-    def _lacks_masks(self, address: Address, lanes: int) -> bool:
-        feature = "word_masks" if address.memory.dtype.itemsize >= 4 else "mask_registers"
-        return feature not in self.target.features and not self._in_registers(address, lanes)
-
-    def _is_inside(self, address: Address, lanes: int) -> Value:
-        """Whether a whole vector is. A length that the kernel has no other use for counts as its least."""
-        code, (memory, offset) = self.code, address
-        size = memory.size if self.indices.knows(memory.size) else extents.bounds(memory.size)[0]
-        start, starts = (self.indices.value(e, I64) for e in (offset, extents.maximum(size - lanes + 1, 0)))
-        return code.binary("icmp ult", start, starts)
-
-    def op_load(self, op: Op) -> Value:
-        (address, *mask), lanes, dtype = op.operands, lanes_of(op.results[0]), op.address.memory.dtype
-        if not mask or not self._lacks_masks(op.address, lanes):
-            return super().op_load(op)
-        place = self.value(address), self.value(mask[0]), self._is_inside(op.address, lanes)
-        return self.loaded(
-            masks.load(self.code, Type(stored_type(dtype), lanes), dtype.itemsize, *place), dtype
-        )
-
-    def op_store(self, op: Op) -> None:
-        address, (x, *mask), lanes = op.address, op.operands[1:], op.attributes["lanes"]
-        if not mask or "mask_registers" in self.target.features or self._in_registers(address, lanes):
-            return super().op_store(op)
-        value, on = self.stored(x, lanes), self.value(mask[0])
-        if self._lacks_masks(address, lanes):
-            place = address.memory.dtype.itemsize, self.pointer(address), on
-            in_part = functools.partial(masks.store, self.code, value, *place)
-        else:
-            in_part = functools.partial(super().op_store, op)
-        whole = functools.partial(super().put, address, value)
-        return self.code.branch(masks.all_on(self.code, on), whole, in_part)
-
     def put(self, address: Address, value: Value) -> None:
         """Whole vectors of a result that no cache could hold go straight to memory."""
         (memory, offset), lanes, width = address, value.type.lanes, self.target.vector_bytes
@@ -125,21 +78,14 @@ class CpuEmitter(Emitter):
         if is_whole and memory in self.streamed:
             store = f"store {value}, {self.pointer(address)}, align {width}"
             return self.code.line(store + ", !nontemporal !{i32 1}")
-        stays_in_memory = memory.space != "private" or not isinstance(offset, int)
-        if stays_in_memory and memory in self.read and lanes > 1 and self._has_slow_masks(memory):
-            value = masks.opaque(self.code, value, memory.dtype.itemsize)
         return super().put(address, value)
-
-    def _has_slow_masks(self, memory: Memory) -> bool:
-        features = self.target.features
-        return memory.dtype.itemsize >= 4 and "word_masks" in features and "mask_registers" not in features
 
     def op_lookup(self, op: Op) -> Value:
         return permutes.lookup(self.code, *map(self.value, op.operands))
 
     def compressed(self, words: Value, mask: Value) -> Value:
         is_one_register = words.type in (Type("i32", 8), Type("i64", 4))
-        if is_one_register and "mask_registers" not in self.target.features:
+        if is_one_register and not self.has_registers:
             return permutes.compress(self.code, words, mask)
         return super().compressed(words, mask)
 

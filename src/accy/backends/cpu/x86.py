@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from accy.backends.llvm.arithmetic import literal
+from accy.backends.llvm.arithmetic import element_type, literal
 from accy.backends.llvm.code import I32, Type, Value, constant
 from accy.backends.llvm.halves import SoftHalves
 from accy.base import dtypes
@@ -46,6 +46,21 @@ class X86Arithmetic(SoftHalves):
         if name == "copysign":  # It would take a float16's sign from a float64, by calling a library.
             operands = (operands[0], self.code.intrinsic("arithmetic.fence", operands[1]))
         return super().apply(name, dtype, *operands)
+
+    def convert(self, x: Value, source: DType, dtype: DType) -> Value:
+        """A float on its way to a short integer is clamped first, which takes fewer steps than afterwards."""
+        if source not in dtypes.FLOATS - dtypes.HALVES or dtype not in dtypes.INTEGERS:
+            return super().convert(x, source, dtype)
+        code = self.code
+        x = code.intrinsic("arithmetic.fence", x)  # LLVM would convert a widened float16 lane by lane.
+        if dtype.itemsize >= 4:
+            return super().convert(x, source, dtype)
+        if dtype in dtypes.SIGNED:
+            x = code.select(code.binary("fcmp uno", x, x), literal(0, source, x.type.lanes), x)
+        for test, limit in zip(("ogt", "olt"), dtypes.limits(dtype), strict=True):
+            edge = literal(limit, source, x.type.lanes)
+            x = code.select(code.binary(f"fcmp {test}", x, edge), x, edge)
+        return code.resize(code.cast("fptosi", x, "i32"), element_type(dtype))
 
     def _sqrt(self, x: Value) -> Value:
         """A step of Goldschmidt's iteration from an estimate, and then a correction by the exact residual.
