@@ -27,51 +27,60 @@ PEERS = {
     "jax": "jax",
 }
 
-Results = dict[tuple[str, str, str], Row]
-"""The rows that have a speed-up, by their case, device and size."""
+Cells = dict[tuple[str, str, str], str]
+"""The text for each case, device and size."""
 
 
-def read(paths: list[Path]) -> Results:
-    found = {}
-    for saved in (json.loads(path.read_text()) for path in paths):
-        for row in (Row(**fields) for fields in saved["rows"]):
-            for size in ("small", "large"):
-                if report.ratio(row) and CASES[row.case].lengths(size, saved["device"], None) == tuple(
-                    row.lengths
-                ):
-                    found[row.case, saved["device"], size] = row
-    return found
+def published(tables: str) -> Cells:
+    lines = (line.strip("|").split("|") for line in tables.splitlines() if line.startswith("| "))
+    return {
+        (name.strip(), *column): text.strip()
+        for name, *texts in lines
+        for column, text in zip(COLUMNS, texts, strict=True)
+    }
 
 
-def speed_ups(results: Results, group: str, device: str, size: str) -> list[float]:
-    keys = ((name, device, size) for name, case in CASES.items() if case.group == group)
-    return [report.ratio(results[key]) for key in keys if key in results]
+def measured(path: Path) -> Cells:
+    saved = json.loads(path.read_text())
+    return {
+        (row.case, saved["device"], size): cell(row)
+        for row in (Row(**fields) for fields in saved["rows"])
+        for size in ("small", "large")
+        if report.ratio(row) and CASES[row.case].lengths(size, saved["device"], None) == tuple(row.lengths)
+    }
 
 
-def cell(row: Row | None) -> str:
-    if row is None:
-        return ""
+def cell(row: Row) -> str:
     ratio, lacks_a_peer = report.ratio(row), any("error" in entry for entry in row.libraries.values())
     figure = f"{ratio:.{2 if ratio < 2 else 1 if ratio < 10 else 0}f}"
     figure = f"**{figure}**" if float(figure) < 1 else figure
     return f"{figure} {PEERS[report.fastest_peer(row)]}{'†' * lacks_a_peer}"
 
 
-def tables(results: Results) -> Iterator[str]:
+def members(group: str) -> list[str]:
+    return [name for name, case in CASES.items() if case.group == group]
+
+
+def speed_ups(cells: Cells, group: str, device: str, size: str) -> list[float]:
+    texts = (cells.get((name, device, size)) for name in members(group))
+    return [float(text.split()[0].strip("*")) for text in texts if text]
+
+
+def tables(cells: Cells) -> Iterator[str]:
     for group in USUAL_GROUPS:
         yield f"\n| `{group}` | {' | '.join(f'{DEVICES[device]}, {size}' for device, size in COLUMNS)} |"
         yield "|---" * (1 + len(COLUMNS)) + "|"
-        for name in (name for name, case in CASES.items() if case.group == group):
-            yield f"| {name} | {' | '.join(cell(results.get((name, *column))) for column in COLUMNS)} |"
+        for name in members(group):
+            yield f"| {name} | {' | '.join(cells.get((name, *column), '') for column in COLUMNS)} |"
 
 
-def chart(results: Results) -> Figure:
+def chart(cells: Cells) -> Figure:
     """A dot for each row, and a bar at each geometric mean."""
     figure = Figure((9, 4.6), layout="constrained")
     for axes, device in zip(figure.subplots(1, 2, sharex=True, sharey=True), DEVICES, strict=True):
         for size, shift, colour in (("small", -0.17, "tab:orange"), ("large", 0.17, "tab:blue")):
             for line, group in enumerate(USUAL_GROUPS):
-                if ratios := speed_ups(results, group, device, size):
+                if ratios := speed_ups(cells, group, device, size):
                     label = None if line else size
                     axes.plot(ratios, [line + shift] * len(ratios), ".", c=colour, alpha=0.6, label=label)
                     axes.plot(statistics.geometric_mean(ratios), line + shift, "k|")
@@ -85,12 +94,15 @@ def chart(results: Results) -> Figure:
 
 
 def main(runs: list[Path]) -> None:
-    """Where two runs have the same row, the later one counts."""
-    results, page = read(runs), DOCS / "performance.md"
-    before, _, after = re.split(r"(?m)^<!-- /?tables -->\n", page.read_text())
-    page.write_text("\n".join([f"{before}<!-- tables -->", *tables(results), f"\n<!-- /tables -->\n{after}"]))
+    """A row that no run has keeps its figure. Where two have it, the later one counts."""
+    page = DOCS / "performance.md"
+    before, old, after = re.split(r"(?m)^<!-- /?tables -->\n", page.read_text())
+    cells = published(old)
+    for run in runs:
+        cells |= measured(run)
+    page.write_text("\n".join([f"{before}<!-- tables -->", *tables(cells), f"\n<!-- /tables -->\n{after}"]))
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "accy"}):
-        chart(results).savefig(DOCS / "speed.svg", metadata={"Date": None})
+        chart(cells).savefig(DOCS / "speed.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":
