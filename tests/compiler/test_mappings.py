@@ -47,6 +47,21 @@ def test_sweeps(compiled, shape, axis):
         np.testing.assert_allclose(got, expected, rtol=2e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1031, 3001), 1), ((3, 1029, 1001), (0, 2)), ((3_000_001,), 0)], ids=str
+)
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i8"])
+def test_long_rows_are_read_side_by_side(shape, axis, dtype, dynamic):
+    x = np.random.default_rng(0).integers(-2, 3, shape).astype(dtype)
+
+    def function(x):
+        return (x * x[::-1]).sum(axis, dtype="f8") + 1, x.min(axis)
+
+    for got, expected in zip(accy.jit(function, dynamic=dynamic)(x), function(x), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
 @pytest.mark.parametrize("shape", [(3, 5), (130, 70), (64, 1024), (20_001, 3)], ids=str)
 @pytest.mark.parametrize("dtype", ["i1", "f4", "i8"])
 def test_layouts(compiled, shape, dtype):

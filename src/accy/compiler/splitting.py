@@ -9,7 +9,7 @@ from accy.base import dtypes, extents
 from accy.base.elementwise import identity
 from accy.base.extents import Extent, Shape, ceil_div, estimate
 from accy.compiler.indexing import MOST_CHANNELS
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import STREAMS, Target
 from accy.kernel.schedules import power_of_two
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -258,6 +258,8 @@ def _parts(shape: Shape, axes: Axes, axis: int, revisited: bool, target: Target)
     together = max(1, min(row, together))
     blocks = max(1, -(-results // together))
     wanted = 1 if blocks >= enough else (_GPU_BLOCKS if target.gpu else _CPU_BLOCKS) * cores // blocks
+    if wanted > 1 and row == 1 and not target.gpu and not _is_cached(extents.size(shape) // 4, target):
+        wanted *= STREAMS  # A block reads so many parts side by side.
     most = extents.minimum(wanted, length // max(_SHORTEST, unit))
     if extents.at_most(extents.minimum(most, terms * together // _WORTH_A_STEP), fewest):
         return None

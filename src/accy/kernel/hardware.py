@@ -5,6 +5,9 @@ from dataclasses import dataclass
 CACHE_LINE = 64
 """In bytes, on a CPU."""
 
+STREAMS = 8
+"""A CPU core reads memory fastest from about so many places at once."""
+
 UNCACHEABLE_BYTES = 32 * 2**20
 """A CPU writes whole vectors of a result of this size straight to memory."""
 

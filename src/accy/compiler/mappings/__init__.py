@@ -13,4 +13,6 @@ def choose(domain: Domain, target: Target) -> Mapping:
         return along(domain, target) if domain.along else Across(domain, target)
     if not domain.along:
         return (cpu.Interleaved if domain.channels else cpu.Across)(domain, target)
-    return cpu.Stacked(domain, target) if cpu.Stacked.suits(domain, target) else cpu.Along(domain, target)
+    if cpu.Stacked.suits(domain, target):
+        return cpu.Stacked(domain, target)
+    return (cpu.Abreast if cpu.Abreast.suits(domain, target) else cpu.Along)(domain, target)

@@ -14,7 +14,7 @@ from accy.compiler.indexing import SHORT_RUN
 from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined, peeled
 from accy.kernel import Scalar
 from accy.kernel.collectives import fold
-from accy.kernel.hardware import UNCACHEABLE_BYTES, Target
+from accy.kernel.hardware import STREAMS, UNCACHEABLE_BYTES, Target
 from accy.kernel.schedules import BLOCK_WORK, power_of_two
 from accy.kernel.transposing import lane_sums
 
@@ -39,6 +39,9 @@ _STACKED, _STACK_ELEMENTS = 256, 1024
 
 # A row that is swept only once has less to wait for, and gains only up to this length.
 _STACKED_ONCE = 64
+
+# Rows are read side by side if the work is this light, and the runs and the whole have so many bytes.
+_STREAMED_COST, _STREAMED_RUN, _STREAMED_BYTES = 16, 3072, 2**23
 
 # Fetching a row ahead pays from this length on.
 _PREFETCHED_BYTES = 512
@@ -215,7 +218,7 @@ class Along:
 
     def __init__(self, domain: Domain, target: Target) -> None:
         self.count, self.axis = domain.rows.size, _for_lanes(domain.terms, domain, target)
-        self.slots = _width(self.axis, domain, target)
+        self.step = self.slots = _width(self.axis, domain, target)
         self.height = domain.band or _per_block(self.axis.size, domain)
         steps = self.axis.outer * ceil_div(self.axis.inner, self.slots)
         self.segmented = not extents.at_most(steps, 2 * SEGMENT_STEPS)
@@ -251,8 +254,8 @@ class Along:
         if not self.segmented:
             yield (0, k.lift(outer)), (0, k.lift(inner))
             return
-        span = SEGMENT_STEPS * self.slots
-        runs = extents.maximum(SEGMENT_STEPS // ceil_div(inner, self.slots), 1)
+        span = SEGMENT_STEPS * self.step
+        runs = extents.maximum(SEGMENT_STEPS // ceil_div(inner, self.step), 1)
         for down in k.serial(ceil_div(outer, runs)):
             for across in k.serial(ceil_div(inner, span)):
                 yield k.piece(down, runs, outer), k.piece(across, span, inner)
@@ -269,7 +272,7 @@ class Along:
                 yield Point(tile, 0, term := term_at(start + step), lane, term)
             return
         for run in k.serial(height):
-            for step, lane in k.strips(length, self.slots):
+            for step, lane in k.strips(length, self.step):
                 term = joined(top + run, start + step, self.axis)
                 yield Point(tile, 0, term, lane, term)
 
@@ -285,6 +288,58 @@ class Along:
         return k.shared(longest, dtype) if longest * dtype.itemsize <= self.cache_bytes else None
 
 
+class Abreast(Along):
+    """Several rows are swept at once, each in a register: memory comes faster in many streams than in one."""
+
+    def __init__(self, domain: Domain, target: Target) -> None:
+        super().__init__(domain, target)
+        self.step = target.lanes(max(4, domain.itemsize))
+        self.own_rows, self.ahead = min(STREAMS // power_of_two(max(1, domain.streams)), self.step), 0
+        self.slots = self.own_rows * self.step
+        self.height = ceil_div(self.height, self.own_rows) * self.own_rows
+        self.segmented = not extents.at_most(
+            self.axis.outer * ceil_div(self.axis.inner, self.step), 2 * SEGMENT_STEPS
+        )
+
+    @staticmethod
+    def suits(domain: Domain, target: Target) -> bool:
+        is_plain = domain.only_reduces and not domain.revisits and not domain.band and domain.period == 1
+        is_light = domain.cost <= _STREAMED_COST and domain.itemsize > 1 and 2 * domain.streams <= STREAMS
+        rows, run = estimate(domain.rows.size), estimate(domain.terms.inner) * domain.itemsize
+        is_large = rows * run * estimate(domain.terms.outer) >= _STREAMED_BYTES
+        return (
+            is_plain and is_light and is_large and run >= _STREAMED_RUN and rows >= 4 * STREAMS * target.cores
+        )
+
+    def tiles(self) -> Iterator[Any]:
+        top, height = k.piece(k.blocks(ceil_div(self.count, self.height)), self.height, self.count)
+        for number in k.serial(ceil_div(k.index(height), self.own_rows)):
+            yield k.assume(top + number * self.own_rows, 0, self.count - 1)
+
+    def rows(self, tile: Any) -> Iterator[Point]:
+        for own in k.lanes(self.own_rows, k.minimum(k.lift(self.count) - tile, self.own_rows)):
+            yield Point(k.assume(tile + own, 0, self.count - 1), own)
+
+    def sweep(self, tile: Any, segment: Any) -> Iterator[Point]:
+        """Rows past the end repeat the last one."""
+        rows = [
+            k.assume(k.minimum(tile + own, k.lift(self.count) - 1), 0, self.count - 1)
+            for own in range(self.own_rows)
+        ]
+        for point in super().sweep(tile, segment):
+            for own, row in enumerate(rows):
+                yield Point(row, own, point.term, own * self.step + point.slot)
+
+    def each_slot(self) -> Iterator[Scalar]:
+        return (first + lane for lane in k.lanes(self.step) for first in range(0, self.slots, self.step))
+
+    def combine(self, accumulators: Sequence[k.Buffer], combine: str) -> None:
+        for slots in accumulators:
+            slots[0] = lane_sums(
+                [slots.vector(first, self.step) for first in range(0, self.slots, self.step)], combine
+            )
+
+
 class Interleaved(Along):
     """The lanes run along memory, through the terms of a few channels in turn. Each lane stays with one.
 
@@ -296,7 +351,8 @@ class Interleaved(Along):
         rows, terms = Axis(1, domain.rows.size // channels), Axis(1, domain.terms.size * channels)
         super().__init__(dataclasses.replace(domain, rows=rows, terms=terms), target)
         self.width = self.slots if self.slots % channels == 0 else target.lanes(4)
-        self.slots, self.ahead = math.lcm(channels, self.width), 0
+        self.step = self.slots = math.lcm(channels, self.width)
+        self.ahead = 0
 
     def rows(self, tile: Any) -> Iterator[Point]:
         return (Point(tile * self.own_rows + channel, channel) for channel in k.lanes(self.own_rows))

@@ -52,6 +52,9 @@ _PATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _CPU_ROWS, _GPU_ROWS = (4,), (1, 4, 8, 16)
 _PATCH_COST = 300
 
+# Without mask registers, the two vectors at each end of a fused kernel's row take this much longer.
+_MASKING = 4
+
 # What is left of the time when a multiprocessor copies one tile while it computes another.
 _OVERLAPPED = 0.7
 
@@ -131,6 +134,8 @@ def _stepwise_time(step: Step, target: Target) -> float:
     launch, work, byte = _rates(step, target)
     testing = 2 * sum(map(own_cost, step.body.nodes)) if target.gpu else 0
     work *= max(step.grid.held(x.shape) for x in step.grids) * max(1, testing / step.cost)
+    if not target.gpu and "mask_registers" not in target.features:
+        work *= 1 + _MASKING * min(1, 4 * target.lanes(step.itemsize) / step.shape[-1])
     written = [x for phase in step.phases for x in phase.outputs]
     moved = step.point_bytes([*step.phases[-1].taps, *written])
     launch *= len(step.phases)
