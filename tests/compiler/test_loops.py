@@ -278,6 +278,13 @@ def test_an_update_of_one_row_is_not_tried_at_every_row(planned):
     assert [kernel.name for kernel in kernels].count("loop") == 1
 
 
+def test_a_loop_over_no_flags(compiled):
+    def function(flags, x):
+        return accy.scan(lambda flags, _: (x > 0, None), flags, None, length=3)[0]
+
+    assert compiled(function, np.ones((0, 2), bool), np.ones((0, 2), "f")).shape == (0, 2)
+
+
 @pytest.mark.parametrize("count", [0, 3])
 def test_a_batch_that_may_be_empty_keeps_the_other_carries(count):
     def function(x):

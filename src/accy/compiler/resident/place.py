@@ -180,7 +180,7 @@ class Place:
 
     def any(self, flags: Held) -> Scalar:
         elements = (flags[i] for i in self.batch.indices(flags.type.shape, self.index))
-        return functools.reduce(k.maximum, elements)
+        return functools.reduce(k.maximum, list(elements) or [k.convert(False, dtypes.bool_)])
 
     def goes_on(self, node: Node, arguments: Sequence[Any]) -> Scalar:
         """Where finished lanes no longer change, each place may stop by itself."""
