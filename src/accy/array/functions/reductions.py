@@ -64,7 +64,10 @@ def sum(
     where: Array | None = None,
 ) -> Array:
     """The sum over `axis` of the elements `where` a mask holds, at least as accurate as pairwise sums."""
-    return _reduce(_masked(x, where, 0), "add", axis, keepdims, _total_type(x, dtype))
+    terms, total = _masked(x, where, 0), _total_type(x, dtype)
+    if x.dtype == dtypes.bool_ and total == dtypes.int64:  # A count takes narrower lanes if it fits them.
+        return converted(_reduce(terms, "add", axis, keepdims, lengths.index_dtype(terms.size)), total)
+    return _reduce(terms, "add", axis, keepdims, total)
 
 
 @operation
