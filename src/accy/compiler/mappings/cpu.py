@@ -216,9 +216,9 @@ class Along:
     unrolled = False
     staged_rows = stacked = 0
 
-    def __init__(self, domain: Domain, target: Target) -> None:
+    def __init__(self, domain: Domain, target: Target, step: int = 0) -> None:
         self.count, self.axis = domain.rows.size, _for_lanes(domain.terms, domain, target)
-        self.step = self.slots = _width(self.axis, domain, target)
+        self.step = self.slots = step or _width(self.axis, domain, target)
         self.height = domain.band or _per_block(self.axis.size, domain)
         steps = self.axis.outer * ceil_div(self.axis.inner, self.slots)
         self.segmented = not extents.at_most(steps, 2 * SEGMENT_STEPS)
@@ -292,14 +292,10 @@ class Abreast(Along):
     """Several rows are swept at once, each in a register: memory comes faster in many streams than in one."""
 
     def __init__(self, domain: Domain, target: Target) -> None:
-        super().__init__(domain, target)
-        self.step = target.lanes(max(4, domain.itemsize))
+        super().__init__(domain, target, target.lanes(max(4, domain.itemsize)))
         self.own_rows, self.ahead = min(STREAMS // power_of_two(max(1, domain.streams)), self.step), 0
         self.slots = self.own_rows * self.step
         self.height = ceil_div(self.height, self.own_rows) * self.own_rows
-        self.segmented = not extents.at_most(
-            self.axis.outer * ceil_div(self.axis.inner, self.step), 2 * SEGMENT_STEPS
-        )
 
     @staticmethod
     def suits(domain: Domain, target: Target) -> bool:

@@ -17,13 +17,13 @@ from accy.base.elementwise import identity
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.control import Loop
-from accy.kernel.hardware import CACHE_LINE, Target
+from accy.kernel.hardware import Target
 from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, Pool
 from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs
-from accy.library.matmul.cpu_tiles import even, in_parallel, pieces, tile_shapes, tile_time
+from accy.library.matmul.cpu_tiles import even, in_parallel, line_length, pieces, tile_shapes, tile_time
 from accy.library.windows import pitch
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -67,8 +67,7 @@ class Blocks:
 
     @property
     def line(self) -> int:
-        """The elements in a cache line. Prefetches come between runs of so many channels."""
-        return CACHE_LINE // max(4, dtypes.widened(self.query.dtype).itemsize)
+        return line_length(self.query.dtype)
 
     @property
     def columns(self) -> int:

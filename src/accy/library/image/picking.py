@@ -46,9 +46,7 @@ class Windows:
         self.used, self.width = used, most if span <= most else 2 * most
         last = estimate(across.old) * channels - self.width
         self.fit = span <= 2 * most and 0 <= last < 2**31 and across.taps <= _MOST_TAPS
-        if (
-            "mask_registers" not in target.features
-        ):  # A store of some lanes, or of narrow ones, is slow there.
+        if "mask_registers" not in target.features:  # Partial and narrow stores are slow there.
             self.fit &= used == most and channels == 1 and task.dtype == dtypes.float32
         starts, weights = starts.clip(max=last), across.weights[:_MOST_TAPS, lanes // channels]
         self.tables = [

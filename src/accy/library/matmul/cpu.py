@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from accy.base import dtypes, extents
 from accy.base.extents import ceil_div, estimate
-from accy.kernel.hardware import CACHE_LINE, Target
+from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Instance
 from accy.library.matmul import cpu_pairs, cpu_skinny
@@ -18,6 +18,7 @@ from accy.library.matmul.cpu_tiles import (
     even,
     evened,
     in_parallel,
+    line_length,
     planned,
     tile_shapes,
 )
@@ -154,5 +155,5 @@ def _best_tiles(query: BatchedProduct, target: Target, blocking: Blocking) -> tu
 
     down, across = min(likely_cuts(), key=time)
     height, width = even(query.m, down, rows, tallest), even(query.n, across, columns, widest)
-    line = CACHE_LINE // max(itemsize, 4)
+    line = line_length(query.dtype)
     return Tiles(rows, vectors, lanes, height, width, slice_, line, paired), time((down, across))

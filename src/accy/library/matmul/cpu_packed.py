@@ -43,7 +43,7 @@ class Tiles:
     depth: Extent
     """A block is `height` by `width`, and takes `depth` of k at a time."""
     line: int
-    """The elements in a cache line. Prefetches come between runs of so many steps."""
+    """The `line_length` of its dtype."""
     paired: bool
     """Whether each step along k takes two elements in one word."""
     packed: Extent | None = None

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from accy import kernel as k
-from accy.base import extents
+from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
-from accy.kernel.hardware import Target
+from accy.kernel.hardware import CACHE_LINE, Target
 from accy.kernel.transposing import transposed
 from accy.library.family import Source, strides
 
@@ -74,6 +74,11 @@ def steps(count: Scalar) -> Iterator[Scalar]:
     """`range(count)` as two loops. LLVM gives its registers to the deepest loop, which must be a tile's."""
     for start in k.serial(0, count, _RUN):
         yield from k.serial(start, start + k.minimum(_RUN, count - start))
+
+
+def line_length(dtype: DType) -> int:
+    """The packed elements in a cache line. Prefetches come between runs of so many steps."""
+    return CACHE_LINE // max(4, dtypes.widened(dtype).itemsize)
 
 
 def tile_shapes(registers: int) -> list[tuple[int, int]]:
