@@ -19,6 +19,12 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the wide sweeps too")
 
 
+def pytest_generate_tests(metafunc):
+    """A set's order differs between processes, and workers that collect different orders end the run."""
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        assert not isinstance(mark.args[1], set | frozenset), f"sort the values of {mark.args[0]}"
+
+
 def pytest_collection_modifyitems(config, items):
     """A software driver is slow, so only a share of the tests runs on WebGPU unless they are asked for."""
 

@@ -57,7 +57,7 @@ def test_whole_numbers_keep_ties_and_signs(name, dtype):
     assert np.asarray(getattr(accy, name)(accy.asarray(x))).tobytes() == getattr(np, name)(x).tobytes()
 
 
-@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
+@pytest.mark.parametrize("dtype", sorted(dtypes.HALVES, key=str), ids=str)
 def test_halves_round_to_nearest_even(dtype):
     every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
     with np.errstate(all="ignore"):
