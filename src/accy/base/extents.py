@@ -208,18 +208,25 @@ def evaluator(extents: Sequence[Extent], unknowns: Sequence[Expr]) -> Callable[.
     return eval(f"lambda {', '.join(names.values())}: ({''.join(source(e) + ',' for e in extents)})")
 
 
-def estimate(e: Extent) -> int:
-    """The typical size of `e`, for choosing schedules. A symbol with no hint counts as fairly long.
-
-    It is positive unless `e` is an int, though the hints in `n - 2*m` may cancel or come to less than 0.
-    """
+def at_hints(e: Extent) -> int:
+    """The value of `e` if each symbol has its hint. One with no hint counts as fairly long."""
     if isinstance(e, int):
         return e
     guesses: dict[Expr, Extent] = {
         atom.expr: min(max(1024, atom.range[0]), atom.range[1]) if atom.hint is None else atom.hint
         for atom in _within(e)
     }
-    typical, high = abs(bounds(substitute(e, guesses))[0]) or 1, bounds(e)[1]
+    return bounds(substitute(e, guesses))[0]
+
+
+def estimate(e: Extent) -> int:
+    """The typical size of `e`, for choosing schedules.
+
+    It is positive unless `e` is an int, though the hints in `n - 2*m` may cancel or come to less than 0.
+    """
+    if isinstance(e, int):
+        return e
+    typical, high = abs(at_hints(e)) or 1, bounds(e)[1]
     return min(typical, high) if high > 0 else typical
 
 

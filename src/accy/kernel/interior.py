@@ -46,7 +46,7 @@ def _typical(e: Extent, eighths: int) -> int:
         if atom.text.startswith("%"):
             low, high = (_typical(end, eighths) for end in (atom.a, atom.b))
             values[symbol] = low + (high - low + 1) * eighths // 8
-    return estimate(extents.substitute(e, values))
+    return extents.at_hints(extents.substitute(e, values))
 
 
 class _Interior:

@@ -22,11 +22,8 @@ from accy.base.errors import ShapeError
 from accy.tensor import build
 from accy.tensor import primitives as p
 
-# A row up to this long is still in cache, or in registers, for a second sweep.
-_CACHED_ROW = 2**15
-
-# From this length on, the speed of a plain maximum makes up for the further kernels that search by pieces.
-_SEARCHED_BY_PIECES, _PIECE = 2**20, 2**13
+# A row up to this long is still in cache, or in registers, for a second sweep. A longer one goes by pieces.
+_CACHED_ROW, _PIECE = 2**15, 2**10
 
 
 def _reduce(x: Array, combine: str, axis: Axes, keepdims: bool, dtype: DType | None = None) -> Array:
@@ -213,10 +210,10 @@ def _first_extreme(x: Array, combine: str, axis: Axis | None, keepdims: bool) ->
         return manipulation.reshape(first, (1,) * x.ndim * keepdims)
     at = one_axis(x, axis)
     length = lengths.extent_of(x.shape[at])
-    looks_long = extents.estimate(length) >= _SEARCHED_BY_PIECES and lengths.is_known(x.shape[at])
-    if at == x.ndim - 1 and looks_long and x.shape[at] >= _SEARCHED_BY_PIECES:
+    is_last, looks_long = at == x.ndim - 1, extents.estimate(length) > _CACHED_ROW
+    if is_last and looks_long and lengths.is_known(x.shape[at]) and x.shape[at] > _CACHED_ROW:
         return _first_extreme_by_pieces(x, combine, keepdims)
-    leaves_cache = at < x.ndim - 1 or extents.estimate(length) > _CACHED_ROW
+    leaves_cache = looks_long or not is_last
     if leaves_cache and x.itemsize <= 4 and extents.at_most(1, length) and extents.at_most(length, 2**32):
         return _first_extreme_in_one_pass(x, combine, at, keepdims)
     found = (x == _extreme(x, combine, at, keepdims=True)) | elementwise.isnan(x)

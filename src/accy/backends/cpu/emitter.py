@@ -9,6 +9,7 @@ that interrupts loops. `scratch` is the calling thread's own, and stands in for 
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 
 from accy import kernel as k
 from accy.backends.cpu import amx, permutes
@@ -29,14 +30,18 @@ from accy.kernel.serialize import serialize
 from accy.kernel.values import apply
 from accy.kernel.vectorize import vectorize
 
+# A symbolic size may well turn out so many times its estimate.
+_UNDERESTIMATE = 8
+
 
 def _read(body: Block) -> set[Memory]:
     others = (op for op in ops(body) if op.name not in ("store", "prefetch"))
     return {x.memory for op in others for x in op.operands if isinstance(x, Address)}
 
 
-def _is_uncacheable(memory: Memory) -> bool:
-    return extents.estimate(memory.size) * memory.dtype.itemsize >= UNCACHEABLE_BYTES
+def _may_be_uncacheable(memory: Memory) -> bool:
+    likely = min(extents.bounds(memory.size)[1], _UNDERESTIMATE * extents.estimate(memory.size))
+    return likely * memory.dtype.itemsize >= UNCACHEABLE_BYTES
 
 
 @functools.cache
@@ -75,10 +80,29 @@ class CpuEmitter(MaskEmitter):
         """Whole vectors of a result that no cache could hold go straight to memory."""
         (memory, offset), lanes, width = address, value.type.lanes, self.target.vector_bytes
         is_whole = math.gcd(lanes, extents.multiple(offset)) * memory.dtype.itemsize % width == 0
-        if is_whole and memory in self.streamed:
-            store = f"store {value}, {self.pointer(address)}, align {width}"
-            return self.code.line(store + ", !nontemporal !{i32 1}")
-        return super().put(address, value)
+        cached = functools.partial(super().put, address, value)
+
+        def streamed() -> None:
+            self.code.line(f"store {value}, {self.pointer(address)}, align {width}, !nontemporal !{{i32 1}}")
+
+        return self.by_size(memory, streamed, cached) if is_whole else cached()
+
+    def by_size(self, memory: Memory, streamed: Callable[[], None], cached: Callable[[], None]) -> None:
+        """A symbolic size is tested as the kernel runs."""
+        least = UNCACHEABLE_BYTES // memory.dtype.itemsize
+        if memory not in self.streamed or not self.indices.knows(memory.size):
+            return cached()
+        if extents.at_most(least, memory.size):
+            return streamed()
+
+        def apart() -> None:
+            """Without the empty instruction, LLVM merges the two stores."""
+            streamed()
+            self.code.line('call void asm sideeffect "", ""()')
+
+        return self.code.branch(
+            self.code.binary("icmp sge", self.indices.value(memory.size), least), apart, cached
+        )
 
     def op_lookup(self, op: Op) -> Value:
         return permutes.lookup(self.code, *map(self.value, op.operands))
@@ -114,8 +138,7 @@ class CpuEmitter(MaskEmitter):
         return code.binary("icmp ne", code.effect(I64, f"load volatile i64, {word}"), 0)
 
     def op_prefetch(self, op: Op) -> None:
-        if op.address.memory not in self.streamed:
-            super().op_prefetch(op)
+        self.by_size(op.address.memory, lambda: None, functools.partial(super().op_prefetch, op))
 
     def op_move_sums(self, op: Op) -> None:
         amx.move_sums(self.code, corner=self.value(op.operands[0]), **op.attributes)
@@ -148,7 +171,7 @@ class CpuEmitter(MaskEmitter):
             scratch_bytes += extents.bounds(units)[1] * ALIGNMENT
         body = vectorize(split_interior(kernel), on_cpu=True).body
         self.read = _read(body)
-        self.streamed = {x for x in kernel.buffers if x.writable and _is_uncacheable(x)} - self.read
+        self.streamed = {x for x in kernel.buffers if x.writable and _may_be_uncacheable(x)} - self.read
 
         def run(block: Value) -> None:
             self.indices.bind(kernel.block, block)

@@ -34,11 +34,11 @@ def _multiplied(x: Value, exponent: int) -> Value:
 
 @k.inline
 def _integer_pow(x: Value, y: Value) -> Value:
-    result = k.where((y >= 0) | (abs(x) == 1), like(x, 1), 0)
-    left = k.where(y < 0, y & 1, y)
+    result = k.where((y >= 0) | (abs(x) == 1), k.where(y & 1 != 0, x, 1), 0)
+    left = k.maximum(y, 0) >> 1
     while any_lane(left != 0):
-        result = k.where(left & 1 != 0, result * x, result)
-        x, left = x * x, left >> 1
+        x = x * x
+        result, left = k.where(left & 1 != 0, result * x, result), left >> 1
     return result
 
 
