@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from accy import kernel as k
 from accy.backends.cpu import amx, permutes
-from accy.backends.cpu.masks import MaskEmitter
+from accy.backends.cpu.word_masks import WordMaskEmitter
 from accy.backends.cpu.x86 import X86Arithmetic
 from accy.backends.llvm.arithmetic import stored_type
 from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value
@@ -57,7 +57,7 @@ def _maths(function: str, dtype: DType, lanes: int, target: Target, triple: str)
     return [name, definition + "\n}", *declarations.splitlines()]
 
 
-class CpuEmitter(MaskEmitter):
+class CpuEmitter(WordMaskEmitter):
     def __init__(self, target: Target, triple: str) -> None:
         super().__init__(target)
         self.triple = triple
@@ -171,6 +171,7 @@ class CpuEmitter(MaskEmitter):
             scratch_bytes += extents.bounds(units)[1] * ALIGNMENT
         body = vectorize(split_interior(kernel), on_cpu=True).body
         self.read = _read(body)
+        self.find_mask_variables(body)
         self.streamed = {x for x in kernel.buffers if x.writable and _may_be_uncacheable(x)} - self.read
 
         def run(block: Value) -> None:

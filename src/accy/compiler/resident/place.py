@@ -47,16 +47,16 @@ class Held:
             raise Coupled
         self.registers = k.local(place.batch.short_shape(type_.shape), type_.dtype)
 
-    def _own(self, index: Index) -> Index:
+    def own(self, index: Index) -> Index:
         if self.axes and tuple(index[axis] for axis in self.axes) != self.place.index:
             raise Coupled
         return self.place.batch.short_part(self.type.shape, index)
 
     def __getitem__(self, index: Index) -> Scalar:
-        return self.registers[self._own(index)]
+        return self.registers[self.own(index)]
 
     def put(self, index: Index, value: Scalar, shape: Shape = ()) -> None:
-        self.registers[self._own(index)] = value
+        self.registers[self.own(index)] = value
 
 
 @dataclass(frozen=True)
@@ -124,10 +124,11 @@ class Place:
             self.scan(node, carry, operands, (outputs or results)[carries:], nested=not outputs)
         else:
             arguments = [*carry, *operands[carries:]]
-            self.preload(params["body"], arguments)
+            inside = [self.while_set(carry[0]), *arguments[1:]] if is_lanewise(node) else arguments
+            self.preload(params["body"], inside)
             control.repeat_while(
                 lambda: self.goes_on(node, arguments),
-                lambda: self.assign(carry, self.evaluate(params["body"], arguments)),
+                lambda: self.assign(carry, self.evaluate(params["body"], inside)),
             )
         return results
 
@@ -136,21 +137,24 @@ class Place:
     ) -> None:
         body, length, (_, xs, whole) = node.params["body"], node.params["length"], scan_groups(node, operands)
 
+        rests = comes_to_rest(node)
+        state = [self.while_set(carry[0]), *carry[1:]] if rests else carry
+
         def advance(step: Scalar) -> None:
             at = length - 1 - k.index(step) if node.params["reverse"] else k.index(step)
             rows = [Lookup(lambda index, x=x, at=at: x[at, *index]) for x in xs]
-            values = self.evaluate(body, [*carry, *rows, *whole])
+            values = self.evaluate(body, [*state, *rows, *whole])
             self.assign(carry, values)
             outgoing = zip(body.results[len(carry) :], values[len(carry) :], strict=True)
             for stack, (y, elements) in zip(stacks, outgoing, strict=True):
                 for index, value in elements.items():
                     stack.put((at, *index), value, y.shape)
 
-        if not comes_to_rest(node):
+        if not rests:
             for step in range(length) if nested and copies(node) > 1 else k.serial(length):
                 advance(step)
             return
-        self.preload(body, [*carry, *whole])
+        self.preload(body, [*state, *whole])
         done = k.local((), dtypes.int64)
         done[()] = 0
 
@@ -181,6 +185,15 @@ class Place:
     def any(self, flags: Held) -> Scalar:
         elements = (flags[i] for i in self.batch.indices(flags.type.shape, self.index))
         return functools.reduce(k.maximum, list(elements) or [k.convert(False, dtypes.bool_)])
+
+    def while_set(self, flags: Held) -> Any:
+        """The flags inside a loop that runs while any is set: a single one is known, which saves selects."""
+
+        def known(index: Index) -> Scalar:
+            flags.own(index)
+            return k.convert(True, dtypes.bool_)
+
+        return Lookup(known) if self.batch.held(flags.type.shape) == 1 else flags
 
     def goes_on(self, node: Node, arguments: Sequence[Any]) -> Scalar:
         """Where finished lanes no longer change, each place may stop by itself."""
