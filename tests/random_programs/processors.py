@@ -19,6 +19,7 @@ from accy.base import extents
 LEVELS = {
     "baseline": ("x86-64", ""),
     "avx2": ("x86-64-v3", "+avx2,+fma,+f16c"),
+    "zen3": ("znver3", "+avx2,+fma,+f16c,+sse4a"),
     "avx512": ("x86-64-v4", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"),
 }
 

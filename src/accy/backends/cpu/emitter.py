@@ -16,7 +16,7 @@ from accy.backends.cpu import amx, permutes
 from accy.backends.cpu.word_masks import WordMaskEmitter
 from accy.backends.cpu.x86 import X86Arithmetic
 from accy.backends.llvm.arithmetic import stored_type
-from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value
+from accy.backends.llvm.code import I64, POINTER, VOID, Type, Value, constant
 from accy.backends.plan import ALIGNMENT
 from accy.base import dtypes, extents
 from accy.base.dtypes import DType
@@ -100,9 +100,28 @@ class CpuEmitter(WordMaskEmitter):
             streamed()
             self.code.line('call void asm sideeffect "", ""()')
 
-        return self.code.branch(
-            self.code.binary("icmp sge", self.indices.value(memory.size), least), apart, cached
-        )
+        is_large = self.code.binary("icmp sge", self.indices.value(memory.size, I64), least)
+        return self.code.branch(is_large, apart, cached)
+
+    def op_gather(self, op: Op) -> Value:
+        """A load for each lane, where that is faster. A lane that is off reads the first element.
+
+        LLVM's own loads would go by a vector of pointers, with a branch for each lane that may be off.
+        """
+        code, (memory, offset), masks = self.code, op.address, [*map(self.value, op.operands[1:])]
+        lanes, is_safe = self.indices.type(offset).lanes, not masks or extents.at_most(1, memory.size)
+        if "slow_gather" not in self.target.features or lanes == 1 or not is_safe:
+            return super().op_gather(op)
+        varying, element = offset if masks else self.indices.varying(offset), stored_type(memory.dtype)
+        base, places = self.pointer(Address(memory, offset - varying)), self.indices.value(varying)
+        for mask in masks:
+            places = code.select(mask, places, constant(places.type, 0))
+        signed = not masks and extents.bounds(varying)[0] < 0
+        each = (code.resize(code.shuffle(places, places, [lane]), "i64", signed) for lane in range(lanes))
+        found = code.pack([code.load(Type(element), code.offset(base, element, x)) for x in each], lanes)
+        for mask in masks:
+            found = code.select(mask, found, Value(found.type, "zeroinitializer"))
+        return self.loaded(found, memory.dtype)
 
     def op_lookup(self, op: Op) -> Value:
         return permutes.lookup(self.code, *map(self.value, op.operands))

@@ -12,7 +12,7 @@ from accy.backends.llvm.code import I1, I64, Code, Type, Value, constant, intege
 from accy.backends.llvm.emitter import Emitter
 from accy.base import dtypes, extents
 from accy.kernel.hardware import Target
-from accy.kernel.ir import Address, Memory, Op, extent_of, lanes_of
+from accy.kernel.ir import Address, Memory, Op, Operand, extent_of, lanes_of
 from accy.kernel.schedules import power_of_two
 
 _USUALLY = 20, 1
@@ -25,6 +25,8 @@ class MaskEmitter(Emitter):
             x in target.features for x in ("mask_registers", "word_masks")
         )
         self.lane_symbols: set[object] = set()
+        self.leading: dict[Operand, int] = {}
+        """The masks that are on for so many lanes from the first, and off for the rest."""
         self.read: set[Memory] = set()
         """The subclass gives the memories that the kernel reads."""
 
@@ -35,6 +37,8 @@ class MaskEmitter(Emitter):
     def op_less(self, op: Op) -> Value:
         """Where lanes are narrow, so is the test of an index that steps with them."""
         code, lanes, (a, b) = self.code, lanes_of(op.results[0]), map(extent_of, op.operands)
+        if a in self.lane_symbols and isinstance(b, int):
+            self.leading[op.results[0]] = min(max(b + (op.name == "less_equal"), 0), lanes)
         if a is None or b is None or not 2 * self.target.lanes(4) < lanes <= 128:
             return self.lanewise(op)
         step = self.indices.varying(gap := a - b - (op.name == "less_equal"))
@@ -93,6 +97,9 @@ class MaskEmitter(Emitter):
             self.pointer(address),
         )
 
+        if op.operands[2] in self.leading:
+            return self._put_first(address, x, self.leading[op.operands[2]])
+
         def in_part() -> None:
             if self._has_instruction(address.memory):
                 self.masked("store", x.type, pointer, self.alignment(address), mask, x)
@@ -102,6 +109,13 @@ class MaskEmitter(Emitter):
 
         all_on = code.binary("icmp eq", code.lane_bits(mask), -1)
         return code.branch(all_on, functools.partial(super().put, address, x), in_part)
+
+    def _put_first(self, address: Address, x: Value, count: int) -> None:
+        """A plain store for each binary digit of `count`."""
+        for size in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
+            start = count & -2 * size
+            piece = self.code.shuffle(x, x, range(start, start + size))
+            Emitter.put(self, Address(address.memory, address.offset + start), piece)
 
     def put(self, address: Address, value: Value) -> None:
         code, memory, lanes = self.code, address.memory, value.type.lanes

@@ -41,6 +41,8 @@ def target_of(machine: Machine, cores: int) -> Target:
             features |= {"slow_sqrt"}
         features |= {"scale", "mask_registers"}
         return target(64, 2**20, vector_registers=32, features=features)
+    if {"avx2", "sse4a"} <= has:
+        features |= {"slow_gather"}
     return target(32 if "avx2" in has else 16, 2**19, vector_registers=16, features=features)
 
 
