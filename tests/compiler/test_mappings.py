@@ -151,6 +151,14 @@ def test_code_for_long_rows_serves_the_shortest(device):
         np.testing.assert_array_equal(centred(accy.asarray(x, device=device)), x - x.sum(1, keepdims=True))
 
 
+def test_a_cpu_streams_by_the_size_of_each_call(monkeypatch):
+    monkeypatch.setattr(emitter, "UNCACHEABLE_BYTES", 4000)
+    halved = accy.jit(lambda x: x / 2, dynamic=True)
+    for length in (900, 1001, 999, 5003):
+        x = np.arange(length, dtype="f")
+        np.testing.assert_array_equal(halved(x), x / 2)
+
+
 def test_a_cpu_streams_misaligned_rows(monkeypatch):
     for module in (cpu, emitter):
         monkeypatch.setattr(module, "UNCACHEABLE_BYTES", 1)

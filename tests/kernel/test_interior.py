@@ -3,7 +3,7 @@ import pytest
 
 import accy
 from accy import kernel as k
-from accy.base import dtypes
+from accy.base import dtypes, extents
 from accy.kernel import ir
 from accy.kernel.hardware import Target
 from accy.kernel.interior import split_interior
@@ -21,15 +21,18 @@ SHIFTS = {
 @pytest.mark.parametrize("name", SHIFTS)
 def test_the_interior_meets_the_border(name, dtype):
     x = np.random.default_rng(0).integers(99, size=(61, 900)).astype(dtype)
-    np.testing.assert_array_equal(accy.jit(lambda x: SHIFTS[name](accy, x))(x), SHIFTS[name](np, x))
+    for dynamic in (False, True):
+        found = accy.jit(lambda x: SHIFTS[name](accy, x), dynamic=dynamic)(x)
+        np.testing.assert_array_equal(found, SHIFTS[name](np, x))
 
 
-def test_the_interior_has_no_mask():
+@pytest.mark.parametrize("n", [2**16, extents.symbol("n", 2, 2**20, hint=2**16)], ids=str)
+def test_the_interior_has_no_mask(n):
     with k.Builder("shift", Target(False, 1, 32, 2**20)) as builder:
-        out, x = (k.parameter(dtypes.float32, (2**16,), writable) for writable in (True, False))
-        for i in k.vectorized(2**16, 8):
-            out[i] = k.branch(i > 0, lambda i=i: x[i - 1], lambda: 0.0)
-    (loop,) = vectorize(split_interior(builder.kernel())).body
+        out, x = (k.parameter(dtypes.float32, (n,), writable) for writable in (True, False))
+        for i in k.vectorized(n, 8):
+            out[i] = k.branch(i < k.lift(n) - 1, lambda i=i: x[i + 1], lambda: 0.0)
+    loop = vectorize(split_interior(builder.kernel())).body[0]
     masks = [
         [
             len(op.operands) - 1

@@ -52,7 +52,16 @@ def test_searches_in_tables_that_end_in_nan(length, device):
 
 @pytest.mark.parametrize("name", ["tril_indices", "triu_indices"])
 def test_triangles_of_indices(name, device):
-    shapes = [(0, 0, 3), (3, 0, 0), (5, -2, 3), (5, 2, 9), (5, 9, 4), (5, -7, None), (700, -7, 600)]
+    shapes = [
+        (0, 0, 3),
+        (3, 0, 0),
+        (5, -2, 3),
+        (5, 2, 9),
+        (5, 9, 4),
+        (5, -7, None),
+        (4, 10**12, 3),
+        (700, -7, 600),
+    ]
     with accy.default_device(device):
         for shape in shapes if device in ("reference", "cpu") else shapes[-1:]:
             np.testing.assert_array_equal(getattr(accy, name)(*shape), getattr(np, name)(*shape))

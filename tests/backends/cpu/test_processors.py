@@ -51,6 +51,25 @@ def test_x86(level):
             np.testing.assert_allclose(found, expected, rtol=5e-5)
 
 
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("dtype", ["i2", "i4", "i8"])
+def test_lanes_leave_a_loop_one_by_one(level, dtype):
+    def step(state):
+        n, steps, was_odd = state
+        is_odd = n % 2 == 1
+        return accy.where(is_odd, 3 * n + 1, n // 2), steps + 1, was_odd ^ (is_odd & (steps > 1))
+
+    def walk(n, while_loop=accy.while_loop):
+        return while_loop(lambda state: (state[0] > 1) & (state[1] < 30), step, (n, n * 0, n < 0))
+
+    def plain_loop(test, body, state):
+        return plain_loop(test, body, body(state)) if test(state) else state
+
+    x = np.arange(75).astype(dtype)
+    expected = np.array([[int(y) for y in walk(n, plain_loop)] for n in accy.asarray(x)])
+    np.testing.assert_array_equal(run(level, accy.vmap(walk), x), expected.T)
+
+
 @pytest.mark.parametrize("level", [*LEVELS, "wide"])
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "i8"])
 def test_masked_lanes_stay_untouched(level, dtype):

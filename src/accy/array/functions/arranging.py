@@ -22,7 +22,7 @@ from accy.array.functions.manipulation import (
     swapaxes,
     two_axes,
 )
-from accy.array.lengths import Size, greater, lesser
+from accy.array.lengths import Size, greater, index_dtype, lesser
 from accy.array.operation import Axes, Axis, Sizes, operation
 from accy.array.promotion import as_shape, converted, one_axis
 from accy.array.transforms.vmap import vmap
@@ -148,19 +148,20 @@ def _lower_triangle(n: Size, k: Size, m: Size, order: Callable[[Array], Array]) 
     top, least = greater(-k, 0), greater(k, 0) + 1
     growing = greater(lesser(n - top, m - least + 1), 0)
     sloped = growing * (2 * least + growing - 1) // 2
-    place = order(count_to(sloped + greater(n - top - growing, 0) * m))
+    count = sloped + greater(n - top - growing, 0) * m
+    place = order(count_to(count)).astype(index_dtype(4 * (count + least + top + m)))
 
     def start(row: Array) -> Array:
         return row * (2 * least + row - 1) >> 1
 
     # The root of start(row) = place, in a form that does not cancel. Rounding may leave it one off.
     twice, slope = (2 * place).astype("float32"), converted(least - 0.5, dtypes.float32)
-    row = (twice / (elementwise.sqrt(twice + slope * slope) + slope)).astype(int)
+    row = (twice / (elementwise.sqrt(twice + slope * slope) + slope)).astype(place.dtype)
     row = row - (start(row) > place) + (start(row + 1) <= place)
     further, column = divmod(place - sloped, m)
     return (
-        elementwise.where(place < sloped, row, growing + further) + top,
-        elementwise.where(place < sloped, place - start(row), column),
+        elementwise.where(place < sloped, row, growing + further).astype(int) + top,
+        elementwise.where(place < sloped, place - start(row), column).astype(int),
     )
 
 

@@ -11,6 +11,7 @@ from accy.backends.llvm.arithmetic import stored_type
 from accy.backends.llvm.code import I1, I64, Code, Type, Value, constant, integers
 from accy.backends.llvm.emitter import Emitter
 from accy.base import dtypes, extents
+from accy.base.extents import Extent
 from accy.kernel.hardware import Target
 from accy.kernel.ir import Address, Memory, Op, Operand, extent_of, lanes_of
 from accy.kernel.schedules import power_of_two
@@ -25,7 +26,7 @@ class MaskEmitter(Emitter):
             x in target.features for x in ("mask_registers", "word_masks")
         )
         self.lane_symbols: set[object] = set()
-        self.leading: dict[Operand, int] = {}
+        self.leading: dict[Operand, Extent] = {}
         """The masks that are on for so many lanes from the first, and off for the rest."""
         self.read: set[Memory] = set()
         """The subclass gives the memories that the kernel reads."""
@@ -37,8 +38,9 @@ class MaskEmitter(Emitter):
     def op_less(self, op: Op) -> Value:
         """Where lanes are narrow, so is the test of an index that steps with them."""
         code, lanes, (a, b) = self.code, lanes_of(op.results[0]), map(extent_of, op.operands)
-        if a in self.lane_symbols and isinstance(b, int):
-            self.leading[op.results[0]] = min(max(b + (op.name == "less_equal"), 0), lanes)
+        if a in self.lane_symbols and b is not None and self.indices.varying(b) == 0:
+            count = extents.maximum(b + (op.name == "less_equal"), 0)
+            self.leading[op.results[0]] = extents.minimum(count, lanes)
         if a is None or b is None or not 2 * self.target.lanes(4) < lanes <= 128:
             return self.lanewise(op)
         step = self.indices.varying(gap := a - b - (op.name == "less_equal"))
@@ -97,25 +99,37 @@ class MaskEmitter(Emitter):
             self.pointer(address),
         )
 
-        if op.operands[2] in self.leading:
-            return self._put_first(address, x, self.leading[op.operands[2]])
-
         def in_part() -> None:
-            if self._has_instruction(address.memory):
+            if op.operands[2] in self.leading:
+                self._put_first(address, x, self.leading[op.operands[2]])
+            elif self._has_instruction(address.memory):
                 self.masked("store", x.type, pointer, self.alignment(address), mask, x)
-                return
-            code.line(f"store {x}, {(staged := code.variable(x.type))}, align 1")
-            _copy_lanes(code, address.memory.dtype.itemsize, staged, pointer, mask)
+            else:
+                code.line(f"store {x}, {(staged := code.variable(x.type))}, align 1")
+                _copy_lanes(code, address.memory.dtype.itemsize, staged, pointer, mask)
 
         all_on = code.binary("icmp eq", code.lane_bits(mask), -1)
         return code.branch(all_on, functools.partial(super().put, address, x), in_part)
 
-    def _put_first(self, address: Address, x: Value, count: int) -> None:
-        """A plain store for each binary digit of `count`."""
-        for size in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
-            start = count & -2 * size
-            piece = self.code.shuffle(x, x, range(start, start + size))
-            Emitter.put(self, Address(address.memory, address.offset + start), piece)
+    def _put_first(self, address: Address, x: Value, count: Extent) -> None:
+        """A plain store for each binary digit of `count`, which is less than the lanes."""
+        code, element, number = self.code, x.type.element, self.indices.value(count, I64)
+        sizes = [1 << bit for bit in range(min(extents.bounds(count)[1], x.type.lanes - 1).bit_length())]
+        staged, target = code.variable(x.type, 64), self.pointer(address)
+        code.store(x, staged)
+
+        def move(size: int) -> None:
+            start = count & -2 * size if isinstance(count, int) else code.binary("and", number, -2 * size)
+            type_ = Type(element, size)
+            piece = code.effect(type_, f"load {type_}, {code.offset(staged, element, start)}, align 1")
+            code.line(f"store {piece}, {code.offset(target, element, start)}, align 1")
+
+        for size in sizes:
+            if not isinstance(count, int):
+                is_set = code.binary("icmp ne", code.binary("and", number, size), 0)
+                code.branch(is_set, functools.partial(move, size))
+            elif count & size:
+                move(size)
 
     def put(self, address: Address, value: Value) -> None:
         code, memory, lanes = self.code, address.memory, value.type.lanes

@@ -31,6 +31,10 @@ _SQUARE = 32
 _LIGHT, _MODERATE = 40, 120
 _MOST_LANES = 64
 
+# With few registers, work of such a cost gains more from further chains than it loses by spilling them. That
+# takes longer to compile and to finish a run, so it needs so many elements, in runs so long.
+_CHAINED, _CHAINED_ELEMENTS, _CHAINED_RUN = range(21, 600), 2**17, 256
+
 # Beside a run this long, the masked end of even the widest vector is slight.
 _LONG_RUN = 1024
 
@@ -52,6 +56,9 @@ def _width(axis: Axis, domain: Domain, target: Target) -> int:
     registers = 2 if domain.cost <= _MODERATE else 1
     if domain.cost <= _LIGHT and target.vector_registers > 16:
         registers = 4
+    elif target.vector_registers <= 16 and domain.cost in _CHAINED:
+        is_large = estimate(domain.rows.size * domain.terms.size) >= _CHAINED_ELEMENTS
+        registers *= 2 if is_large and estimate(axis.inner) >= _CHAINED_RUN else 1
     lanes = target.lanes(domain.itemsize)
     if isinstance(axis.inner, int) or estimate(axis.inner) >= 4 * registers * lanes:
         lanes *= registers
