@@ -30,6 +30,8 @@ _RADIX_LENGTH = 1536
 _RADIX_ITEMS = {1: (24, 3), 2: (28, 2), 3: (20, 2)}
 # With fewer elements than this for each multiprocessor, tiles are small so that there are enough.
 _RADIX_LARGE, _RADIX_FEW_ITEMS = 1 << 14, 8
+# Before AVX-512, doubles have a minimum and int64 has none. A key and so many bits more make a normal double.
+_DOUBLE_BITS = 30
 # By their width, from how many elements on counting them beats merging them.
 _COUNTED_LENGTH = {1: 1 << 12, 2: 1 << 17}
 
@@ -115,9 +117,14 @@ def _by_merging(query: Sort, schedule: Merging, target: Target, x: Node) -> list
     if words == 2:
         return [merge_sort([found, positions], schedule, target)]
     bits = min(8 * (word - x.dtype.itemsize), 32)
-    return [
-        build.convert(merge_sort([found << bits | positions], schedule, target) & 2**bits - 1, dtypes.int64)
-    ]
+    has_extremes = target.gpu or word < 8 or "mask_registers" in target.features
+    if has_extremes or not extents.at_most(query.length, 2**_DOUBLE_BITS):
+        ordered = merge_sort([found << bits | positions], schedule, target)
+    else:
+        bits = _DOUBLE_BITS
+        doubles = keys.recast((found << bits | positions) + 2**62, dtypes.float64)
+        ordered = keys.recast(merge_sort([doubles], schedule, target), dtypes.int64)
+    return [build.convert(ordered & 2**bits - 1, dtypes.int64)]
 
 
 def _restored(ordered: Node, x: Node, descending: bool) -> Node:

@@ -1,4 +1,4 @@
-"""A merge sort of integer entries. Equal entries are alike, so it needs no care to be stable.
+"""A merge sort of entries without NaN. Equal entries are alike, so it needs no care to be stable.
 
 A block sorts a tile in its fast memory: a GPU by one network, and a CPU by a network for as much as its
 registers hold and then by merges. Each later pass merges pairs of runs. A bisection finds how many entries of

@@ -25,7 +25,7 @@ def chosen(condition: Value, a: Entry, b: Entry) -> Entry:
 
 
 def in_order(a: Entry, b: Entry) -> tuple[Entry, Entry]:
-    if len(a) == 1:
+    if len(a) == 1 and a[0].dtype.kind != "f":
         least = k.minimum(a[0], b[0])
         halved = k.target().gpu and least.dtype.itemsize == 8  # There a second comparison takes four ops.
         return [least], [a[0] ^ b[0] ^ least if halved else k.maximum(a[0], b[0])]
