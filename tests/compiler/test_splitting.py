@@ -85,3 +85,30 @@ def test_small_outer_products_are_summed_by_lines(sides, dynamic):
 def test_the_rest_of_a_split_does_not_get_the_terms_stored():
     report = accy.explain(lambda x: (x * x).sum((0, 2)), accy.spec(accy.float32, (6, 3, 55556)))
     assert report.memory["intermediates"] < 10_000
+
+
+SEAMED = {
+    "broadcast": lambda xp, x: (x * x[..., :1, :]).sum((1, 2), keepdims=True),
+    "slices": lambda xp, x: xp.max(x[..., 1:] - x[..., :-1]),
+    "transpose": lambda xp, x: (x.mT * x.mT).sum(),
+    "pad": lambda xp, x: xp.var(xp.pad(x, 1)),
+    "flip": lambda xp, x: (x * xp.flip(x, -1)).sum(),
+}
+
+
+@pytest.mark.parametrize("shape", [(1, 301, 299), (1, 70001, 11), (2, 30011, 3), (1, 2, 70001)], ids=str)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_runs_between_seams(shape, dynamic):
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype("d")
+    got = accy.jit(lambda x: [f(accy, x) for f in SEAMED.values()], dynamic=dynamic)(x)
+    for ours, f in zip(got, SEAMED.values(), strict=True):
+        np.testing.assert_allclose(ours, f(np, x), rtol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(10**6, 11), (3000, 3000, 3), (3000, 3000, 20)], ids=str)
+def test_totals_of_runs_take_little_memory(shape):
+    def function(x, y):
+        return accy.abs(x - y).sum()
+
+    x, y = (accy.spec(accy.float32, s) for s in ((shape[0], *[1] * (len(shape) - 1)), shape[1:]))
+    assert accy.explain(function, x, y).memory["intermediates"] < np.prod(shape[:-1])

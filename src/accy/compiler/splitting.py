@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from accy.base import dtypes, extents
 from accy.base.elementwise import identity
 from accy.base.extents import Extent, Shape, ceil_div, estimate
-from accy.compiler.indexing import MOST_CHANNELS
+from accy.compiler.indexing import MOST_CHANNELS, SHORT_RUN
+from accy.compiler.seams import Seams
 from accy.kernel.hardware import STREAMS, Target
 from accy.kernel.schedules import power_of_two
 from accy.tensor import build
@@ -25,6 +26,9 @@ _ALIGNED, _VECTOR = 64, 8
 
 # Rows shorter than this do not fill a vector.
 _NARROW = 16
+
+# The total of each run between seams is stored if there are at most so many, or if a run is so long.
+_MOST_RUNS, _LONG_RUN = 2**16, 256
 
 # From this many elements on, a GPU or a CPU core no longer finds them in its cache.
 _UNCACHED_ON_GPU, _UNCACHED_ON_CPU = 6 * 2**20, 2**19
@@ -128,6 +132,7 @@ class Splitter:
         self.stretched: set[tuple[Extent, Shape]] = set()
         """The size of each array that is broadcast, and to which shape."""
         self.seen: set[tuple[Node, str, Axes]] = set()
+        self.seams = Seams()
 
     def survey(self, program: Program) -> None:
         for node in program.nodes:
@@ -161,7 +166,25 @@ class Splitter:
             return self.reduce(build.reduce(wide, combine, axes[-1:]), combine, axes[:-1])
         if (parts := _parts(shape, inner, axis, revisited, target)) is None:
             return None
-        cut, by_parts = _Cut(shape, inner, axis, *parts), self.by_parts(x, axes) if combine == "add" else None
+        if shape != x.shape and row == 1 and not target.gpu and (seams := self.seams(x) & {*axes[1:]}):
+            return self.by_runs(x, combine, axes, seams, revisited)
+        return self.through(_Cut(shape, inner, axis, *parts), x, combine, axes)
+
+    def by_runs(self, x: Node, combine: str, axes: Axes, seams: Set[int], revisited: bool) -> Node | None:
+        """Keeps the runs between seams whole. A part that began inside one would divide to find each term."""
+        first, last = axes[0], axes[-1]
+        is_written_out = last in seams and x.shape[last] in range(SHORT_RUN + 1)
+        seam = last if is_written_out else min(seams)
+        count, run = extents.size(x.shape[first:seam]), extents.size(x.shape[seam:])
+        if is_written_out or estimate(count) <= _MOST_RUNS or estimate(run) >= _LONG_RUN:
+            totals = self.reduce(build.widen(x), combine, axes[seam - first :])
+            return self.reduce(totals, combine, axes[: seam - first])
+        shape, inner = (*x.shape[:first], count, run), (first, first + 1)
+        parts = _parts(shape, inner, first, revisited, self.target)
+        return self.through(_Cut(shape, inner, first, *parts), x, combine, axes) if parts else None
+
+    def through(self, cut: _Cut, x: Node, combine: str, axes: Axes) -> Node:
+        wide, by_parts = build.widen(x), self.by_parts(x, axes) if combine == "add" else None
         partial = by_parts(cut, *x.operands[0].operands) if by_parts else cut.partial(wide, combine)
         return cut.total(partial, wide, combine)
 
