@@ -92,11 +92,16 @@ SEAMED = {
     "slices": lambda xp, x: xp.max(x[..., 1:] - x[..., :-1]),
     "transpose": lambda xp, x: (x.mT * x.mT).sum(),
     "pad": lambda xp, x: xp.var(xp.pad(x, 1)),
+    "channels": lambda xp, x: (x[:, 1:] ** 2).sum((0, 1)),
+    "ravel": lambda xp, x: xp.min((x - x[..., :1]).reshape(-1)),
+    "gather": lambda xp, x: x[0][xp.arange(x.shape[1]) // 2].sum(),
     "flip": lambda xp, x: (x * xp.flip(x, -1)).sum(),
 }
 
 
-@pytest.mark.parametrize("shape", [(1, 301, 299), (1, 70001, 11), (2, 30011, 3), (1, 2, 70001)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 301, 299), (1, 70001, 11), (2, 30011, 3), (1, 2, 70001), (301, 99, 3)], ids=str
+)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_runs_between_seams(shape, dynamic):
     x = np.random.default_rng(0).integers(-9, 9, shape).astype("d")

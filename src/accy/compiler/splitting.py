@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from accy.base import dtypes, extents
@@ -158,29 +158,33 @@ class Splitter:
         if not target.gpu and (side := _side_to_cut(x, axes)):
             lines = (build.slice_axis(wide, side, i, 1) for i in range(estimate(x.shape[side])))
             return p.concatenate(*(self.reduce(y, combine, axes) for y in lines), axis=side - len(axes))
+        parts = _parts(shape, inner, axis, revisited, target)
+        is_cut_finely = len(inner) == 1 and estimate(row) < _NARROW and parts is not None
+        if is_cut_finely and not target.gpu and (run := self.run_to_keep(x, length, row)) is not None:
+            return self.by_runs(x, combine, axes, run, revisited)
         if len(inner) == 1 and is_narrow and estimate(length) >= _SHORTEST * _ALIGNED:
             # Narrow rows are laid end to end, `_ALIGNED` at a time, and reduced as long ones first.
             cut = _Cut(shape, inner, axis, length // _ALIGNED, _ALIGNED, length % _ALIGNED)
             return cut.total(self.reduce(cut.parts(wide), combine, inner), wide, combine)
         if len(inner) > 1 and row == 1 and not revisited and _has_misaligned_rows(shape, target):
             return self.reduce(build.reduce(wide, combine, axes[-1:]), combine, axes[:-1])
-        if (parts := _parts(shape, inner, axis, revisited, target)) is None:
-            return None
-        if shape != x.shape and row == 1 and not target.gpu and (seams := self.seams(x) & {*axes[1:]}):
-            return self.by_runs(x, combine, axes, seams, revisited)
-        return self.through(_Cut(shape, inner, axis, *parts), x, combine, axes)
+        return self.through(_Cut(shape, inner, axis, *parts), x, combine, axes) if parts else None
 
-    def by_runs(self, x: Node, combine: str, axes: Axes, seams: Set[int], revisited: bool) -> Node | None:
-        """Keeps the runs between seams whole. A part that began inside one would divide to find each term."""
-        first, last = axes[0], axes[-1]
-        is_written_out = last in seams and x.shape[last] in range(SHORT_RUN + 1)
-        seam = last if is_written_out else min(seams)
-        count, run = extents.size(x.shape[first:seam]), extents.size(x.shape[seam:])
-        if is_written_out or estimate(count) <= _MOST_RUNS or estimate(run) >= _LONG_RUN:
-            totals = self.reduce(build.widen(x), combine, axes[seam - first :])
-            return self.reduce(totals, combine, axes[: seam - first])
-        shape, inner = (*x.shape[:first], count, run), (first, first + 1)
-        parts = _parts(shape, inner, first, revisited, self.target)
+    def run_to_keep(self, x: Node, length: Extent, row: Extent) -> Extent | None:
+        """Of `length` terms, how many lie between the seams at which parts should begin, if there are any."""
+        runs = [n for n in self.seams.runs(x, row) if extents.exact_quotient(length, n) not in (None, 1)]
+        written_out = [run for run in runs if run in range(SHORT_RUN + 1)]
+        return max(written_out or runs, key=lambda run: (estimate(run), str(run)), default=None)
+
+    def by_runs(self, x: Node, combine: str, axes: Axes, run: Extent, revisited: bool) -> Node | None:
+        """Keeps each `run` of terms whole. A part that began inside one would divide to find each term."""
+        first, count = axes[0], extents.exact_quotient(extents.size(p.lengths(x, axes)), run)
+        assert count is not None
+        shape = (*x.shape[:first], count, run, *x.shape[axes[-1] + 1 :])
+        if estimate(count) <= _MOST_RUNS or estimate(run) >= _LONG_RUN or run in range(SHORT_RUN + 1):
+            totals = self.reduce(build.reshape(build.widen(x), shape), combine, (first + 1,))
+            return self.reduce(totals, combine, (first,))
+        parts = _parts(shape, inner := (first, first + 1), first, revisited, self.target)
         return self.through(_Cut(shape, inner, first, *parts), x, combine, axes) if parts else None
 
     def through(self, cut: _Cut, x: Node, combine: str, axes: Axes) -> Node:
