@@ -92,6 +92,7 @@ SEAMED = {
     "slices": lambda xp, x: xp.max(x[..., 1:] - x[..., :-1]),
     "transpose": lambda xp, x: (x.mT * x.mT).sum(),
     "pad": lambda xp, x: xp.var(xp.pad(x, 1)),
+    "filled pad": lambda xp, x: xp.pad(x, [(0, 0), (1, 2), (0, 0)], constant_values=1).sum(),
     "channels": lambda xp, x: (x[:, 1:] ** 2).sum((0, 1)),
     "ravel": lambda xp, x: xp.min((x - x[..., :1]).reshape(-1)),
     "gather": lambda xp, x: x[0][xp.arange(x.shape[1]) // 2].sum(),

@@ -34,7 +34,8 @@ class Seams:
         match node.op, node.operands, node.params:
             case op, operands, _ if op in POINTWISE or op == "reshape":
                 return (run for x in operands for run in self.found[x])
-            case "slice" | "pad" | "concatenate", parts, _:
+            case "slice" | "pad" | "concatenate", operands, _:
+                parts = operands[:1] if node.op == "pad" else operands
                 return before(lambda a: any(x.shape[a] != node.shape[a] or has_one(x, a) for x in parts))
             case "transpose", [x], {"axes": axes}:
                 return before(lambda a: axes[a] != axes[a - 1] + 1 or has_one(x, axes[a]))
