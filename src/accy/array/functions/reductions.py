@@ -60,7 +60,7 @@ def sum(
     keepdims: bool = False,
     where: Array | None = None,
 ) -> Array:
-    """The sum over `axis` of the elements `where` a mask holds, at least as accurate as pairwise sums."""
+    """The sum over `axis` of the elements `where` a mask holds, as accurate as blocked pairwise sums."""
     terms, total = _masked(x, where, 0), _total_type(x, dtype)
     if x.dtype == dtypes.bool_ and total == dtypes.int64:  # A count takes narrower lanes if it fits them.
         return converted(_reduce(terms, "add", axis, keepdims, lengths.index_dtype(terms.size)), total)
