@@ -224,3 +224,14 @@ def test_images_with_their_channels_last(compiled, shape):
     x = np.random.default_rng(0).normal(size=shape).astype("f")
     for got, expected in zip(compiled(lambda x: moved(accy, x), x), moved(np, x), strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
+@pytest.mark.parametrize("columns", [600, 602])
+def test_many_reads_that_skip_elements(compiled, dtype, columns):
+    x = np.random.default_rng(0).integers(0, 60, (600, columns)).astype(dtype)
+
+    def function(x):
+        return x[::2, ::2] + x[1::2, ::2] + x[::2, 1::2] + x[1::2, 1::2]
+
+    np.testing.assert_array_equal(compiled(function, x), function(x))

@@ -62,6 +62,8 @@ class Domain:
     """So many neighbouring lanes share their work, as the words of one block of random bits do."""
     channels: int = 0
     """If set, so few rows take turns in memory, as they do in a sum over the pixels of an image."""
+    skipping: int = 0
+    """How many accesses to large arrays skip a few elements from row to row, as a pool's windows do."""
 
 
 class _Access(NamedTuple):
@@ -94,7 +96,8 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
         by_terms = scattered_bytes(term, terms), row_period, estimate(rows.inner)
         by_rows = scattered_bytes(row, rows), term_period, estimate(terms.inner)
         along = by_terms < by_rows
-    transposed = any(step is not None and abs(estimate(step)) >= _LONG_STEP for _, step in steps(row, rows))
+    row_steps = [abs(estimate(step)) for _, step in steps(row, rows) if step is not None]
+    transposed, skipping = any(n >= _LONG_STEP for n in row_steps), sum(1 < n < _LONG_STEP for n in row_steps)
     flat = row * space.terms + term if space.rows != 1 else term
     streams = sum(access.position == flat for access in accesses) if space.reduced[-1:] == (True,) else 0
     itemsize = max((access.itemsize for access in heavy), default=4)
@@ -105,7 +108,7 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
     only_reduces = all(stage.reduces for stage in stages if space.is_wide(stage))
     lines = _runs(accesses, row, space.rows, _LINE)
     traits = itemsize, streams, cost, revisits, only_reduces, space.band, period, _channels(space)
-    return Domain(rows, lines, terms, along, transposed, *traits)
+    return Domain(rows, lines, terms, along, transposed, *traits, skipping)
 
 
 def _channels(space: Space) -> int:

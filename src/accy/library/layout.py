@@ -29,6 +29,9 @@ _FEWEST = 4096
 # A GPU's tile takes the whole of a shorter axis than this, and makes up for it along the other.
 _NARROW = 32
 
+# A GPU block turns a part of one matrix, so a stack of smaller ones than this would leave its threads idle.
+_SMALLEST_MATRIX = 1024
+
 # A GPU's memory is slow to write part of a sector, as tiles would where the result's rows are misaligned.
 # From this length on, each such row's piece of a tile is shifted back to where its sector starts. A tile
 # takes shorter ones whole.
@@ -116,6 +119,8 @@ def _gpu_tiles(query: Layout, target: Target, rows: int, columns: int) -> Iterat
     def fits(tile: Tile) -> bool:
         return _RESIDENT * tile.rows * tile.columns * query.dtype.itemsize <= target.shared_bytes
 
+    if rows * columns < _SMALLEST_MATRIX:
+        return
     if min(rows, columns) < _NARROW:
         long = min(_FEWEST, target.shared_bytes // 32) // power_of_two(min(rows, columns))
         yield Tile(*(n if n < _NARROW else long for n in (rows, columns)))

@@ -1,5 +1,6 @@
 """The GPU mapping for work whose neighbours in memory are different rows, or that reduces nothing."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,10 @@ _SQUARE, _SQUARE_THREADS = 32, 8
 # leaves so many waves of blocks.
 _TURNS, _WAVES = 8, 4
 
+# A load that skips elements is done lane by lane, each time over all the cache lines of a subgroup's vectors.
+# With so many of them the cache is slower than memory, and a thread takes only a word's worth of rows.
+_MANY_SKIPPING, _WORD_BYTES = 4, 4
+
 
 class Across(Team):
     """A thread has a vector of rows, and shares their terms with the threads below it in a 2-D block."""
@@ -57,6 +62,8 @@ class Across(Team):
             width = min(width, _EXCHANGED_COLUMNS) if domain.revisits else width
         elif estimate(self.axis.size) <= 2 * target.cores * THREADS:  # Too little to fill the card anyway.
             width = 1
+        elif domain.skipping >= _MANY_SKIPPING and not domain.transposed:
+            width = math.gcd(max(1, _WORD_BYTES // domain.itemsize), extents.multiple(self.axis.inner))
         elif aligned_width(self.axis.inner, domain, target) < width and not domain.transposed:
             self.axis = self.axis.whole()  # The large arrays stay aligned, and the small ones are gathered.
         self.vectors = ceil_div(self.axis.inner, width)
