@@ -37,8 +37,10 @@ def target_of(machine: Machine, cores: int) -> Target:
             features |= {"dot_pairs"}
         if "amx-bf16" in has:
             features |= {"core_product"}
-        if "sse4a" not in has:  # Intel's square root of a whole register takes 19 cycles.
-            features |= {"slow_sqrt"}
+        # On Intel's, the square root of a whole register takes 19 cycles, and the cache that the cores share
+        # is hardly faster than memory.
+        if "sse4a" not in has:
+            features |= {"slow_sqrt", "slow_shared_cache"}
         features |= {"scale", "mask_registers"}
         return target(64, 2**20, vector_registers=32, features=features)
     if {"avx2", "sse4a"} <= has:

@@ -111,7 +111,8 @@ def _tilings(step: Step, target: Target) -> Iterator[Tiling]:
 def _rates(step: Step, target: Target) -> tuple[float, float, float]:
     """The time of a launch, of one point's step, and of moving one of the grid's bytes."""
     core = _GPU if target.gpu else _CPU
-    is_cached = math.prod(step.shape) * step.held_bytes <= core.cache_bytes * target.cores
+    cache_bytes = 2 * target.shared_bytes if "slow_shared_cache" in target.features else core.cache_bytes
+    is_cached = math.prod(step.shape) * step.held_bytes <= cache_bytes * target.cores
     work = step.cost * core.operation * (max(1, step.itemsize // 4) if target.gpu else step.itemsize)
     return core.launch, work, core.cached_byte if is_cached else core.byte
 
