@@ -52,6 +52,16 @@ def test_a_table_of_several_slices(agrees, monkeypatch, method, dtype):
     test_scatters(agrees, method, dtype, (49_152,), 100_003)
 
 
+def test_ids_that_are_nearly_in_order(agrees, monkeypatch):
+    monkeypatch.setattr(sliced, "_LEAST_UPDATES", 0)
+    rng = np.random.default_rng(0)
+    x, ids = rng.integers(9, size=49_999, dtype="i"), np.sort(rng.integers(0, 50_000, 100_003))
+    ids[5::97] = rng.integers(0, 60_000, len(ids[5::97]))
+    expected = np.pad(x, (0, 10_001))
+    np.add.at(expected, ids, x[ids[::-1] // 2])
+    agrees(lambda x, ids: x.at[ids].add(x[ids[::-1] // 2], mode="drop"), [x, ids], expected[: len(x)])
+
+
 def test_counts_in_several_slices(agrees, monkeypatch):
     monkeypatch.setattr(sliced, "_LEAST_COUNTED", 0)
     ids = skewed(50_000, 100_003)

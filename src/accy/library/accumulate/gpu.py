@@ -99,7 +99,7 @@ class _Receiver:
         self.release()
 
 
-class _InPlace(_Receiver):
+class InPlace(_Receiver):
     """Updates go straight to the table."""
 
     def __init__(self, combine: Any, table: k.Buffer) -> None:
@@ -141,7 +141,7 @@ class Own(_Receiver):
                 table.atomic(self.combine, i, total)
 
 
-class _Sampled(_InPlace):
+class _Sampled(InPlace):
     """Each thread names an element, and the block keeps those that get one of two slots to themselves."""
 
     def __init__(self, combine: Any, table: k.Buffer, sample: Value) -> None:
@@ -205,7 +205,7 @@ def _update_atomically(
         sample = updates.row(k.minimum(first * strip, k.lift(updates.count) - 1), *where)
         receiver = _Sampled(updates.combine, flat, sample)
     else:
-        receiver = _InPlace(updates.combine, flat)
+        receiver = InPlace(updates.combine, flat)
     for step in k.serial(k.lift(steps)):
         for item in k.below(first + step * threads, work):
             for at, amount in Strip(updates, strip, item, amounts, *where):

@@ -2,9 +2,11 @@
 
 Atomics on global memory are several times slower than streaming it. So one kernel sorts each tile of the
 updates by slice, and in a second a block gathers the runs for one slice and applies them in shared memory. A
-slice gets as many blocks as its share of the updates calls for.
+slice gets as many blocks as its share of the updates calls for. A tile that is already in order needs neither
+step: its atomics go to neighbouring elements, which is as quick as streaming.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +18,7 @@ from accy.kernel import Scalar, Value
 from accy.kernel.buffers import SUBGROUP
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import MOST_THREADS, power_of_two
-from accy.library.accumulate.gpu import Own, Strip
+from accy.library.accumulate.gpu import InPlace, Own, Strip
 from accy.library.accumulate.updates import Updates
 from accy.library.family import Source
 from accy.library.pieces import call, int32
@@ -33,6 +35,8 @@ _STRIPS, _STRIP = 4, 4
 _SORTERS = 1280
 # The start and the stop of a run share a word.
 _HALF = 16
+# A tile counts as in order if so many keys from across it ascend, by no more than so many rows an update.
+_SAMPLES, _SPARSEST = 5, 4
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,10 @@ def accumulated(table: Node, sources: Sequence[Node], updates: Updates, schedule
         Type(table.dtype, (1, 1) if updates.uniform else (tiles, schedule.tile)),
         Type(dtypes.int32, (tiles, slices)),
         totals.type,
+        table.type,
     ]
-    found = call(_sort_by_slice, (updates, schedule), results, totals, *sources, buffers=4, updated=1)
+    plan = updates, schedule
+    *found, table = call(_sort_by_slice, plan, results, totals, table, *sources, buffers=5, updated=2)
     return call(_apply_slices, updates, [table.type], table, *found, buffers=1, updated=1)[0]
 
 
@@ -85,6 +91,7 @@ def _sort_by_slice(
     amounts: k.Buffer,
     runs: k.Buffer,
     totals: k.Buffer,
+    table: k.Buffer,
     *sources: Source,
 ) -> None:
     """Gives each update's place in its slice, and its amount; each tile's runs; and each slice's count."""
@@ -98,6 +105,14 @@ def _sort_by_slice(
     if updates.uniform:  # Memory is then idle enough to fetch the keys of a block that will soon start.
         for i in k.below((tile + k.target().cores) * schedule.tile + t * _STRIPS * _STRIP, updates.count):
             sources[1].prefetch(i)
+    elif _is_in_order(updates, tile * schedule.tile, schedule.tile, *sources[1:]):
+        receiver = InPlace(updates.combine, table.reshape(table.size))
+        for at, amount in itertools.chain(*strips):
+            receiver.give(at, amount)
+        receiver.release()
+        if t < k.lift(slices):
+            runs[tile, t] = 0
+        return
     counters[t] = 0
     k.barrier()
 
@@ -127,6 +142,16 @@ def _sort_by_slice(
             result[tile, first + t * lanes] = array.vector(first + t * lanes, lanes)
     if updates.uniform and (tile == 0) & (t == 0):
         amounts[0, 0] = sources[0][0, 0]
+
+
+def _is_in_order(updates: Updates, first: Scalar, length: int, *where: Source) -> Value:
+    """A guess that only speed depends on. Equal keys fail it, as their atomics would queue up."""
+    places = (first + n * (length - 1) // (_SAMPLES - 1) for n in range(_SAMPLES))
+    rows = [updates.row(k.minimum(at, k.lift(updates.count) - 1), *where) for at in places]
+    holds = rows[-1] - rows[0] <= _SPARSEST * length
+    for before, after in itertools.pairwise(rows):
+        holds &= before < after
+    return holds
 
 
 @k.inline
