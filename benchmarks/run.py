@@ -116,6 +116,7 @@ class Crew:
                     row.libraries[library] = {"error": str(error)}
 
     def close(self) -> None:
+        self.floor.is_open = False
         for worker in self.workers:
             worker.close()
 

@@ -130,6 +130,7 @@ class Floor:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.busy: set[Worker] = set()
+        self.is_open = True
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -154,6 +155,8 @@ class Worker:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         with self.floor.lock:
+            if not self.floor.is_open:  # A process that started now would never be ended.
+                raise WorkerError("the run has ended")
             if self.process is None:
                 context = multiprocessing.get_context("spawn")
                 self.pipe, theirs = context.Pipe()

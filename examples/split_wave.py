@@ -16,15 +16,16 @@ def leapfrog(pair, _):
 
 def some_steps(pair, _):
     """What the strip's ends get wrong creeps inwards by a row in each step, and so stays in the halos."""
-    above = distributed.shift([strip[-HALO:] for strip in pair], 1)
-    below = distributed.shift([strip[:HALO] for strip in pair], -1)
-    padded = tuple(map(accy.concat, zip(above, pair, below, strict=True)))
-    return tuple(strip[HALO:-HALO] for strip in accy.scan(leapfrog, padded, length=HALO)[0]), None
+    above = distributed.shift([strip[-2 * HALO : -HALO] for strip in pair], 1)
+    below = distributed.shift([strip[HALO : 2 * HALO] for strip in pair], -1)
+    pair = tuple(x.at[:HALO].set(a).at[-HALO:].set(b) for x, a, b in zip(pair, above, below, strict=True))
+    return accy.scan(leapfrog, pair, length=HALO)[0], None
 
 
 @accy.jit(static_argnums=1)
 def advance(strip, steps):
-    return accy.scan(some_steps, (strip, strip), length=steps // HALO)[0][1]
+    padded = accy.pad(strip, ((HALO, HALO), (0, 0)))
+    return accy.scan(some_steps, (padded, padded), length=steps // HALO)[0][1][HALO:-HALO]
 
 
 def main():
