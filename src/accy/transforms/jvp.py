@@ -13,13 +13,13 @@ from accy.tensor.interpreter import inline, rebuild
 from accy.tensor.node import Node
 from accy.tensor.primitives import Axes
 from accy.tensor.program import Program, record
-from accy.transforms import control
 from accy.transforms.control import Nodes
 from accy.transforms.dependence import reached
 from accy.transforms.derivatives import DERIVATIVES
 from accy.transforms.flags import Flags, floats, pick, present, spread
 from accy.transforms.lifting import Lifting
 from accy.transforms.partial import separate
+from accy.transforms.recurrence import recurrence
 from accy.transforms.rules import has_rule, keeps_whole
 from accy.transforms.transpose import or_zeros, transpose
 
@@ -133,15 +133,8 @@ class Forward(Lifting):
         if combine == "add":
             return self._linear(y, x)
         if combine == "multiply":  # A recurrence, since dividing by `x` would go wrong at zeros.
-
-            def step(carry: Nodes, row: Nodes) -> tuple[Nodes, Nodes]:
-                tangent = carry[0] * row[0] + row[1]
-                return [tangent], [tangent]
-
             rows = [build.move_axis(build.widen(v), axis, 0) for v in (x.primal, x.dense * _shifted(y, axis))]
-            start = build.full(rows[0].shape[1:], 0, rows[0].dtype)
-            _, (tangents,) = control.scan(step, [start], rows, y.shape[axis])
-            return build.convert(build.move_axis(tangents, 0, axis), y.dtype)
+            return build.convert(build.move_axis(recurrence(*rows), 0, axis), y.dtype)
         index = [p.iota(shape=y.shape, axis=position) for position in range(y.ndim)]
         leads = where(elementwise("equal", x.primal, y), index[axis], 0)
         index[axis] = p.cumulative(leads, combine="maximum", axis=axis)

@@ -181,3 +181,16 @@ def test_a_recurrent_network_matches_jax():
     with jax.default_matmul_precision("highest"):
         theirs = jax.vmap(jax.hessian(loss(jax.numpy, jax.lax.scan)), (None, 0))(w, xs)
     assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1500, 3), (70_001, 1)], ids=str)
+def test_the_gradient_of_a_long_running_product(shape):
+    rng = np.random.default_rng(0)
+    x, weights = np.exp(rng.normal(0, 0.01, shape)), rng.random(shape)
+    x[-100] = 0
+    after = np.zeros((len(x) + 1, shape[1]))
+    for i, factor in reversed([*enumerate(np.roll(x, -1, 0))]):
+        after[i] = weights[i] + factor * after[i + 1]
+    expected = after[:-1] * np.cumulative_prod(x[:-1], axis=0, include_initial=True)
+    gradient = accy.grad(lambda x: (accy.cumulative_prod(x, axis=0) * weights.astype("f")).sum())
+    np.testing.assert_allclose(accy.jit(gradient)(x.astype("f")), expected, rtol=1e-3)
