@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import accy
 from accy import nn
 from accy.library import convolution
-from accy.library.convolution import cpu, gpu_winograd, plain
+from accy.library.convolution import cpu, gpu_direct, gpu_winograd, plain
 
 
 def expected(x, w, change, stride=1, padding=0, dilation=1, groups=1):
@@ -121,6 +121,19 @@ def test_gradients(monkeypatch, compiled, image, weights, options):
     found = compiled(with_gradients(**options), *arrays)(*arrays)
     for ours, theirs in zip(found, expected(*arrays, **options), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("image", "weights", "options"),
+    [
+        ((2, 3, 19, 24), (3, 1, 11, 9), {"padding": 4, "groups": 3}),
+        ((1, 2, 23, 40), (3, 2, 9, 10), {"padding": 1, "dilation": 2}),
+    ],
+)
+@pytest.mark.parametrize("compiled", ["simulator", "cuda", "webgpu"], indirect=True)
+def test_a_gpu_takes_a_large_window_by_columns(monkeypatch, compiled, image, weights, options):
+    monkeypatch.setattr(gpu_direct, "_FEWEST_RESULTS", 0)
+    test_gradients(monkeypatch, compiled, image, weights, options)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,9 @@ from accy.tensor.primitives import Axes
 # With sums no longer than this, a product is elementwise work.
 _SHORT_SUM = 4
 
-# On a GPU, so is one of matrices with no side longer than this, which would leave most of any tile empty.
-_TINY = 16
+# On a GPU, so is one of matrices with no side longer than this, which would leave most of any tile empty,
+# and one with so few sums of any length.
+_TINY, _FEW_ON_GPU = 16, 16
 
 # On a CPU, so are a few long sums over the rows of two narrow tables.
 _FEW_SUMS, _LONG_SUM, _NARROW = 36, 64, 8
@@ -67,6 +68,7 @@ def _if_thin(query: BatchedProduct, target: Target) -> list[str]:
     if cpu_skinny.streams_better(query, target) and not query.interleaved:
         return []
     tiny = target.gpu and all(extents.at_most(length, _TINY) for length in (query.m, query.n, query.k))
+    tiny |= target.gpu and extents.at_most(query.m * query.n, _FEW_ON_GPU)
     tiny |= not target.gpu and _is_of_narrow_tables(query)
     return ["fused"] if tiny or 1 in (query.m, query.n) or extents.at_most(query.k, _SHORT_SUM) else []
 
