@@ -131,14 +131,14 @@ def test_max_pool(matches):
     )
 
 
-@pytest.mark.parametrize("stride", [1, 2, 3])
-def test_max_pool_shares_the_gradient_among_ties(device, stride):
-    x = np.random.default_rng(0).integers(0, 3, (2, 3, 11)).astype("f")
-    patches, expected = windows(x, 3, stride, 1, fill=-np.inf), np.zeros((2, 3, 13))
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (3, 3), (30, 4)])
+def test_max_pool_shares_the_gradient_among_ties(device, size, stride):
+    x = np.random.default_rng(0).integers(0, 3, (2, 3, 41)).astype("f")
+    patches, expected = windows(x, size, stride, 1, fill=-np.inf), np.zeros((2, 3, 43))
     wins = patches == patches.max(-1, keepdims=True)
     for place, tap in np.ndindex(wins.shape[2:]):
         expected[..., stride * place + tap] += wins[..., place, tap] / wins[..., place, :].sum(-1)
-    found = accy.grad(lambda x: accy.sum(nn.max_pool(x, 3, stride, 1)))(accy.asarray(x, device=device))
+    found = accy.grad(lambda x: accy.sum(nn.max_pool(x, size, stride, 1)))(accy.asarray(x, device=device))
     np.testing.assert_allclose(found, expected[..., 1:-1], rtol=1e-6)
 
 
@@ -156,6 +156,24 @@ def test_avg_pool(matches):
         lambda x: nn.avg_pool(x, (2, 3), padding=1),
         lambda x: windows(x, (2, 3), (2, 3), 1).mean(-1),
         (2, 3, 7, 8),
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "size", "stride", "padding"),
+    [
+        ((2, 3, 13, 14), (6, 5), 1, 2),
+        ((1, 2, 203), 30, 7, 4),
+        ((1, 2, 9, 8, 7), (4, 3, 3), 2, 1),
+        ((1, 17, 12, 13), 6, (2, 1), 0),
+    ],
+)
+def test_overlapping_pools(matches, image, size, stride, padding):
+    sliding = size, stride, padding
+    matches(
+        lambda x: nn.avg_pool(x, *sliding) + nn.max_pool(x, *sliding),
+        lambda x: windows(x, *sliding).mean(-1) + windows(x, *sliding, fill=-np.inf).max(-1),
+        image,
     )
 
 

@@ -18,8 +18,9 @@ from accy.nn.activations import (
 from accy.nn.attending import attention
 from accy.nn.labels import cross_entropy, embedding, one_hot
 from accy.nn.norms import batch_norm, layer_norm, rms_norm
+from accy.nn.pooling import avg_pool, max_pool
 from accy.nn.probabilities import log_softmax, logsumexp, softmax
-from accy.nn.windows import avg_pool, conv, max_pool
+from accy.nn.windows import conv
 
 __all__ = [
     "attention",
