@@ -153,14 +153,20 @@ def pack_across(panels: k.Buffer, width: int, element: Any, length: Scalar, colu
     """Fills `panels[j // width, step, j % width]` with `element(step, j)`, whose neighbours lie along `j`."""
     padded = panels.extents[2]  # A whole vector is copied, even where a panel is narrower than that.
     whole = max(columns - padded + width, 0) // width
+    # LLVM takes a vector apart at a branch, such as a prologue's, unless its lanes are a power of two.
+    lanes = padded if padded % 8 else padded & -padded
+
+    def across() -> Iterator[Scalar]:
+        return (start + lane for start in k.unrolled(0, padded, lanes) for lane in k.lanes(lanes))
+
     for first in range(0, length, _PACKED_ROWS):
         for panel in range(whole):
             for step in range(first, min(first + _PACKED_ROWS, length)):
-                for j in k.lanes(padded):
+                for j in across():
                     panels[panel, step, j] = element(step, panel * width + j)
     for panel in range(whole, (columns + width - 1) // width):
         for step in range(length):
-            for j in k.lanes(padded):
+            for j in across():
                 panels[panel, step, j] = (
                     element(step, panel * width + j) if panel * width + j < columns else 0
                 )
