@@ -37,9 +37,9 @@ def _pooled(x: Array, reduce: Callable[..., Array], windows: Windows, fill: Any)
     return accy.moveaxis(materialized(reduce(patches, axis=tuple(range(-1 - len(windows), -1)))), -1, 1)
 
 
-def _to_largest(windows: Windows, x: Array, y: Array, change: Array) -> Array:
+def _to_largest(windows: Windows, *arrays: Array) -> Array:
     """Shares each window's gradient among its largest elements, by slices of the windows."""
-    x, y, given = (node_of(materialized(accy.moveaxis(v, 1, -1))) for v in (x, y, change))
+    x, y, given = (node_of(materialized(accy.moveaxis(v, 1, -1))) for v in arrays)
     parts = shifted(padded(x, 1, windows, -math.inf), 1, windows)
     ties = sum((wrap(part) == wrap(y)).astype(dtypes.widened(x.dtype)) for part in parts)
     share = node_of(materialized(widened(wrap(given)) / ties))
@@ -105,7 +105,7 @@ def _with_rule(pool: Callable[..., Array], rule: Rule | None, x: Array, windows:
     if rule is None or x.dtype not in dtypes.FLOATS:
         return pool(x, windows)
     ruled = accy.custom_vjp(lambda x: pool(x, windows))
-    ruled.defvjp(lambda x: (y := ruled(x), (x, y)), lambda saved, change: (rule(windows, *saved, change),))
+    ruled.defvjp(lambda x: (y := ruled(x), (x, y)), lambda kept, dy: (rule(windows, kept[0], kept[1], dy),))
     return ruled(x)
 
 

@@ -151,13 +151,11 @@ def is_row_major(x: Source) -> bool:
 @k.inline
 def pack_across(panels: k.Buffer, width: int, element: Any, length: Scalar, columns: Scalar) -> None:
     """Fills `panels[j // width, step, j % width]` with `element(step, j)`, whose neighbours lie along `j`."""
-    padded = panels.extents[2]  # A whole vector is copied, even where a panel is narrower than that.
-    whole = max(columns - padded + width, 0) // width
     # LLVM takes a vector apart at a branch, such as a prologue's, unless its lanes are a power of two.
-    lanes = padded if padded % 8 else padded & -padded
+    whole, lanes = columns // width, width if width % 8 else width & -width
 
     def across() -> Iterator[Scalar]:
-        return (start + lane for start in k.unrolled(0, padded, lanes) for lane in k.lanes(lanes))
+        return (start + lane for start in k.unrolled(0, width, lanes) for lane in k.lanes(lanes))
 
     for first in range(0, length, _PACKED_ROWS):
         for panel in range(whole):
