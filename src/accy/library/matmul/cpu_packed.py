@@ -27,6 +27,7 @@ from accy.library.matmul.cpu_tiles import (
     pieces,
     stored,
 )
+from accy.library.pieces import vectors
 
 # An `a` that is stored by columns is packed in bands of rows, a few steps of k at a time.
 _BAND_ROWS, _STAGED_STEPS = 192, 8
@@ -161,15 +162,21 @@ class _Strip:
         def element(i: Scalar, step: Scalar) -> k.Value:
             return self.a[part.item, part.top + row + i, part.first + step]
 
-        if is_row_major(self.a):
-            for i in range(self.tall):
-                for step in k.vectorized(part.length, self.lanes):
-                    self.cells[i, step] = element(min(i, count - 1), step)
-        else:
+        if not is_row_major(self.a):
             panel = self.cells.reshape(1, *self.cells.shape)
             pack_transposing(panel, self.deepest, element, count, part.length, self.lanes)
-        if watch:
-            watch.search(self.cells, self.tall, part.length)
+            if watch:
+                watch.search(self.cells, self.tall, part.length)
+            return
+        for i in range(self.tall):
+            source = min(i, count - 1)
+            for first, used in vectors(part.length, self.lanes):
+                run = k.vector_of(
+                    lambda lane: element(source, first + lane), self.cells.dtype, self.lanes, used
+                )
+                self.cells[i, first] = run
+                if watch:  # Reading back the end of a row would wait for its store.
+                    watch.see(run)
 
     def element(self, row: Scalar, i: int, step: Scalar) -> k.Value:
         return self.cells[i, step]
