@@ -166,3 +166,9 @@ def test_chains_of_reshapes_and_transposes(thorough):
                 index = np.array(np.unravel_index(values[at], lengths))
                 values[at] = np.ravel_multi_index(index[order], lengths[order])
                 assert extents.substitute(e, point) == values[at], e
+
+
+def test_no_divisor_passes_64_bits():
+    size = extents.symbol("a") * extents.symbol("b")
+    assert (size // 2**64, size % 2**64, size // 2**40 // 2**40) == (0, size, 0)
+    assert extents.bounds(size // 2**62)[1] > 0

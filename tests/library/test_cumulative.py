@@ -87,3 +87,9 @@ def test_symbolic_lengths_far_from_their_hints(compile_op, hint, axis):
     for length, lines in ((0, 2), (1, 1), (70, 0), (130, 21), (40_000 if hint > 4 else 300, 2)):
         x = numbers((lines, length) if axis else (length, lines), dtypes.int32)
         np.testing.assert_array_equal(function(x), (x + 1).cumsum(axis) * 2)
+
+
+def test_a_length_that_is_a_product_of_symbols(compiled):
+    function = compiled(lambda x: accy.cumsum(x), accy.spec(accy.int64, ("a", "b", "c")))
+    x = np.random.default_rng(0).integers(-9, 9, (9, 31, 70))
+    np.testing.assert_array_equal(function(x)[0], np.cumsum(x))

@@ -85,6 +85,14 @@ def test_symbolic_lengths_and_neighbouring_work(compiled):
         np.testing.assert_array_equal(order, np.argsort(x, stable=True) + 1)
 
 
+def test_a_length_that_is_a_product_of_symbols(compiled):
+    """Its bound is far beyond 64 bits, and must not become a constant in a kernel."""
+    function = compiled(lambda x: accy.argsort(x.ravel()), accy.spec(accy.float32, ("a", "b", "c")))
+    for shape in ((2, 3, 4), (9, 31, 70)):
+        x = np.random.default_rng(0).random(shape, "f")
+        np.testing.assert_array_equal(function(x)[0], np.argsort(x.ravel(), stable=True))
+
+
 @pytest.mark.parametrize(
     ("shape", "count", "dtype", "largest"),
     [

@@ -22,6 +22,9 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 LONGEST = 2**48
 """No axis is longer than this."""
 
+_BEYOND = 2**63
+"""Kernels compute extents in 64 bits, so none reaches this, though the bound of a product may."""
+
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "//": lambda a, b: a // b if b != 0 else 0,
     "%": lambda a, b: a % b if b != 0 else 0,
@@ -405,7 +408,7 @@ def _divide(a: Extent, b: Extent) -> tuple[Extent, Extent]:
     low, high = bounds(rest)
     if isinstance(b, int) and low // b == high // b:
         return quotient + low // b, rest - low // b * b
-    if at_most(0, rest) and at_most(rest + 1, b):
+    if at_most(0, rest) and (at_most(rest + 1, b) or bounds(b)[0] >= _BEYOND):
         return quotient, rest
     for unit in _common_factors(rest, b):  # (unit*big + small) // (unit*n) is big // n while small < unit.
         big, small = _long_division(rest, unit)

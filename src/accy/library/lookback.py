@@ -26,7 +26,8 @@ def blank_boards(count: Extent, blocks: Extent, dtype: DType) -> Node:
 
 
 def _levels(blocks: Extent) -> int:
-    return max(1, -(-(extents.bounds(blocks)[1] - 1).bit_length() // (SUBGROUP.bit_length() - 1)))
+    most = min(extents.bounds(blocks)[1], extents.LONGEST)
+    return max(1, -(-(most - 1).bit_length() // (SUBGROUP.bit_length() - 1)))
 
 
 @k.inline

@@ -83,7 +83,7 @@ def merge_sort(words: Sequence[Node], schedule: Merging, target: Target) -> Node
 
 def _passes(length: Extent, tile: int) -> Extent:
     last = extents.maximum(length - 1, 0)
-    most = (extents.bounds(last)[1] // tile).bit_length()
+    most = (min(extents.bounds(last)[1], extents.LONGEST) // tile).bit_length()
     return sum(extents.minimum(last // (tile << turn), 1) for turn in range(most))
 
 
