@@ -44,3 +44,8 @@ def test_a_gpu_block_is_not_spent_on_each_tiny_matrix():
     program = tracing.trace(lambda x: x.mT, np.zeros((4096, 3, 3), "f")).program
     (launch,) = plan_program(program, H100.target).steps
     assert launch.kernel.blocks * launch.kernel.threads <= 4096 * 9
+
+
+def test_no_rows_of_a_symbolic_length(compiled):
+    function = compiled(lambda x: x.T, accy.spec(accy.float32, ("n", 18)))
+    assert function(np.ones((0, 18), "f"))[0].shape == (18, 0)

@@ -146,7 +146,8 @@ class _Corner:
         sizes = [
             {self.down: tile.rows, len(axes) - 1: tile.columns}.get(axis, 1) for axis in range(len(axes))
         ]
-        counts = list(map(ceil_div, build.replaced(shape, self.down, shape[self.down] + overhang), sizes))
+        reach = shape[self.down] + overhang * extents.minimum(shape[self.down], 1)
+        counts = list(map(ceil_div, build.replaced(shape, self.down, reach), sizes))
         # On a GPU, blocks that share the sectors at their rows' ends should run at about the same time.
         # On a CPU they should run on the same core.
         inner = [len(axes) - 1, self.down]

@@ -298,3 +298,11 @@ def test_eager_products_of_a_size_that_gets_finer_classes_on_cuda(card, shape):
         a, b = rng.integers(-1, 2, (m - shorter, depth - shorter)), rng.integers(-1, 2, (depth - shorter, n))
         found = accy.asarray(a, float16, "cuda") @ accy.asarray(b, float16, "cuda")
         np.testing.assert_array_equal(np.asarray(found), a @ b)
+
+
+@pytest.mark.parametrize("compiled", ["plain gpu", "cuda", "webgpu"], indirect=True)
+def test_a_symbolic_depth_of_zero(compiled):
+    function = compiled(accy.matmul, accy.spec(float32, ("m", "k")), accy.spec(float32, ("k", "n")))
+    np.testing.assert_array_equal(
+        function(np.ones((33, 0), "f"), np.ones((0, 17), "f"))[0], np.zeros((33, 17))
+    )

@@ -320,8 +320,9 @@ def _through_registers(
     steps: k.Scalar, both: Sequence[Panel], thread: k.Scalar, threads: int
 ) -> Iterator[k.Scalar]:
     """The last step loads for nothing: behind a test, a compiler would put off the loads until the stores."""
-    for panel in both:
-        panel.carry(0, thread, threads)()
+    for _ in k.when(steps > 0):
+        for panel in both:
+            panel.carry(0, thread, threads)()
     for step in k.serial(steps):
         k.barrier()
         puts = [panel.carry(step + 1, thread, threads) for panel in both if panel.shape[0] > 1]
