@@ -24,6 +24,11 @@ def float_op(
     return composite(name, rounded, *operands, **attributes)
 
 
+def materialized(x: Array) -> Array:
+    """`x`, computed once and stored in the order of its axes."""
+    return wrap(p.materialize(node_of(x)))
+
+
 def checked(x: Array, holds: Array, message: str, bounds: bool = False) -> Array:
     """`x`, of which using an element where `holds` is false raises `message`: an IndexError if `bounds`."""
     node = p.check(node_of(x), stretched(holds, x.shape), message=message, bounds=bounds)

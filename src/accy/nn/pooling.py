@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 import accy
 from accy import Array
 from accy.array.core import node_of, wrap
-from accy.array.defining import float_op
+from accy.array.defining import float_op, materialized
 from accy.array.operation import operation
 from accy.array.promotion import widened
 from accy.array.tracing import composite
 from accy.base import dtypes
 from accy.base.extents import estimate
-from accy.nn.windows import PerAxis, materialized, windows_of
+from accy.nn.windows import PerAxis, windows_of
 from accy.tensor import build
 from accy.tensor.windows import Window, folded, padded, places, shifted, spread, unfolded
 
@@ -50,7 +50,7 @@ def _to_largest(windows: Windows, *arrays: Array) -> Array:
 
 def _overlap(x: Array, windows: Windows) -> bool:
     counts = map(estimate, places(node_of(x).shape[2:], windows))
-    return any(v.reach >= v.stride and count > 1 for v, count in zip(windows, counts, strict=True))
+    return any(v.overlaps > 1 and count > 1 for v, count in zip(windows, counts, strict=True))
 
 
 def _can_mirror(x: Array, windows: Windows) -> bool:
@@ -60,7 +60,7 @@ def _can_mirror(x: Array, windows: Windows) -> bool:
 
 
 def _can_fold(x: Array, windows: Windows) -> bool:
-    overlaps = math.prod(v.reach // v.stride + 1 for v in windows)
+    overlaps = math.prod(v.overlaps for v in windows)
     return estimate(node_of(x).shape[1]) < _FEW_CHANNELS and overlaps <= _MOST_OVERLAPS
 
 
@@ -88,8 +88,7 @@ def _folded_evenly(windows: Windows, x: Array, y: Array, change: Array) -> Array
 
 def _averaged_back(windows: Windows, x: Array, y: Array, change: Array) -> Array:
     """Without strides, the gradient of a mean is one too."""
-    mirrored = (v._replace(before=v.reach - v.before, after=v.reach - v.after) for v in windows)
-    return _averaged(change, tuple(mirrored))
+    return _averaged(change, tuple(v.mirrored() for v in windows))
 
 
 def _averaged(x: Array, windows: Windows) -> Array:

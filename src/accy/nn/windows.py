@@ -12,6 +12,7 @@ import accy
 from accy import Array
 from accy.array.context import current
 from accy.array.core import node_of, wrap
+from accy.array.defining import materialized
 from accy.array.lengths import extent_of, is_known
 from accy.array.named import listed
 from accy.array.operation import operation
@@ -83,10 +84,6 @@ def as_product(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> 
     return accy.moveaxis(materialized(y.reshape(*places, groups * y.shape[-1])), -1, 1)
 
 
-def materialized(x: Array) -> Array:
-    return wrap(p.materialize(node_of(x)))
-
-
 def _convolved(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> Array:
     definition = functools.partial(as_product, windows=windows, groups=groups)
     attributes = {"windows": windows, "groups": extent_of(groups), "tf32": current().tf32}
@@ -108,8 +105,7 @@ def _convolved(x: Array, w: Array, windows: tuple[Window, ...], groups: int) -> 
         filters, taps = w.shape[0] // groups, w.shape[2:]
         turned = accy.flip(w, axis=tuple(range(2, w.ndim))).reshape(groups, filters, *w.shape[1:])
         turned = materialized(accy.moveaxis(turned, 1, 2)).reshape(x.shape[1], filters, *taps)
-        mirrored = tuple(v._replace(before=v.reach - v.before, after=v.reach - v.after) for v in windows)
-        return _convolved(change, turned, mirrored, groups), of_filters
+        return _convolved(change, turned, tuple(v.mirrored() for v in windows), groups), of_filters
 
     convolve.defvjp(lambda x, w: (convolve(x, w), (x, w)), backward)
     return convolve(x, w)

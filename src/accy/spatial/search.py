@@ -18,7 +18,7 @@ import accy
 from accy import Array
 from accy.array import lengths
 from accy.array.core import node_of, wrap
-from accy.array.defining import checked
+from accy.array.defining import checked, materialized
 from accy.array.functions.manipulation import along
 from accy.array.lengths import Size
 from accy.array.operation import operation
@@ -93,7 +93,7 @@ def _search(name: str, points: Array, radius: Array, box: Array | None, listed: 
     points = points if sides is None else wrapped(points, sides)
     grid = _Grid(radius, sides, rank, _bucket_count(count))
 
-    keys = wrap(p.materialize(node_of(grid.buckets(points))))  # A sort may read them more than once.
+    keys = materialized(grid.buckets(points))  # A sort may read them more than once.
     indices = converted(accy.argsort(keys), dtypes.int32)
     points = along(points, 0, indices)
     buckets = grid.buckets(points)

@@ -25,6 +25,15 @@ class Window(NamedTuple):
         """From its first element to its last."""
         return (self.size - 1) * self.dilation
 
+    @property
+    def overlaps(self) -> int:
+        """The most of its places at which it spans any one element."""
+        return self.reach // self.stride + 1
+
+    def mirrored(self) -> "Window":
+        """If it has no stride, the window that slides over a result's gradient to give the operand's."""
+        return self._replace(before=self.reach - self.before, after=self.reach - self.after)
+
     def places(self, length: Extent) -> Extent:
         return (length + self.before + self.after - self.reach - 1) // self.stride + 1
 
@@ -128,7 +137,7 @@ def folded(x: Node, first: int, windows: Sequence[Window], lengths: Shape) -> No
 
 def _overlapped(x: Node, taps: int, places: int, window: Window) -> Node:
     """Cuts the windows into pieces a stride long, and sums the pieces that lie on each other."""
-    count = window.reach // window.stride + 1
+    count = window.overlaps
     shape = build.replaced(x.shape, taps, count * window.stride)
     step = build.replaced((1,) * x.ndim, taps, window.dilation)
     x = p.pad(x, build.full((), 0, x.dtype), start=(0,) * x.ndim, shape=shape, step=step)

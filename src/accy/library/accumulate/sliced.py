@@ -3,7 +3,7 @@
 Atomics on global memory are several times slower than streaming it. So one kernel sorts each tile of the
 updates by slice, and in a second a block gathers the runs for one slice and applies them in shared memory. A
 slice gets as many blocks as its share of the updates calls for. A tile that is already in order needs neither
-step: its atomics go to neighbouring elements, which is as quick as streaming.
+step: its atomics go to neighbouring elements, and so share their sectors.
 """
 
 import itertools

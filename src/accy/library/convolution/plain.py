@@ -108,7 +108,7 @@ def pointwise(query: Convolution, schedule: str, target: Target, x: Node, w: Nod
 
 def if_few_channels(query: InputGradient, target: Target) -> Iterator[str]:
     forward = query.convolution
-    overlaps = math.prod(window.reach // window.stride + 1 for window in forward.windows)
+    overlaps = math.prod(window.overlaps for window in forward.windows)
     in_order = forward.groups == 1 or not (target.gpu and forward.channels_last)
     if estimate(forward.channels) < _FEW_CHANNELS and overlaps <= _MOST_SLICES and in_order:
         yield "folded"
