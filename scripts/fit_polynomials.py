@@ -106,16 +106,16 @@ FITS = [
     Fit("ERFINV_TAIL", "erfinv(x) = x P(√w - 3.5), with w >= 5 and up to the last x below 1",
         lambda t: erfinv_ratio((t + 3.5) ** 2), lambda t: 1 / erfinv_ratio((t + 3.5) ** 2),
         {"float32": (-1.27, 0.5, 8), "float64": (-1.27, 2.51, 30)}),
-    Fit("LGAMMA", "lgamma(2 + t) = t P(t) for |t| <= 1/2",
-        lambda t: mp.loggamma(2 + t) / t, lambda t: t / mp.loggamma(2 + t), {"float64": (-0.5, 0.5, 18)}),
+    Fit("LGAMMA", "lgamma(2 + t) = t P(t) for -3/4 <= t <= 1/2",
+        lambda t: mp.loggamma(2 + t) / t, lambda t: t / mp.loggamma(2 + t), both(-0.75, 0.5, 10, 22)),
     Fit("LGAMMA_TAIL", "lgamma(x) = (x - 1/2) log(x) - x + log(2π)/2 + P(1/x²) / x for x >= 7.5",
-        stirling, lambda z: mp.sqrt(z) / mp.loggamma(1 / mp.sqrt(z)), {"float64": (0, 1 / 7.5**2, 4)}),
+        stirling, lambda z: mp.sqrt(z) / mp.loggamma(1 / mp.sqrt(z)), both(0, 1 / 7.5**2, 1, 4)),
     Fit("DIGAMMA", "digamma(x) = (x - its root) P(x - 3/2) for 1 <= x <= 2",
         lambda t: mp.digamma(t + 1.5) / (t + 1.5 - DIGAMMA_ROOT),
-        lambda t: (t + 1.5 - DIGAMMA_ROOT) / mp.digamma(t + 1.5), {"float64": (-0.5, 0.5, 21)}),
-    Fit("DIGAMMA_TAIL", "digamma(x) = log(x) - 1/(2x) + P(1/x²) / x² for x >= 8",
+        lambda t: (t + 1.5 - DIGAMMA_ROOT) / mp.digamma(t + 1.5), both(-0.5, 0.5, 9, 21)),
+    Fit("DIGAMMA_TAIL", "digamma(x) = log(x) - 1/(2x) + P(1/x²) / x² for x >= 8, or 3 in float32",
         lambda z: (mp.digamma(1 / mp.sqrt(z)) + mp.log(z) / 2 + mp.sqrt(z) / 2) / z,
-        lambda z: z / mp.digamma(1 / mp.sqrt(z)), {"float64": (0, 1 / 64, 4)}),
+        lambda z: z / mp.digamma(1 / mp.sqrt(z)), {"float32": (0, 1 / 9, 2), "float64": (0, 1 / 64, 4)}),
 ]  # fmt: skip
 
 

@@ -79,8 +79,9 @@ def assert_accurate(name, operands, found, device=""):
     rounded, allowed, floor = exact.astype(dtype), 0 if name in EXACT else 4, 0
     if dtype == np.float64 and name in ("erf", "erfc", "erfinv"):
         allowed = 6  # These references are float64 themselves, and a few ulp out.
-    if name in ("lgamma", "digamma"):  # Near a root, SciPy's error is small beside the terms that cancel.
-        allowed, floor = (10, np.where(operands[0] < 0, 16, 1)) if dtype == np.float64 else (1, 0)
+    if dtype == np.float64 and name in ("lgamma", "digamma"):
+        # Near a root, SciPy's error is small beside the terms that cancel.
+        allowed, floor = 10, np.where(operands[0] < 0, 16, 1)
     ulp = np.spacing(np.clip(abs(rounded), floor, np.finfo(dtype).max * 0.9).astype(dtype))
     close = ((found == rounded) | (abs(found - exact) <= allowed * ulp)) & (
         np.signbit(found) == np.signbit(rounded)
@@ -176,13 +177,24 @@ def test_integer_rules(compiled, dtype):
         assert compiled(function, *np.array(pairs, dtype).T).tolist() == expected
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [(np.int16, 15), (np.uint32, 32), (np.int64, 51), (np.int64, 54)])
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(np.int16, 15), (np.uint32, 32), (np.int64, 33), (np.int64, 51), (np.int64, 54)]
+)
 def test_integer_quotients_that_are_nearly_whole(compiled, dtype, bits):
     rng = np.random.default_rng(0)
     b = np.maximum(rng.integers(0, 2**bits, 2000, dtype) >> rng.integers(0, bits, 2000, dtype), 1)
     a = rng.integers(0, 2**bits, 2000, dtype) // b * b - rng.integers(0, 2, 2000, dtype)
     a[::2] = -a[::2]
     np.testing.assert_array_equal(compiled(accy.floor_divide, a, b), a // b)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_float_quotients_that_are_nearly_whole(compiled, dtype):
+    rng = np.random.default_rng(0)
+    b = rng.normal(size=3000).astype(dtype)
+    a = np.round(rng.normal(size=3000) * 2 ** rng.uniform(0, 18, 3000)).astype(dtype) * b
+    a = np.where(a == 0, a, np.nextafter(a, a * rng.integers(3, size=3000).astype(dtype)))
+    assert_accurate("floor_divide", [a, b], compiled(accy.floor_divide, a, b))
 
 
 def test_cube_roots_of_cubes_are_exact(compiled):

@@ -11,6 +11,16 @@ from accy.kernel.maths.floats import any_lane, bits, format_of, fused, known, li
 def floor_divide(a: Value, b: Value) -> Value:
     if a.dtype in dtypes.INTEGERS:
         return _integer_divmod(a, b)[0]
+    if not fused():
+        return _long_floor_divide(a, b)
+    quotient = a / b
+    whole = k.round(quotient)  # The answer or one more, as the sign of the exact rest shows.
+    usual = k.where(_overshot(k.fma(-whole, b, a), b), whole - 1, whole)
+    is_short = (abs(quotient) < 2.0 ** (format_of(a.dtype).fraction - 2)) & (abs(b) < math.inf)
+    return rarely(~is_short, lambda: (_long_floor_divide(a, b),), usual)[0]
+
+
+def _long_floor_divide(a: Value, b: Value) -> Value:
     rest = _truncated_remainder(a, b)
     nearly = (a - rest) / b
     nearly = k.where(_overshot(rest, b), nearly - 1, nearly)
@@ -35,16 +45,17 @@ def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     divisor = known(b)
     if divisor is not None and divisor > 0 and divisor.bit_count() == 1:
         return a >> divisor.bit_length() - 1, a & divisor - 1
-    if k.target().gpu or divisor is not None:  # LLVM multiplies in place of dividing by a constant.
+    if divisor is not None:  # LLVM multiplies in place of dividing by a constant.
         return _exact_divmod(a, b)
     if a.dtype.itemsize < 8:
-        return _divmod_in_floats(a, b)
-    limit = 2 ** (format_of(dtypes.float64).fraction - 1)
-    quotient, rest = rarely(
-        (abs(a) | abs(b)).bitcast(dtypes.uint64) >= limit,
-        lambda: _exact_divmod(a, b),
-        *_divmod_in_floats(a, b),
-    )
+        return _exact_divmod(a, b) if k.target().gpu else _divmod_in_floats(a, b)
+    if k.target().gpu:
+        narrow = _exact_divmod(a.astype(dtypes.int32), b.astype(dtypes.int32))
+        digits, usual = 31, tuple(x.astype(a.dtype) for x in narrow)
+    else:
+        digits, usual = format_of(dtypes.float64).fraction - 1, _divmod_in_floats(a, b)
+    is_long = (abs(a) | abs(b)).bitcast(dtypes.uint64) >= 2**digits
+    quotient, rest = rarely(is_long, lambda: _exact_divmod(a, b), *usual)
     return quotient, rest
 
 
