@@ -16,6 +16,7 @@ CONTINUOUS = {
     "exponential": (lambda key: random.exponential(key, COUNT), stats.expon()),
     "gamma_small": (lambda key: random.gamma(key, 0.3, COUNT), stats.gamma(0.3)),
     "gamma": (lambda key: random.gamma(key, 2.5, COUNT), stats.gamma(2.5)),
+    "gamma_double": (lambda key: random.gamma(key, 0.9, COUNT, accy.float64), stats.gamma(0.9)),
     "gamma_large": (lambda key: random.gamma(key, 1e6, COUNT), stats.gamma(1e6)),
     "truncated": (lambda key: random.truncated_normal(key, -1.0, 2.0, COUNT), stats.truncnorm(-1, 2)),
     "truncated_tail": (
@@ -82,6 +83,22 @@ def test_a_draw_does_not_depend_on_how_many_follow(plain_key):
         lambda key, n: random.randint(key, n, 0, 9),
     ):
         assert draw(plain_key, 7).tolist() == draw(plain_key, 300)[:7].tolist()
+
+
+@pytest.mark.parametrize("algorithm", ["threefry", "squares"])
+def test_gamma_from_short_blocks(algorithm):
+    draws = np.asarray(random.gamma(random.key(1, algorithm), 0.7, COUNT), float)
+    assert stats.kstest(draws, stats.gamma(0.7).cdf).pvalue > UNLIKELY
+    assert stats.pearsonr(draws[1:], draws[:-1]).pvalue > UNLIKELY
+
+
+def test_gamma_by_names(plain_key):
+    a = np.float32([[1, 50, 900], [0.5, 7, 20]])
+    plain = random.gamma(plain_key, a[..., None], (2, 3, 4))
+    named = random.gamma(
+        plain_key, accy.asarray(a.T, device="reference").named("b", "a"), {"c": 4, "a": 2, "b": 3}
+    )
+    assert named.unnamed("a", "b", "c").tolist() == plain.tolist()
 
 
 def test_parameters_give_the_shape(plain_key):

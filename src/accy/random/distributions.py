@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,17 +13,20 @@ from accy import Array
 from accy.array.context import as_dtype
 from accy.array.defining import checked
 from accy.array.lengths import Size
-from accy.array.named import lengths_by_name, listed, position
+from accy.array.named import lengths_by_name, listed, position, with_names
 from accy.array.operation import Axis, Sizes, operation
 from accy.array.promotion import as_shape, broadcast_shape, inexact, one_axis
 from accy.base import dtypes
-from accy.base.dtypes import DType, float64, int32, int64, uint32, uint64
+from accy.base.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from accy.base.errors import DTypeError, ShapeError
 from accy.base.scramblers import halves, joined
-from accy.random.keys import bits, fold_in, laid_out, split, words
+from accy.random.keys import bits, laid_out, words, words_at
 
 FARTHEST_TAIL = 7.0
 """In standard deviations. Beyond it, float64 has too few values of the normal distribution function."""
+
+_NEXT_TRY = 2**44
+"""How far apart in a key's stream the tries of one draw lie: further than any array is long."""
 
 
 def _floats(name: str, dtype: Any) -> tuple[DType, DType]:
@@ -45,17 +49,30 @@ def _shape_for(shape: Sizes, *parameters: Array) -> Sizes:
     return shape
 
 
-def _digits(key: Array, shape: Sizes, dtype: DType, count: int) -> Array:
+def _raw(key: Array, shape: Sizes, dtype: DType) -> Array:
+    """Random bits, as many for each element as the float `dtype` has."""
+    return bits(key, shape, uint64 if dtype == float64 else uint32)
+
+
+def _digits(raw: Array, count: int) -> Array:
     """Whole numbers of `count` bits, as floats that hold them exactly."""
-    unsigned, signed = (uint64, int64) if dtype == float64 else (uint32, int32)
-    return (bits(key, shape, unsigned) >> (8 * unsigned.itemsize - count)).astype(signed).astype(dtype)
+    signed, dtype = (int64, float64) if raw.dtype == uint64 else (int32, float32)
+    return (raw >> (8 * raw.dtype.itemsize - count)).astype(signed).astype(dtype)
 
 
-def _open_fraction(key: Array, shape: Sizes, dtype: DType, low: int = 0) -> Array:
+def _open_fraction(raw: Array, low: int = 0) -> Array:
     """Uniform on (low, 1) and symmetric about its middle, so that logarithms and quantiles are finite."""
-    digits = ml_dtypes.finfo(dtype).nmant
+    digits = ml_dtypes.finfo(float64 if raw.dtype == uint64 else float32).nmant
     step = (1 - low) * 2.0**-digits
-    return _digits(key, shape, dtype, digits) * step + (low + step / 2)
+    return _digits(raw, digits) * step + (low + step / 2)
+
+
+def _normal(raw: Array) -> Array:
+    return math.sqrt(2) * accy.erfinv(_open_fraction(raw, low=-1))
+
+
+def _exponential(raw: Array) -> Array:
+    return -accy.log(_open_fraction(raw))
 
 
 @operation(names="own")
@@ -65,7 +82,7 @@ def uniform(
     """Uniform on [minval, maxval), by default [0, 1)."""
     dtype, wide = _floats("uniform", dtype)
     digits = ml_dtypes.finfo(dtype).nmant + 1
-    fraction = _digits(key, shape, wide, digits) * 2.0**-digits
+    fraction = _digits(_raw(key, shape, wide), digits) * 2.0**-digits
     if minval is None and maxval is None:
         return fraction.astype(dtype)
     low, high = (
@@ -81,7 +98,7 @@ def uniform(
 def normal(key: Array, shape: Sizes = (), dtype: Any = None) -> Array:
     """Normal, with mean 0 and variance 1."""
     dtype, wide = _floats("normal", dtype)
-    return (math.sqrt(2) * accy.erfinv(_open_fraction(key, shape, wide, low=-1))).astype(dtype)
+    return _normal(_raw(key, shape, wide)).astype(dtype)
 
 
 @operation(names="own")
@@ -89,7 +106,7 @@ def truncated_normal(key: Array, lower: Array, upper: Array, shape: Sizes = None
     """The standard normal, limited to [lower, upper], which must come within 7 of 0."""
     dtype, _ = _floats("truncated_normal", dtype)
     lower, upper = lower.astype(float64), upper.astype(float64)
-    fraction = _open_fraction(key, _shape_for(shape, lower, upper), float64)
+    fraction = _open_fraction(_raw(key, _shape_for(shape, lower, upper), float64))
     low, high = (accy.erf(x * math.sqrt(0.5)) for x in (lower, upper))
     holds = (lower <= upper) & (lower < FARTHEST_TAIL) & (upper > -FARTHEST_TAIL)
     message = f"truncated_normal needs lower <= upper, and some of that range within {FARTHEST_TAIL:g} of 0"
@@ -103,7 +120,7 @@ def truncated_normal(key: Array, lower: Array, upper: Array, shape: Sizes = None
 def exponential(key: Array, shape: Sizes = (), dtype: Any = None) -> Array:
     """Exponential, with mean 1."""
     dtype, wide = _floats("exponential", dtype)
-    return (-accy.log(_open_fraction(key, shape, wide))).astype(dtype)
+    return _exponential(_raw(key, shape, wide)).astype(dtype)
 
 
 @operation(names="own")
@@ -111,23 +128,27 @@ def gamma(key: Array, a: Array, shape: Sizes = None, dtype: Any = None) -> Array
     """Gamma of scale 1 and shape `a`, by rejection from cubed normals. NaN unless 0 < a < inf."""
     dtype, wide = _floats("gamma", dtype)
     a, shape = a.astype(wide), _shape_for(shape, a)
-    valid = (a > 0) & (a < math.inf)
-    d = accy.where(valid, accy.where(a < 1, a + 1, a), 1) - 1 / 3
-    tries, boost = split(key)
+    places, a = accy.broadcast_arrays(laid_out(shape, accy.arange).astype(uint64), a)
+    draws = accy.vmap(functools.partial(_gamma, key))(*(with_names(x, None).ravel() for x in (places, a)))
+    return with_names(draws.reshape(places.shape), places.names).astype(dtype)
+
+
+def _gamma(key: Array, place: Array, a: Array) -> Array:
+    """One draw. Each tries as often as it needs, so that they all stay in the registers of one kernel."""
+    d = accy.where(a < 1, a + 1, a) - 1 / 3
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        count, draws = state
-        first, second = split(fold_in(tries, count))
-        x = normal(first, shape, wide)
+        raw = words_at(key, state[0], 3 * a.dtype.itemsize // 4)
+        first, second, third = map(joined, raw[::2], raw[1::2]) if a.dtype == float64 else raw
+        x = _normal(first)
         step = x * accy.rsqrt(9 * d)
         growth = step * (3 + step * (3 + step))  # (1 + step)³ - 1, which keeps its digits when `a` is large.
-        accepted = exponential(second, shape, wide) > -0.5 * x * x - d * (3 * accy.log1p(step) - growth)
-        return count + 1, accy.where((draws < 0) & accepted, (1 + growth) * d, draws)
+        accepted = _exponential(second) > -0.5 * x * x - d * (3 * accy.log1p(step) - growth)
+        draw = (1 + growth) * d * accy.where(a < 1, accy.exp(-_exponential(third) / a), 1)
+        return state[0] + _NEXT_TRY, accy.where(accepted, draw, -1)
 
-    start = accy.zeros((), dtype=int64), accy.full(shape, -1, dtype=wide)
-    draws = accy.while_loop(lambda state: accy.any(state[1] < 0), attempt, start)[1]
-    draws *= accy.where(a < 1, accy.exp(-exponential(boost, shape, wide) / a), 1)
-    return (draws * accy.where(valid, 1, math.nan)).astype(dtype)
+    start = accy.where((a > 0) & (a < math.inf), accy.full_like(a, -1), math.nan)
+    return accy.while_loop(lambda state: state[1] < 0, attempt, (place, start))[1]
 
 
 @operation(names="own")

@@ -95,6 +95,14 @@ def words(key: Array, count: Size, width: int = 1) -> Sequence[Array]:
     return accy.unstack(composite("random_words", definition, key, algorithm=name), axis=1)
 
 
+def words_at(key: Array, place: Array, width: int) -> list[Array]:
+    """`width` words of the key's stream that belong to one uint64 `place` alone."""
+    algorithm = ALGORITHMS[_algorithm_of(key)]
+    blocks = -(-width // algorithm.block_length)
+    counters = (place * blocks + block for block in range(blocks))
+    return [word for counter in counters for word in algorithm.block(counter, _elements(key))][:width]
+
+
 @operation
 def key(seed: Array | int, algorithm: str = "philox", *, device: Any = None) -> Array:
     """A key for `algorithm`, which is "philox", "threefry" or "squares", from a 64-bit `seed`."""

@@ -20,6 +20,7 @@ from accy.compiler import indexing
 from accy.compiler.elements import within
 from accy.compiler.resident.batch import Batch, Coupled
 from accy.compiler.resident.place import Output, Place
+from accy.compiler.simplify import POINTWISE
 from accy.kernel.hardware import Target
 from accy.kernel.schedules import power_of_two
 from accy.library.family import Instance
@@ -132,6 +133,23 @@ class _Loop:
         )
         return *stored, *[Type(dtypes.bool_, self.batch.shape)] * len(self.checks)
 
+    @functools.cached_property
+    def own(self) -> set[int]:
+        """The positions of the operands of which each place needs only its own element, and at every step."""
+        node, programs = self.node, list(subprograms(self.node))
+        shared = {x for body in programs for y in body.nodes if y.op not in POINTWISE for x in y.operands}
+        return {
+            at
+            for at, x in enumerate(node.operands)
+            if at >= self.first_fixed and x.shape == self.batch.shape
+            if not any(body.parameters[at] in shared for body in programs)
+        }
+
+    @property
+    def first_fixed(self) -> int:
+        """The position of the first operand that is the same at every step."""
+        return self.node.params.get("carries", len(self.orders)) + self.node.params.get("mapped", 0)
+
     def is_possible(self, target: Target) -> bool:
         try:
             with k.Builder("trial", target):
@@ -155,12 +173,12 @@ class _Loop:
 
     def results(self, target: Target) -> list[Node]:
         node, steps = self.node, estimate(self.node.params.get("length", _ASSUMED_STEPS))
-        once = node.params.get("carries", len(self.orders)) + node.params.get("mapped", 0)
         places = estimate(extents.size(self.batch.shape))
 
         def times_read(position: int, x: Node) -> int:
             is_shared = not self.batch.long_axes(x.shape[-len(self.batch.shape) :])
-            return (1 if position < once else steps) * (places if is_shared else 1)
+            is_read_once = position < self.first_fixed or position in self.own
+            return (1 if is_read_once else steps) * (places if is_shared else 1)
 
         reads = tuple(times_read(position, x) for position, x in enumerate(node.operands))
         instance = Instance("loop", _kernel, self, self.types, reads)
@@ -193,7 +211,8 @@ def _kernel(loop: _Loop, *hooks: Any) -> None:
             Output(sink, order, k.lift(position) == 0, batch)
             for sink, order in zip(sinks, loop.orders, strict=False)
         ]
-        carry = place.run(loop.node, sources, outputs)
+        operands = [place.own(x) if at in loop.own else x for at, x in enumerate(sources)]
+        carry = place.run(loop.node, operands, outputs)
         for held, output in zip(carry, outputs, strict=False):
             for index in batch.indices(held.type.shape, place.index):
                 output.put(index, held[index], held.type.shape)

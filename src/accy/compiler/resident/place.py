@@ -97,6 +97,11 @@ class Place:
                     elements.get(node, index)
         return [self.own_elements(lookup(y), y.shape) for y in program.results]
 
+    def own(self, array: Any) -> Lookup:
+        """An array with one element for each place, of which this one's is read here and now."""
+        element = array[self.index]
+        return Lookup(lambda index: element if index == self.index else array[index])
+
     def own_elements(self, array: Any, shape: Shape) -> dict[Index, Scalar]:
         return {index: array[index] for index in self.batch.indices(shape, self.index)}
 
