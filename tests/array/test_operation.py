@@ -50,8 +50,8 @@ def test_shared_code_names_the_line_that_failed(device):
     x, good, bad = (accy.asarray(values, device=device) for values in ([1.0, 2.0], [0, 1], [0, 2]))
     first = lambda index: x[index].tolist()  # noqa: E731
     second = lambda index: x[index].tolist()  # noqa: E731
-    assert first(good) == [1, 2]
-    for function in (second, first):
+    assert [first(good) for _ in range(5)] == [[1, 2]] * 5
+    for function in (second, first) * 4:
         with pytest.raises(BoundsError, match=f":{function.__code__.co_firstlineno}$"):
             function(bad)
 

@@ -221,22 +221,23 @@ class Cache:
 
     def entry(self, function: Callable[..., Any], general: General) -> Callable[..., Any]:
         """The public function, which knows warm calls by their outlines and leaves others to `general`."""
-        outlined, outline = self._outlined, None
+        outlined, outline, by_line = self._outlined, None, False
 
         @functools.wraps(function, updated=())
         def entry(*args: Any, **kwargs: Any) -> Any:
-            nonlocal outline
+            nonlocal outline, by_line
             self.runs += 1
             found: list[Any] = []
             key = outline and outline(args, kwargs, found)
-            if run := outlined.get(key):
+            if run := outlined.get(key) or (by_line and key and outlined.get((key, here()))):
                 return run(found)
             if current().trace:
                 return general.traced(args, kwargs)
             call, operands = general.resolve(args, kwargs)
             if key and general.keeps_order(kwargs) and _identical(found, operands):
-                by_line = self.per_line and call.variant.location not in (None, CALLER)
-                if not by_line and (run := call.settled()):
+                if self.per_line and call.variant.location not in (None, CALLER):
+                    key, by_line = (key, call.variant.location), True
+                if run := call.settled():
                     if len(outlined) >= CAPACITY:
                         outlined.clear()
                     outlined[key] = run

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from accy.array import lengths, named
+from accy.array.context import is_tracing
 from accy.array.core import Array, node_of, wrap
 from accy.array.lengths import Length, Size, extent_of, extents_of
 from accy.array.operation import Axes, Axis, Sizes, operation
@@ -294,10 +295,10 @@ def repeat(
     if isinstance(repeats, int | np.integer | Length):
         return _repeat_evenly(x, repeats, axis)
     if total_repeat_length is None:
-        counts = np.asarray(repeats)
+        counts: Any = repeats if isinstance(repeats, Array) and not is_tracing() else np.asarray(repeats)
         if counts.size == 1 and counts.dtype.kind in "iu":
             return _repeat_evenly(x, counts.item(), axis)
-        if (counts < 0).any():
+        if counts.size and counts.min() < 0:
             raise ShapeError(f"repeat needs counts that are not negative, but got {counts.min()}")
         total_repeat_length = int(counts.sum())
     if isinstance(repeats, Array) and repeats.ndim == 1:
