@@ -235,3 +235,37 @@ def test_many_reads_that_skip_elements(compiled, dtype, columns):
         return x[::2, ::2] + x[1::2, ::2] + x[::2, 1::2] + x[1::2, 1::2]
 
     np.testing.assert_array_equal(compiled(function, x), function(x))
+
+
+@pytest.mark.parametrize(("shape", "index"), [((70, 130), (90,)), ((5, 6, 40), (3, 30))])
+def test_columns_are_picked_and_updated_row_by_row(compiled, shape, index):
+    rng = np.random.default_rng(0)
+    x, columns = rng.integers(9, size=shape).astype("f"), rng.integers(shape[-1], size=index)
+    picked, added, placed = x[..., columns] + 1, x.copy(), x.copy()
+    np.add.at(added, (..., columns), picked)
+    placed[..., columns] = picked
+
+    def all_three(x, columns):
+        picked = x[..., columns] + 1
+        return picked, x.at[..., columns].add(picked), x.at[..., columns].set(picked)
+
+    np.testing.assert_equal(compiled(all_three, x, columns), (picked, added, placed))
+
+
+def test_picked_columns_are_not_transposed(planned):
+    _, kernels = planned(lambda x, columns: 2 * x[:, columns], (512, 512), accy.spec(accy.int64, (512,)))
+    assert {kernel.name for kernel in kernels} == {"map"}
+
+
+def test_a_long_window_slides(compiled):
+    x, taps = (np.random.default_rng(0).integers(-4, 5, n).astype("f") for n in (9000, 109))
+    np.testing.assert_array_equal(compiled(accy.convolve, x, taps), np.convolve(x, taps))
+
+
+@pytest.mark.parametrize("device", ["cuda", "webgpu"], indirect=True)
+def test_light_threads_take_several_vectors(device):
+    rows, columns = accy.arange(4099, device=device), accy.arange(4111, device=device)
+    np.testing.assert_array_equal(
+        accy.jit(accy.less)(rows[:, None], columns), ~np.tri(4099, 4111, dtype=bool)
+    )
+    assert accy.full((4099, 4111), 2, accy.int32, device=device).sum() == 2 * 4099 * 4111

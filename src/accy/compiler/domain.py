@@ -64,6 +64,10 @@ class Domain:
     """If set, so few rows take turns in memory, as they do in a sum over the pixels of an image."""
     skipping: int = 0
     """How many accesses to large arrays skip a few elements from row to row, as a pool's windows do."""
+    rereads: int = 1
+    """How many positions there are for each element of the largest array: many, if a window slides."""
+    moved: int = 0
+    """The bytes of large arrays that are read or written at each position."""
 
 
 class _Access(NamedTuple):
@@ -108,7 +112,9 @@ def analyse(space: Space, stages: Sequence[Stage], outputs: Sequence[Node]) -> D
     only_reduces = all(stage.reduces for stage in stages if space.is_wide(stage))
     lines = _runs(accesses, row, space.rows, _LINE)
     traits = itemsize, streams, cost, revisits, only_reduces, space.band, period, _channels(space)
-    return Domain(rows, lines, terms, along, transposed, *traits, skipping)
+    rereads = estimate(space.rows * space.terms) * itemsize // max(1, heaviest)
+    moved = sum(access.itemsize for access in heavy)
+    return Domain(rows, lines, terms, along, transposed, *traits, skipping, rereads, moved)
 
 
 def _channels(space: Space) -> int:

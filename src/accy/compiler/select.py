@@ -1,7 +1,7 @@
 """Makes a Program fit its target: families stand in for the ops that they serve, and what one kernel could
 not do well is split into steps that it can."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from accy.base import dtypes
@@ -15,6 +15,7 @@ from accy.library.claims import claim
 from accy.library.family import Descriptor
 from accy.library.overwriting import last_wins
 from accy.tensor import build
+from accy.tensor import primitives as p
 from accy.tensor.interpreter import Rewriter, rebuild
 from accy.tensor.node import Node
 from accy.tensor.primitives import Axes
@@ -91,15 +92,26 @@ class _Selector(Rewriter):
         combine: str | None,
         unique: bool,
     ) -> Node:
-        if unique:
-            return rebuild(node, x, updates, *indices)
-        if combine in ("add", "multiply") and x.dtype in dtypes.HALVES:
-            return build.convert(rebuild(node, build.widen(x), build.widen(updates), *indices), x.dtype)
-        if combine is not None or not self.target.gpu:
-            return rebuild(node, x, updates, *indices)
-        operands = x, updates, *indices
-        in_order = record(lambda *xs: [last_wins(*xs, axes=axes)], [operand.type for operand in operands])
-        return self.run(in_order, operands)[0]
+        if self.target.gpu and combine is None and not unique:
+            operands = x, updates, *indices
+            in_order = record(lambda *xs: [last_wins(*xs, axes=axes)], [operand.type for operand in operands])
+            return self.run(in_order, operands)[0]
+        if self.target.gpu and x.ndim - 1 in axes and len(axes) < x.ndim:
+            updates, indices, axes = _row_by_row(x, updates, indices, axes)
+        if combine in ("add", "multiply") and x.dtype in dtypes.HALVES and not unique:
+            x, updates = build.widen(x), build.widen(updates)
+        return build.convert(rebuild(node, x, updates, *indices, axes=axes), node.dtype)
+
+
+def _row_by_row(
+    x: Node, updates: Node, indices: tuple[Node, ...], axes: Axes
+) -> tuple[Node, tuple[Node, ...], Axes]:
+    """A scatter to columns, with the rows as indices too, so that neighbouring threads stay in one row."""
+    rows, rank = p.other_axes(x.ndim, axes), indices[0].ndim
+    updates = build.transpose(updates, (*range(rank, updates.ndim), *range(rank)))
+    by_axis = {axis: p.iota(shape=updates.shape, axis=at) for at, axis in enumerate(rows)}
+    by_axis |= {axis: build.broadcast(i, updates.shape) for axis, i in zip(axes, indices, strict=True)}
+    return updates, tuple(by_axis[axis] for axis in range(x.ndim)), tuple(range(x.ndim))
 
 
 def _copied_whole(program: Program, target: Target) -> set[Node]:
@@ -111,4 +123,17 @@ def _copied_whole(program: Program, target: Target) -> set[Node]:
         in_order = node.op in POINTWISE or node.op in ("reshape", "concatenate")
         if (node in adapting or not in_order) and node.op not in storing:
             adapting.update(node.operands)
-    return set(program.nodes) - adapting
+    return set(program.nodes) - adapting - set(_picking_columns(program))
+
+
+def _picking_columns(program: Program) -> Iterator[Node]:
+    """The transposes that only turn gathered columns back, and so read along the rows of their array."""
+    index_ranks: dict[Node, int] = {}
+    for node in program.nodes:
+        inherited = max((index_ranks.get(x, 0) for x in node.operands), default=0)
+        if node.op == "gather" and node.operands[0].ndim - 1 in node.params["axes"]:
+            index_ranks[node] = node.operands[1].ndim
+        elif node.op in POINTWISE:
+            index_ranks[node] = inherited
+        elif node.op == "transpose" and node.params["axes"][-1] < inherited:
+            yield node

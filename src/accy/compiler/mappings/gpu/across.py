@@ -45,6 +45,9 @@ _SQUARE, _SQUARE_THREADS = 32, 8
 # leaves so many waves of blocks.
 _TURNS, _WAVES = 8, 4
 
+# Blocks cannot start as fast as memory would serve threads with fewer bytes than this, as in a fill.
+_LEAST_BYTES = 32
+
 # A load that skips elements is done lane by lane, each time over all the cache lines of a subgroup's vectors.
 # With so many of them the cache is slower than memory, and a thread takes only a word's worth of rows.
 _MANY_SKIPPING, _WORD_BYTES = 4, 4
@@ -74,10 +77,9 @@ class Across(Team):
         members, self.columns, blocks = holding or self._streaming(*shape)
         super().__init__(domain, members * self.columns, blocks, members, self.columns, terms, width)
         self.own_rows = self.slots = width
-        many_draws = (
-            terms == 1 and domain.period > 1 and vectors >= _TURNS * _WAVES * target.cores * MOST_THREADS
-        )
-        self.turns = _TURNS if many_draws else 1
+        turns = _TURNS if domain.period > 1 else round(_LEAST_BYTES / max(1, width * domain.moved))
+        turns = min(turns, vectors // (_WAVES * target.cores * MOST_THREADS))
+        self.turns = power_of_two(turns + 1) // 2 if turns and terms == 1 and not self.square else 1
 
     @staticmethod
     def _holding(

@@ -25,6 +25,10 @@ _REGISTER_ELEMENTS, _HELD = 40, 32
 # In a longer sweep a thread has so many loads in flight, or more if it takes more to make so many bytes.
 LOADS_IN_FLIGHT, _BYTES_IN_FLIGHT = 4, 32
 
+# Terms that cost no more than this, and come from the cache again and again, are taken so many at a time.
+# Those of a sliding window then share their loads with the thread's other rows.
+_LIGHT, _CACHED_TERMS = 8, 32
+
 
 def blocks_for(threads: int, target: Target, each: int = THREADS) -> int:
     return min(target.cluster, max(1, threads // each))
@@ -60,6 +64,8 @@ class Team:
         self.steps = ceil_div(items, members)
         self.unrolled = self.held <= _REGISTER_ELEMENTS
         self.in_flight = max(LOADS_IN_FLIGHT, _BYTES_IN_FLIGHT // (width * domain.itemsize))
+        if members == 1 and domain.rereads >= _CACHED_TERMS and domain.cost <= _LIGHT:
+            self.in_flight = _CACHED_TERMS
         self.segmented = not extents.at_most(self.steps, 2 * SEGMENT_STEPS)
 
     def grid(self, count: Extent) -> Scalar:
