@@ -115,7 +115,8 @@ def _inverse_hyperbolic(a: Value, excess: Value) -> Value:
 
 def asinh(x: Value) -> Value:
     a = abs(x)
-    return k.copysign(_inverse_hyperbolic(a, k.fma(a, a / (1 + k.sqrt(k.fma(a, a, 1))), a)), x)
+    ratio = divided(a, 1 + k.sqrt(k.fma(a, a, 1)), refined=True)
+    return k.copysign(_inverse_hyperbolic(a, k.fma(a, ratio, a)), x)
 
 
 def acosh(x: Value) -> Value:
@@ -125,4 +126,5 @@ def acosh(x: Value) -> Value:
 
 def atanh(x: Value) -> Value:
     a = abs(x)
-    return k.copysign(0.5 * log1p(2 * a / (1 - a)), x)
+    beyond = k.where(a == 1, like(x, math.inf), math.nan)
+    return k.copysign(0.5 * log1p(k.where(a < 1, divided(2 * a, 1 - a, refined=True), beyond)), x)

@@ -34,7 +34,7 @@ def erf(x: Value) -> Value:
 def erfc(x: Value) -> Value:
     a = at_most(abs(x), math.sqrt(reach(x.dtype)))
     power, gaussian = exp_of_pair(exact_product(a, -a))
-    t = 2 * a / (a + 3)
+    t = divided(2 * a, a + 3, refined=True)
     scaled = gaussian * exact_sum(1, t * polynomial(t - 1, tables.ERFC))
     tail = power.times((scaled / exact_sum(k.maximum(2 * a, 1), at_most(2 * a, 1))).rounded())
     return k.where(x < 0, 2 - tail, tail)
