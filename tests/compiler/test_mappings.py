@@ -269,3 +269,17 @@ def test_light_threads_take_several_vectors(device):
         accy.jit(accy.less)(rows[:, None], columns), ~np.tri(4099, 4111, dtype=bool)
     )
     assert accy.full((4099, 4111), 2, accy.int32, device=device).sum() == 2 * 4099 * 4111
+
+
+@pytest.mark.parametrize("columns", [9, 17, 131, 4099])
+def test_vectors_cross_the_ends_of_rows_of_any_length(device, columns):
+    x = np.random.default_rng(0).integers(99, size=(40_000 // columns, columns)).astype("f")
+    placed = accy.asarray(x, device=device)
+    np.testing.assert_array_equal(placed - placed[0], x - x[0])
+    np.testing.assert_array_equal(placed - placed[:, :1], x - x[:, :1])
+    np.testing.assert_array_equal(accy.diff(accy.pad(placed, 1)), np.diff(np.pad(x, 1)))
+
+
+def test_the_rest_of_a_split_sum_stores_no_mask(planned):
+    plan, _ = planned(accy.nansum, (2**24 + 77,))
+    assert plan.arena_bytes < 2**16

@@ -68,8 +68,8 @@ def _ending_at(lengths: Sequence[int]) -> tuple[tuple[int, int], ...]:
 _CLASSES = Classes(((2, 32), (128, 1024), (2**12, 2**15), (2**17, 2**22), (2**30, 2**31)))
 _OCTAVES = Classes(_ending_at([2**n for n in range(3, 19)]))
 _HALF_OCTAVES = Classes(_ending_at([2**n * step for n in range(4, 17) for step in (2, 3)]), 32, (64, 8))
-_FILLS_A_GPU, _FILLS_TILES = 2**21, 2**17
-"""From so many elements on, a GPU's reductions go by `_OCTAVES`, and its products by `_HALF_OCTAVES`."""
+_FILLS_TILES, _FILLS_A_GPU = 2**17, 2**21
+"""From so many elements on, a GPU's products go by `_HALF_OCTAVES`, and its other work by `_OCTAVES`."""
 _SMALL = 4096
 """Up to this many elements the cost of the call dominates, so nothing is gained from special code."""
 
@@ -105,11 +105,12 @@ class _Operation:
     def generalise(
         self, key: Key, lengths: list[int], signatures: Sequence[Signature]
     ) -> list[int | Symbolic]:
-        """How a GPU best shares out a large array's rows, or a product's tiles, depends on the lengths."""
+        """How a GPU best shares out a large array's rows, or a product's tiles, depends on the lengths.
+
+        Narrow ranges also let it compute positions in 32 bits.
+        """
         fine, least = (_HALF_OCTAVES, _FILLS_TILES) if self.tiled else (_OCTAVES, _FILLS_A_GPU)
-        cares = (self.tiled or "axes" in self.roles.values()) and any(
-            _is_on_a_gpu(x, least) for x in signatures
-        )
+        cares = any(_is_on_a_gpu(x, least) for x in signatures)
         return length_classes(key, lengths, signatures, fine if cares else _CLASSES)
 
     @functools.cached_property
@@ -289,6 +290,7 @@ def length_classes(
             return n
         rank = bisect.bisect(starts, (abs(n), math.inf))
         low, hint = starts[rank - 1]
+        low = max(low, classes.tiny + 1) if large else low
         high = starts[rank][0] - 1 if rank < len(starts) else extents.LONGEST
         unit = next((unit for unit in classes.units if large and n % unit == 0), 1)
         index = numbers.setdefault(n, len(numbers))

@@ -276,7 +276,8 @@ class _Finder:
             return cone.cost > (_SLIGHT // 2 if cone.inputs else _SLIGHT)
         input_bytes = sum(min(size, estimate(x.type.size)) * x.dtype.itemsize for x in cone.inputs)
         work = cone.cost if cone.inputs else cone.cost - 1  # Reading a stored value back is an operation too.
-        repeating = (times - size) * work * self.operation_bytes + (len(stages) - 1) * input_bytes
+        passes = min(len(stages), times / size)
+        repeating = (times - size) * work * self.operation_bytes + (passes - 1) * input_bytes
         lookups = sum(demand.times for demand in demands.values() if demand.scattered)
         repeating += lookups * max(0, len(cone.inputs) - 1) * _SECTOR_BYTES
         storing = (1 + len(stages)) * own_bytes + (self.launch_bytes if slight and not cone.rides else 0)

@@ -65,6 +65,8 @@ class Indices:
         code, type_ = self.code, self.type(atom.a, atom.b)
         if atom.kind == "min" and (self.narrow_scalars or type_.lanes > 1) and _unsigned_words(atom):
             return code.intrinsic("umin", *(self.value(x, type_.of("i32")) for x in (atom.a, atom.b)))
+        if atom.kind in ("//", "%") and (found := self._across_one_end(atom)):
+            return found
         a, b = self.value(atom.a, type_), self.value(atom.b, type_)
         if atom.kind in ("min", "max"):
             return code.intrinsic(f"s{atom.kind}", a, b)
@@ -80,6 +82,23 @@ class Indices:
         if extents.bounds(atom.b)[0] > 0:
             return result
         return code.select(code.binary("icmp eq", b, 0), 0, result)
+
+    def _across_one_end(self, atom: Atom) -> Value | None:
+        """Lanes that lie closer together than a row is long share one division by that length."""
+        code, offset, length = self.code, self.varying(atom.a), atom.b
+        start = atom.a - offset
+        if isinstance(length, int) or isinstance(offset, int) or self.type(length).lanes > 1:
+            return None
+        (least, most), shortest = extents.bounds(offset), extents.bounds(length)[0]
+        if not 0 <= least <= most < shortest:
+            return None
+        type_ = self.type(start % length + offset, length)
+        place, end = self.value(start % length + offset, type_), self.value(length, type_)
+        is_past = code.binary("icmp sge", place, end)
+        if atom.kind == "%":
+            return code.select(is_past, code.binary("sub", place, end), place)
+        row = self.value(start // length, self.type(start // length + 1, offset))
+        return code.select(is_past, code.binary("add", row, 1), row)
 
 
 def _unsigned_words(least: Atom) -> bool:
