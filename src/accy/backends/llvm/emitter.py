@@ -268,14 +268,19 @@ class Emitter:
         def as_number(x: Value) -> Value:
             return self.arithmetic.convert(code.cast("bitcast", x, value.type.element), dtype, working)
 
+        def swap(old: Value, new: Value) -> None:
+            text = f"cmpxchg {pointer}, {old}, {new} {ordering} monotonic"
+            code.store(
+                code.effect(bits, f"extractvalue {code.effect(Type(f'{{{bits}, i1}}'), text)}, 0"), seen
+            )
+
         def swap_fails() -> Value:
+            """Most updates to a maximum leave it as it is, and need no swap."""
             old = code.load(bits, seen)
             combined = self.arithmetic.apply(combine, working, as_number(old), as_number(value))
-            new = self.arithmetic.convert(combined, working, dtype)
-            swap = f"cmpxchg {pointer}, {old}, {code.cast('bitcast', new, bits.element)} {ordering} monotonic"
-            found = code.effect(bits, f"extractvalue {code.effect(Type(f'{{{bits}, i1}}'), swap)}, 0")
-            code.store(found, seen)
-            return code.binary("icmp ne", found, old)
+            new = code.cast("bitcast", self.arithmetic.convert(combined, working, dtype), bits.element)
+            code.branch(code.binary("icmp ne", new, old), lambda: swap(old, new))
+            return code.binary("icmp ne", code.load(bits, seen), old)
 
         code.repeat(swap_fails, lambda: None)
         return code.cast("bitcast", code.load(bits, seen), value.type.element)

@@ -226,7 +226,7 @@ class Strip:
         for n in range(length):
             self.keys[n], self.amounts[n] = 0, amounts[0, 0] if updates.uniform else 0
         for i in k.chunk(number, updates.count, length):
-            self.keys[i - self.first], self.amounts[i - self.first] = keys[i], amounts[i, self.column]
+            self.keys[i % length], self.amounts[i % length] = keys[i], amounts[i, self.column]
 
     def __iter__(self) -> Iterator[tuple[Value, Value]]:
         """Each one's element of the table, or the table's size if it is dropped; and its amount."""
