@@ -258,8 +258,9 @@ def test_picked_columns_are_not_transposed(planned):
 
 
 def test_a_long_window_slides(compiled):
-    x, taps = (np.random.default_rng(0).integers(-4, 5, n).astype("f") for n in (9000, 109))
+    x, taps = (np.random.default_rng(0).integers(-4, 5, n).astype("f") for n in (9001, 141))
     np.testing.assert_array_equal(compiled(accy.convolve, x, taps), np.convolve(x, taps))
+    np.testing.assert_array_equal(accy.convolve(x[:142], taps, "valid"), np.convolve(x[:142], taps, "valid"))
 
 
 @pytest.mark.parametrize("device", ["cuda", "webgpu"], indirect=True)

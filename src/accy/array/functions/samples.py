@@ -10,11 +10,15 @@ from accy.array.core import Array, node_of, wrap
 from accy.array.functions import creation, manipulation, reductions, selection
 from accy.array.functions.elementwise import clip, isnan, where
 from accy.array.functions.manipulation import cut
+from accy.array.lengths import Size
 from accy.array.operation import Axes, Axis, operation
 from accy.array.promotion import converted, inexact, many_axes, one_axis, result_type, widened
 from accy.base import dtypes
 from accy.base.errors import ShapeError
 from accy.tensor import primitives as p
+
+# From so many taps on, the results of a convolution that fill a GPU's vectors are summed apart from the rest.
+_MANY_TAPS, _VECTOR = 128, 4
 
 
 def _require_vectors(function: str, *arrays: Array) -> None:
@@ -124,12 +128,18 @@ def convolve(a: Array, v: Array, mode: str = "full") -> Array:
     widths = {"full": v.size - 1, "same": (v.size // 2, (v.size - 1) // 2), "valid": 0}
     if mode not in widths:
         raise ShapeError(f"the mode of a convolution is one of {tuple(widths)}, but got {mode!r}")
-    padded = manipulation.pad(a, widths[mode])
-    shape = (padded.size - v.size + 1, v.size)
-    index = creation.positions(shape, 0) + creation.positions(shape, 1)
-    dtype = result_type(a, v)
-    windows = converted(wrap(p.gather(node_of(padded), node_of(index), axes=(0,))), dtypes.widened(dtype))
-    return converted((windows * v[::-1]).sum(1), dtype)
+    padded, dtype = manipulation.pad(a, widths[mode]), result_type(a, v)
+
+    def sums(first: Size, count: Size, taps: Array) -> Array:
+        index = creation.positions((count, v.size), 0) + creation.positions((count, v.size), 1) + first
+        windows = converted(wrap(p.gather(node_of(padded), node_of(index), axes=(0,))), dtypes.widened(dtype))
+        return converted((windows * taps).sum(1), dtype)
+
+    count = padded.size - v.size + 1
+    if v.size < _MANY_TAPS:
+        return sums(0, count, v[::-1])
+    whole, taps = count // _VECTOR * _VECTOR, wrap(p.materialize(node_of(v[::-1])))
+    return manipulation.concat([sums(0, whole, taps), sums(whole, count % _VECTOR, taps)])
 
 
 @operation
