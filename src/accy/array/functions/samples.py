@@ -7,6 +7,7 @@ from typing import Any
 
 from accy.array import named
 from accy.array.core import Array, node_of, wrap
+from accy.array.defining import materialized
 from accy.array.functions import creation, manipulation, reductions, selection
 from accy.array.functions.elementwise import clip, isnan, where
 from accy.array.functions.manipulation import cut
@@ -138,7 +139,7 @@ def convolve(a: Array, v: Array, mode: str = "full") -> Array:
     count = padded.size - v.size + 1
     if v.size < _MANY_TAPS:
         return sums(0, count, v[::-1])
-    whole, taps = count // _VECTOR * _VECTOR, wrap(p.materialize(node_of(v[::-1])))
+    whole, taps = count // _VECTOR * _VECTOR, materialized(v[::-1])
     return manipulation.concat([sums(0, whole, taps), sums(whole, count % _VECTOR, taps)])
 
 
