@@ -1,15 +1,15 @@
 """Which line of the user's code an operation came from."""
 
+import contextlib
 import functools
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
-_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, functools.__file__)
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, functools.__file__, contextlib.__file__)
 
 
 class Location(NamedTuple):
@@ -27,7 +27,7 @@ inherited: ContextVar[Location | None] = ContextVar("inherited_location", defaul
 """Set while one operation is rewritten into others, which then keep its line."""
 
 
-@contextmanager
+@contextlib.contextmanager
 def inheriting(location: Location | None) -> Iterator[None]:
     token = inherited.set(location)
     try:
