@@ -267,6 +267,7 @@ LIBRARIES: dict[str, Callable[[str, str, bool], Library]] = {
     "accy.dynamic": functools.partial(Accy, mode="dynamic"),
     "accy.webgpu": functools.partial(Accy, through="webgpu"),
     "numpy": NumPy,
+    "numpy.host": lambda device, dtype, exact: NumPy("cpu", dtype, exact),
     "numba": Numba,
     "opencv": OpenCV,
     "torch": Torch,

@@ -82,10 +82,10 @@ class Function:
 
     @property
     def answer(self):
-        """The library that the others are checked against."""
+        """The library that the others are checked against. CuPy lacks too many functions to be it."""
         if self.section == "draws":
             return "accy"
-        return "torch" if self.section == "networks" else "numpy"
+        return "torch" if self.section == "networks" else "numpy.host"
 
 
 def read_table():
@@ -145,7 +145,7 @@ def names_in(expression):
 
 
 def work(function, lib, rows, columns):
-    expression = function.own.get(lib.family, function.expression)
+    expression = function.own.get(lib.xp.__name__, function.own.get(lib.family, function.expression))
     if expression == "-":
         return None
     operands = [name for name in names_in(expression) if name in OPERANDS or name == "key"]

@@ -35,7 +35,7 @@ def test_every_public_function_is_timed():
 
 
 def test_lines_agree_with_numpy(thorough):
-    names = [name for name, function in TABLE.items() if function.answer == "numpy"]
+    names = [name for name, function in TABLE.items() if function.answer == "numpy.host"]
     for name in names if thorough else names[::80]:
         answer = Bench("numpy", "cpu").prepare(f"eager_{name}", CASES[f"eager_{name}"].small, exact=True)
         found = Bench("accy.eager", "cpu").prepare(f"eager_{name}", CASES[f"eager_{name}"].small)
