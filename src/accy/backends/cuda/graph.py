@@ -79,8 +79,8 @@ class _Builder:
     ) -> None:
         self.device, self.layout, self.table, self.kept, self.graph = device, layout, table, kept, graph
         self.is_straight = _is_straight(layout)
-        """Only then do kernels start early. That is a precaution: graphs with conditional nodes meet bad
-        addresses when many processes run them under compute-sanitizer, and have never done so without it."""
+        """Only then do kernels start early. That is a precaution: compute-sanitizer cannot be relied on to
+        check graphs with conditional nodes, as docs/architecture.md explains."""
         self.waiting: list[tuple[Function, int, list[int | Entry], list[Access]]] = []
         self.last: list[Any] = []
         """The nodes that nothing depends on yet."""
