@@ -137,8 +137,65 @@ def test_warm_calls_rebuild_every_kind_of_container():
         [Pair(b, (a,)), Scaled(("s", 1), c), (), []],
         (collections.OrderedDict(z=a, a=b), collections.deque([c], 2), collections.defaultdict(list, z=a)),
         (collections.OrderedDict(z=a, a=b), collections.deque([c], 2), collections.defaultdict(set, z=a)),
+        {str(n): (a, b, c)[n % 3] for n in range(40, 0, -1)},
         [{"x": a}, {"y": b, "z": c}],
         [{"x": a, "y": b}, {"z": c}],
         [{"x": a}, {"y": b, "z": c, "more": a}],
     ]:
         assert repr(repeated(identity, tree)) == repr(tree)
+
+
+def test_dicts_in_any_order_that_warmed_up_on_one_array(device):
+    function = accy.jit(lambda tree, **rest: 100 * tree["a"] + 10 * tree["z"]["b"] + rest["y"] - rest["c"])
+    one, two, three, four = (accy.asarray(n, device=device) for n in range(1, 5))
+    repeated(lambda: function({"z": {"b": one}, "a": one}, y=one, c=one))
+    repeated(lambda: function({"a": one, "z": {"b": one}}, c=one, y=one))
+    assert function({"z": {"b": two}, "a": one}, y=four, c=three) == 121
+    assert function({"a": one, "z": {"b": two}}, c=three, y=four) == 121
+    with pytest.raises(KeyError):
+        function({"a": one, "z": {"other": two}}, c=three, y=four)
+
+
+def test_a_warm_call_sees_each_field_of_a_dataclass():
+    Scaled = accy.tree.register_dataclass(dataclasses.make_dataclass("Scaled", ["scale", "x"]), ["x"])
+    function, given = accy.jit(lambda a: a.scale * a.x), Scaled(2, accy.asarray(3))
+    assert repeated(function, given) == 6
+    given.x = accy.asarray(4)
+    assert function(given) == 8
+    for given.scale, wanted in [(3, "12"), (3.0, "12.0"), (0.0, "0.0"), (-0.0, "-0.0"), (2, "8")]:
+        assert repr(repeated(function, given).item()) == wanted
+
+
+def test_warm_calls_take_numpy_arrays_in_every_form(device):
+    function, square = accy.jit(lambda x, y: x + y), np.arange(16, dtype=np.float32).reshape(4, 4)
+    zero, unaligned = accy.zeros((), device=device), np.zeros(65, np.uint8)[1:].view(np.float32).reshape(4, 4)
+    unaligned[...] = square
+    forms = [square, square.T, square[::-1], unaligned, square.astype(">f4"), square.view(np.int32)]
+    for x in [*forms, square.reshape(2, 8), square[:0], square[1, 1, ...], square[1, 2]] * 2:
+        assert np.array_equal(repeated(function, x, zero), x.astype(np.float32))
+    with pytest.raises(TypeError, match="masked"):
+        function(np.ma.array(square), zero)
+
+
+@pytest.mark.parametrize("length", [3, 50_000])
+def test_a_numpy_argument_is_neither_changed_nor_shared(length):
+    x = np.ones(length)
+    returned = repeated(accy.jit(lambda x: (x, x.reshape(1, -1))), x)
+    added = repeated(accy.jit(lambda x: x.at[0].add(1), donate_argnums=0), x)
+    assert (x == 1).all() and added[0] == 2
+    x[:] = 7
+    assert all((result == 1).all() for result in returned)
+
+
+def test_containers_and_numpy_arrays_do_not_leak():
+    Box = accy.tree.register_dataclass(dataclasses.make_dataclass("Box", ["tag", "x"]), ["x"])
+    Pair = collections.namedtuple("Pair", "a b")
+    x, values, tag = accy.ones(2), np.ones(2), (1, "tag")
+    function, pair = accy.jit(lambda tree: sum(accy.tree.leaves(tree))), Pair(x, values)
+    trees = [{"box": Box(tag, pair), "last": last} for last in (x, values[::-1], {1: x})]
+    for tree in trees:
+        repeated(function, tree)
+    counted = (x, values, values.dtype, tag, pair, *(tree["box"] for tree in trees))
+    before = [sys.getrefcount(item) for item in counted]
+    assert [repeated(function, tree).tolist() for tree in trees] == [[3, 3]] * 3
+    assert [sys.getrefcount(item) for item in counted] == before

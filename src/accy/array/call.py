@@ -52,6 +52,7 @@ class Call:
 
     __slots__ = (
         "_direct",
+        "_direct_if_dense",
         "_donated",
         "_lent",
         "_native",
@@ -74,8 +75,9 @@ class Call:
         ]
         self._runs = 0
         self._native: Run | None = None
-        self._direct = False
-        """Whether the native path takes the operands as they are, and not only their Storages."""
+        self._direct = self._direct_if_dense = False
+        """Whether the native path takes the operands as they are, and not only their Storages; and whether it
+        does so if the NumPy arrays among them are dense."""
 
     def run(self, operands: Sequence[Any]) -> Any:
         """The result for Arrays, NumPy arrays and Python scalars that have the Forms of the operands."""
@@ -105,10 +107,10 @@ class Call:
         return variant.structure.unflatten(map(Array, self._results, results))
 
     def settled(self) -> Run | None:
-        """The quickest equivalent of `run`, once the call is warm."""
+        """The quickest equivalent of `run` for operands that an outliner found, once the call is warm."""
         if self._runs < _WARM:
             return None
-        return self._native if self._direct and not self.variant.narrowed else self.run
+        return self._native if self._direct_if_dense and not self.variant.narrowed else self.run
 
     def _go_native(self) -> None:
         from accy.array import shortcut
@@ -117,10 +119,10 @@ class Call:
         native = prepare and prepare(self._symbols)
         if not native or set(self._lent) & set(native.results):
             return
-        # On the host a Python scalar is read from memory that lasts only for the call.
-        self._direct = not self._donated and all(
-            x.place is variant.device
-            or (x.place == "traced" and isinstance(variant.device, HostMemory) and at not in native.results)
+        # On the host, Python scalars and NumPy arrays are read from memory that is ours only for the call.
+        self._direct_if_dense = not self._donated and all(
+            x.place is variant.device or (isinstance(variant.device, HostMemory) and at not in native.results)
             for at, x in enumerate(self._operands)
         )
+        self._direct = self._direct_if_dense and all(x.place != "host" for x in self._operands)
         self._native = shortcut.launcher(native, variant.closure, self._results, variant.assemble)

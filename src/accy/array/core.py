@@ -41,6 +41,9 @@ _C_TYPES: dict[DType, Any] = {
     dtype: np.ctypeslib.as_ctypes_type(dtype) for dtype in dtypes.ALL - dtypes.HALVES
 }
 
+_PLAIN_NUMPY = frozenset({np.ndarray, *(dtype.type for dtype in dtypes.ALL)} - {np.float64})
+"""The types that carry their own dtype. NumPy's float64 scalar counts as a Python float."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Form:
@@ -216,6 +219,8 @@ class Array:
 
 def to_host(x: Any, dtype: DType | None = None) -> np.ndarray:
     """Anything that NumPy can read as an array, with accy's default dtypes and native byte order."""
+    if type(x) in _PLAIN_NUMPY and dtype is None and x.dtype in dtypes.ALL:
+        return np.asarray(x)
     kinds = {type(x), *map(type, x if isinstance(x, list | tuple) else ())}
     if any(kind.__name__ in ("MaskedArray", "MaskedConstant") for kind in kinds):
         raise DTypeError("accy has no masked arrays: pass `x.filled(value)`, and the mask on its own")

@@ -187,6 +187,10 @@ def _operand_form(signature: Any) -> Form:
     return Form.of(dtype, (), weak=signature is not bool)
 
 
+Resolved: TypeAlias = tuple[Call, list[Any], Sequence[int]]
+"""A Call, its operands, and where each of them comes among the arguments as they were written."""
+
+
 class General(Protocol):
     """A function's way to handle any call."""
 
@@ -197,15 +201,19 @@ class General(Protocol):
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of a call within a trace."""
 
-    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
-        """The Call to run outside a trace, and its operands."""
-
-    def keeps_order(self, kwargs: dict[str, Any]) -> bool:
-        """Whether `resolve` lists the operands among these arguments in the order given."""
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resolved:
+        """What to run outside a trace."""
 
 
-def _identical(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
+def _identical(found: list[Any], order: Sequence[int], operands: list[Any]) -> bool:
+    return len(found) == len(operands) and all(map(operator.is_, map(found.__getitem__, order), operands))
+
+
+def _reordering(run: Run, order: Sequence[int]) -> Run:
+    if list(order) == sorted(order):
+        return run
+    pick = operator.itemgetter(*order)
+    return lambda found: run(pick(found))
 
 
 class Cache:
@@ -233,14 +241,14 @@ class Cache:
                 return run(found)
             if current().trace:
                 return general.traced(args, kwargs)
-            call, operands = general.resolve(args, kwargs)
-            if key and general.keeps_order(kwargs) and _identical(found, operands):
+            call, operands, order = general.resolve(args, kwargs)
+            if key and _identical(found, order, operands):
                 if self.per_line and call.variant.location not in (None, CALLER):
                     key, by_line = (key, call.variant.location), True
                 if run := call.settled():
                     if len(outlined) >= CAPACITY:
                         outlined.clear()
-                    outlined[key] = run
+                    outlined[key] = _reordering(run, order)
             elif not outline and call.settled():
                 from accy.array.shortcut import outliner
 

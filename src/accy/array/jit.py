@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from accy.array import pytree
-from accy.array.call import Call
 from accy.array.context import current
 from accy.array.core import Form, traced
-from accy.array.dispatch import Cache, Symbolic
+from accy.array.dispatch import Cache, Resolved, Symbolic
 from accy.array.keys import Key, Signature, frozen
 from accy.array.matching import Matcher
 from accy.array.recompiles import Recompiles, argument_label
@@ -149,17 +148,13 @@ class _Jitted:
         self.history.clear()
         self.transforms.clear()
 
-    def keeps_order(self, kwargs: dict[str, Any]) -> bool:
-        names = [name for name in kwargs if name not in self.static]
-        return names == sorted(names)
-
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tree, static = self.take_static(args, kwargs)
         self.require_operands(tree)
         leaves, structure = pytree.flatten(tree)
         return self.call_with(structure, static, [*map(traced, leaves)])
 
-    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resolved:
         tree, static = self.take_static(args, kwargs)
         for matcher in self.matchers:
             if found := matcher.match(tree):
@@ -189,7 +184,7 @@ class _Jitted:
             )
             if self.cache.compiles > compiles:
                 self.recompiles.note(structure, signatures, static)
-        return call, leaves
+        return call, leaves, matcher.order
 
     def require_operands(self, tree: Any) -> None:
         leaves, structure = pytree.flatten(tree)

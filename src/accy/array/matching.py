@@ -15,6 +15,9 @@ from accy.array.core import Array
 from accy.array.keys import Key, frozen, operand_leaf
 from accy.base.errors import DTypeError
 
+_LONGEST_DISPLAY = 15
+"""CPython builds a longer dict key by key, growing it as it goes. A copy has room for every key at once."""
+
 
 class _Source:
     """The body of a function. The user's keys and classes are its globals, and never part of its text."""
@@ -50,7 +53,10 @@ class Matcher:
         """What a function can see but the structure leaves out, such as the order of a dict's keys."""
         self._source = source = _Source()
         self._dicts: dict[str, list[str]] = {}
+        self._met: dict[str, int] = {}
         leaves = self._visit(tree, "tree")
+        self.order = [self._met[name] for name in leaves]
+        """Where each leaf comes if dicts are read in their own order, and not by sorted keys."""
         if self._dicts:  # Each has been found to hold its keys, so one comparison shows that none has more.
             keys = [key for own in self._dicts.values() for key in own]
             self._expect(f"[{_row(f'*{name}' for name in self._dicts)}]", "==", keys)
@@ -80,6 +86,7 @@ class Matcher:
         source, (children, level) = self._source, pytree.children(tree)
         self._expect(f"type({name})", "is", type(tree))
         if level.is_leaf():
+            self._met[name] = len(self._met)
             return {name: tree}
         names = [source.variable() for _ in children]
         by_key = dict(zip(level.entries(), names, strict=True))
@@ -103,7 +110,10 @@ class Matcher:
         elif tree is not None:
             self._expect(f"(found := {source.name(pytree.children)}({name}))[1]", "==", level)
             source.lines.append(f"[{_row(names)}] = found[0]")
-        return {k: x for pair in zip(children, names, strict=True) for k, x in self._visit(*pair).items()}
+        subtrees = dict(zip(names, children, strict=True))
+        as_given = [by_key[key] for key in tree] if isinstance(tree, dict) else names
+        leaves = {child: self._visit(subtrees[child], child) for child in as_given}
+        return {leaf: x for child in names for leaf, x in leaves[child].items()}
 
 
 def _is_hashable(x: Any) -> bool:
@@ -123,7 +133,12 @@ def assembler(structure: pytree.Structure) -> Callable[[Sequence[Any]], Any]:
         if kind is tuple or kind is list:
             return f"({row})" if kind is tuple else f"[{row}]"
         if kind is dict:
-            return f"{{{_row(f'{name(key)}: {item}' for key, item in level.unflatten(items).items())}}}"
+            entries, made = level.unflatten(items), source.variable()
+            if len(entries) <= _LONGEST_DISPLAY:
+                return f"{{{_row(f'{name(key)}: {item}' for key, item in entries.items())}}}"
+            source.lines.append(f"{made} = {name(entries)}.copy()")
+            source.lines += [f"{made}[{name(key)}] = {item}" for key, item in entries.items()]
+            return made
         if fields := pytree.registered.get(kind):
             static = level.walk(items, lambda _, static, __: static)
             pairs = zip(fields.data + fields.meta, [*items, *map(name, static)], strict=True)

@@ -25,10 +25,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 import numpy as np
 
 from accy.array import named
-from accy.array.call import Call
 from accy.array.context import as_device, current
 from accy.array.core import Array, Form, holds_arrays, python_floats, traced, weak
-from accy.array.dispatch import Cache, Symbolic
+from accy.array.dispatch import Cache, Resolved, Symbolic
 from accy.array.keys import Key, Signature, frozen, operand_leaf
 from accy.array.promotion import converted, result_type
 from accy.backends.host import HostMemory
@@ -131,10 +130,7 @@ class _Operation:
     def static(self) -> frozenset[int | str]:
         return frozenset(at for at, role in self.roles.items() if role not in ("operand", "operands"))
 
-    def keeps_order(self, kwargs: dict[str, Any]) -> bool:
-        return True
-
-    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resolved:
         roles = self.roles
         found = operands, signatures, statics = [], [], []  # type: ignore[var-annotated]
         outline = [_split(x, roles.get(at, "static"), found) for at, x in enumerate(args)]
@@ -153,7 +149,7 @@ class _Operation:
 
             device = as_device(kwargs["device"]) if kwargs.get("device") is not None else None
             call = self.cache.find(key, (*outline, *kwargs), signatures, operands, body, device=device)
-        return call, operands
+        return call, operands, range(len(operands))
 
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         roles, operands = self.roles, []

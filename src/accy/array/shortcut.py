@@ -2,7 +2,7 @@
 
 An outliner turns a call's arguments into a key and a list of operands. A launcher gathers the operands'
 addresses, runs a backend's NativeCall without the GIL and wraps the results. Both are written against
-CPython's stable C interface, but use types, tuples and the slots of accy's objects in place.
+CPython's stable C interface, but use types, tuples, NumPy's arrays and the slots of accy's objects in place.
 """
 
 from __future__ import annotations
@@ -14,6 +14,9 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from accy.array import pytree
 from accy.array.context import CURRENT
 from accy.array.core import Array, Form
 from accy.backends.cpu import library
@@ -22,7 +25,7 @@ from accy.backends.device import NativeCall, Storage
 from accy.backends.llvm.code import I1, I32, I64, POINTER, VOID, Code, Type, Value, constant, joined
 from accy.backends.plan import ALIGNMENT
 
-_DEEPEST = 4
+_DEEPEST = 16
 _MOST_ITEMS = 1024
 """An outliner gives up on containers that are nested deeper, or longer, than these."""
 
@@ -31,6 +34,10 @@ _DOUBLE = Type("double")
 _METH_O, _METH_FASTCALL = 0x8, 0x80
 _TYPE_OFFSET, _ITEMS_OFFSET = object.__basicsize__ - 8, tuple.__basicsize__
 """Every object's header ends with its type, and a tuple's items follow its header."""
+_DATA, _DTYPE, _FLAGS = 0, 5, 6
+"""Words after the header of a NumPy array. They never move, since compiled extensions read them too."""
+_DENSE = 0x101
+"""The flags of one that is row-major and aligned."""
 
 
 class _Tiny(bytes):
@@ -49,18 +56,29 @@ _TINY_REACH = _Tiny.__basicsize__ + ALIGNMENT - 1
 """A _Tiny's bytes start at the last aligned address within this distance of its own."""
 
 
+_OPENERS = {tuple: tuple, list: tuple, slice: operator.attrgetter("start", "stop", "step")}
+"""What gives a container's items as a tuple."""
+
+
 class _Names(NamedTuple):
     """The Python objects that the code refers to."""
 
     array: type = Array
+    ndarray: type = np.ndarray
+    tuple: Any = tuple
+    dict: Any = dict
+    str: Any = str
     float: Any = float
     int: Any = int
     bool: Any = bool
     none: None = None
     context: object = CURRENT
-    address: str = "address"
+    address: Any = "address"
+    shape: Any = "shape"
+    fields: Any = "_fields"
+    dataclasses: Any = pytree.registered
     tiny: type = _Tiny
-    containers: Any = {tuple: tuple, list: tuple, slice: operator.attrgetter("start", "stop", "step")}  # noqa: RUF012
+    containers: Any = _OPENERS
 
 
 class _Outliner(NamedTuple):
@@ -85,8 +103,9 @@ def outliner(static: frozenset[int | str], atoms: frozenset[type]) -> Callable[[
     """A function of `(args, kwargs, operands)` that gives a key for the call, and fills the list `operands`.
 
     Arrays count by their Forms. In the `static` arguments, objects of the types `atoms` count by value;
-    elsewhere Python scalars are operands, and count by type. Tuples, lists and slices are looked into. For
-    anything else the key is None.
+    elsewhere Python scalars and dense NumPy arrays are operands, and count by type. Tuples, lists and slices
+    are looked into, and outside static arguments so are namedtuples, registered dataclasses and dicts with
+    strings for keys, each in its own order. For anything else the key is None.
     """
     return _bound(_outline_module, "outline", _METH_FASTCALL, _Outliner(_Names(), static, atoms))
 
@@ -94,7 +113,7 @@ def outliner(static: frozenset[int | str], atoms: frozenset[type]) -> Callable[[
 def launcher(
     call: NativeCall, closure: Sequence[Storage], forms: tuple[Form, ...], finish: Callable[..., Any]
 ) -> Callable[[Sequence[Any]], Any]:
-    """A function from a list of Arrays, Storages and Python scalars to `finish(the resulting Arrays)`."""
+    """A function from Storages, Arrays, dense NumPy arrays and Python scalars to `finish(the results)`."""
     held = (functools.partial(closure.__getitem__, position) for position in range(len(closure)))
     suppliers: tuple[Any, ...] = (*held, *call.allocators)
     fixed = struct.pack(f"{len(call.fixed)}q", *call.fixed)
@@ -151,6 +170,9 @@ class _Writer:
         """A borrowed reference to what is in a tuple."""
         return self.code.load(POINTER, self.word(items, _ITEMS_OFFSET, at))
 
+    def of_ndarray(self, x: Value, at: int, type_: Type = POINTER) -> Value:
+        return self.code.load(type_, self.word(x, object.__basicsize__, at))
+
     def fields(self, record: Value, kind: Any) -> Any:
         return kind(*(self.item(record, at) for at in range(len(kind._fields))))
 
@@ -159,6 +181,9 @@ class _Writer:
 
     def type_of(self, x: Value) -> Value:
         return self.code.load(POINTER, self.word(x, _TYPE_OFFSET))
+
+    def is_a(self, kind: Value, base: Value) -> Value:
+        return self.code.binary("icmp ne", self.python("PyType_IsSubtype", kind, base, result=I32), 0)
 
     def contains(self, members: Value, x: Value) -> Value:
         return self.same(self.python("PySet_Contains", members, x, result=I32), 1)
@@ -169,6 +194,18 @@ class _Writer:
     def each(self, items: Value, body: Callable[[Value, Value], None]) -> None:
         first, stop = constant(I64, 0), self.length(items)
         self.code.count(first, stop, lambda at: body(at, self.item(items, at)))
+
+    def each_entry(self, entries: Value, body: Callable[[Value, Value], None]) -> None:
+        """Runs `body` on borrowed references to each key of a dict, and its value."""
+        code = self.code
+        cursor, slots = code.variable(I64), (code.variable(POINTER), code.variable(POINTER))
+        code.store(constant(I64, 0), cursor)
+        code.repeat(
+            lambda: code.binary(
+                "icmp ne", self.python("PyDict_Next", entries, cursor, *slots, result=I32), 0
+            ),
+            lambda: body(*(code.load(POINTER, slot) for slot in slots)),
+        )
 
     def shared(self, reference: Value) -> Value:
         self.python("Py_IncRef", reference, result=VOID)
@@ -242,16 +279,40 @@ def _walker(w: _Writer) -> str:
         w.append(key, w.get(x, Array, "_form"))
         w.append(operands, x)
 
-    def container() -> None:
-        items = w.own(w.python("PyObject_CallOneArg", opener, x))
-        w.leave_if(
-            code.binary("or", w.same(depth, _DEEPEST), code.binary("icmp sgt", w.length(items), _MOST_ITEMS))
-        )
-        deeper = code.binary("add", depth, 1)
-        w.each(
-            items, lambda _, item: w.leave_if(w.same(_walk(w, item, static, key, operands, deeper), _NULL))
-        )
+    def ndarray() -> None:
+        w.leave_if(code.binary("icmp ne", code.binary("and", w.of_ndarray(x, _FLAGS, I32), _DENSE), _DENSE))
+        w.append(key, w.of_ndarray(x, _DTYPE))
+        w.append(key, w.own(w.python("PyObject_GetAttr", x, names.shape)))
+        w.append(operands, x)
+
+    def descend(item: Value, static: Value) -> None:
+        w.leave_if(w.same(_walk(w, item, static, key, operands, code.binary("add", depth, 1)), _NULL))
+
+    def descend_into_owned(item: Value, static: Value) -> None:
+        descend(w.own(item), static)
+        w.released(w.owned.pop())
+
+    def sequence(items: Value) -> None:
+        w.leave_if(code.binary("icmp sgt", w.length(w.own(items)), _MOST_ITEMS))
+        w.each(items, lambda _, item: descend(item, static))
         w.append(key, names.array)  # Marks the end, as no item starts with it.
+
+    def entry(name: Value, item: Value) -> None:
+        w.leave_if(code.binary("icmp ne", w.type_of(name), names.str))
+        w.append(key, name)
+        descend_into_owned(w.shared(item), static)
+
+    def mapping() -> None:
+        w.each_entry(x, entry)
+        w.append(key, names.array)
+
+    def field(name: Value, static: Value) -> None:
+        descend_into_owned(w.python("PyObject_GetAttr", x, name), static)
+
+    def dataclass() -> None:
+        data, meta = w.fields(registered, pytree.Fields)
+        w.each(data, lambda _, name: field(name, static))
+        w.each(meta, lambda _, name: field(name, constant(I1, "true")))
 
     def atom() -> None:
         def refuse_zeros() -> None:  # They are equal, but must not share code.
@@ -267,13 +328,23 @@ def _walker(w: _Writer) -> str:
         w.append(operands, x)
 
     case(w.same(kind, names.array), array)
+    w.leave_if(w.same(depth, _DEEPEST))
     w.append(key, kind)
     opener = w.python("PyDict_GetItem", names.containers, kind)
-    case(code.binary("icmp ne", opener, _NULL), container)
+    case(code.binary("icmp ne", opener, _NULL), lambda: sequence(w.python("PyObject_CallOneArg", opener, x)))
     case(code.binary("or", static, w.same(x, names.none)), atom)
     case(w.same(kind, names.int), integer)
     case(
-        code.binary("or", w.same(kind, names.float), w.same(kind, names.bool)), lambda: w.append(operands, x)
+        code.binary("or", w.is_a(kind, names.float), w.same(kind, names.bool)), lambda: w.append(operands, x)
+    )
+    case(w.same(kind, names.ndarray), ndarray)
+    case(w.same(kind, names.dict), mapping)
+    registered = w.python("PyDict_GetItem", names.dataclasses, kind)
+    case(code.binary("icmp ne", registered, _NULL), dataclass)
+    is_named = w.same(w.python("PyObject_HasAttr", kind, names.fields, result=I32), 1)
+    case(
+        code.binary("and", is_named, w.is_a(kind, names.tuple)),
+        lambda: sequence(w.python("PySequence_Tuple", x)),
     )
     return w.function(f"internal ptr @walk(ptr %state, {x}, {static}, {key}, {operands}, {depth})", _NULL)
 
@@ -298,17 +369,12 @@ def _outline_module() -> str:
         w.released(number)
         walk(x, static)
 
-    def has_keyword() -> Value:
-        return code.binary("icmp ne", w.python("PyDict_Next", kwargs, cursor, name, slot, result=I32), 0)
-
-    def keyword() -> None:
-        w.append(key, code.load(POINTER, name))  # No argument starts with a string.
-        walk(code.load(POINTER, slot), w.contains(w.state.static, code.load(POINTER, name)))
+    def keyword(name: Value, x: Value) -> None:
+        w.append(key, name)  # No argument starts with a string.
+        walk(x, w.contains(w.state.static, name))
 
     w.each(args, positional)
-    cursor, name = code.variable(I64), code.variable(POINTER)
-    code.store(constant(I64, 0), cursor)
-    code.repeat(has_keyword, keyword)
+    w.each_entry(kwargs, keyword)
     outline = w.function(f"ptr @outline(ptr %state, {given}, i64 %count)", w.python("PyList_AsTuple", key))
     return joined([outline, _walker(_Writer(_Outliner))])
 
@@ -349,15 +415,12 @@ def _launch_module() -> str:
         code.store(code.offset(scalars, "i64", at), code.offset(addresses, "i64", at))
 
     def add_operand(at: Value, x: Value) -> None:
-        def is_a(name: Value) -> Value:
-            return code.binary("icmp ne", w.python("PyType_IsSubtype", kind, name, result=I32), 0)
-
         def other() -> None:
             code.branch(
-                is_a(names.int),
+                w.is_a(kind, names.int),
                 lambda: add_scalar(at, w.python("PyLong_AsLongLong", x, result=I64)),
                 lambda: code.branch(
-                    is_a(names.float),
+                    w.is_a(kind, names.float),
                     lambda: add_scalar(at, w.python("PyFloat_AsDouble", x, result=_DOUBLE)),
                     lambda: add_storage(at, w.shared(x)),
                 ),
@@ -367,7 +430,11 @@ def _launch_module() -> str:
         code.branch(
             w.same(kind, names.array),
             lambda: add_storage(at, w.shared(w.get(x, Array, "_data"))),
-            other,
+            lambda: code.branch(
+                w.same(kind, names.ndarray),
+                lambda: code.store(w.of_ndarray(x, _DATA), code.offset(addresses, "i64", at)),
+                other,
+            ),
         )
 
     def add_tiny(at: Value, size: Value) -> None:
