@@ -119,3 +119,18 @@ def test_on_a_side_stream_of_cuda(card):
             torch.cuda._sleep(200_000)
             x = op(x + 1) + 1
         assert x.eq(150).all()
+
+
+def test_a_result_that_needs_a_gradient_may_be_changed_in_place():
+    x = torch.ones(3, requires_grad=True)
+    doubled, unused = accy.torch.wrap(lambda x: (2 * x, x * x))(x)
+    doubled.mul_(3).sum().backward()
+    assert x.grad.tolist() == [6, 6, 6] and unused.requires_grad
+
+
+def test_a_trace_by_dispatch_sees_the_op():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    op, x = accy.torch.wrap(lambda x: x * x), torch.ones(3, requires_grad=True)
+    traced = make_fx(lambda x: torch.autograd.grad(op(x).sum(), x)[0])(x)
+    close(traced(3 * x), 6 * x)

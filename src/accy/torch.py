@@ -6,6 +6,7 @@ wrapped function, so derivatives of any order work.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import operator
@@ -33,6 +34,8 @@ __all__ = ["wrap"]
 _UNSHARED = 2
 """What `sys.getrefcount` gives for a Storage that only one Array holds."""
 
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+
 _named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
@@ -58,7 +61,7 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         floats = [x for x in values if isinstance(x, float)]
         if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise TracingError("PyTorch's forward mode would skip a wrapped function; use accy.jvp inside it")
-        results = _call(_variant_name(name, tuple(kwargs), *map(_kind, values)), tensors, floats)
+        results = _apply(_variant_name(name, tuple(kwargs), *map(_kind, values)), tensors, floats)
         return results[0] if len(results) == 1 else tuple(results)
 
     call._wrapped = wrapped  # type: ignore[attr-defined]  # It lives as long as `call`.
@@ -164,7 +167,7 @@ class _Function:
 
 
 def _dtype_of(tensor: torch.Tensor) -> dtypes.DType:
-    return as_dtype(str(tensor.dtype).removeprefix("torch."))
+    return _DTYPES.get(tensor.dtype) or as_dtype(str(tensor.dtype).removeprefix("torch."))
 
 
 def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
@@ -181,12 +184,12 @@ def _call(name: str, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -
     place = _device_of(tensors)
     device: Any = as_device(str(place))
     arrays = [_shared(x, device) for x in tensors]
-    stream = torch.cuda.current_stream(place).cuda_stream if place.type == "cuda" else 0
-    if place.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    stream = torch.cuda.current_stream(place).cuda_stream if device.target.gpu else 0
+    if device.target.gpu and torch.cuda.is_current_stream_capturing():
         raise DeviceError("a wrapped function manages its own memory, so a CUDA graph cannot capture it")
     if stream:  # accy's stream keeps its order with the default one by itself.
         device.order_after(stream)
-    with accy.default_device(device):
+    with contextlib.nullcontext() if arrays else accy.default_device(device):
         results = _named[name].jitted(arrays, list(floats))
     if getattr(device, "unread", None):  # Nothing later would raise a failed check.
         device.synchronize()
@@ -239,8 +242,30 @@ def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
 
 def _backward(ctx: Any, cotangents: Sequence[torch.Tensor]) -> tuple[Any, ...]:
     operands = [*ctx.saved_tensors, *pick(cotangents, ctx.smooth)]
-    shares = _call(ctx.function.pullback(ctx.wanted).name, operands, ctx.floats)
+    shares = _apply(ctx.function.pullback(ctx.wanted).name, operands, ctx.floats)
     return None, spread(ctx.wanted, shares), None if ctx.floats else []
 
 
 _call.register_autograd(_backward, setup_context=_keep)
+
+
+class _Recorded(torch.autograd.Function):
+    """The op's own derivative again. Taken this way, it costs PyTorch a third of the time to record."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, floats: Sequence[float], *tensors: torch.Tensor) -> tuple[Any, ...]:
+        results = _call(name, tensors, floats)
+        _keep(ctx, (name, tensors, floats), results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[Any, ...]:
+        return None, None, *_backward(ctx, cotangents)[1]
+
+
+def _apply(name: str, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> Sequence[torch.Tensor]:
+    if torch.compiler.is_compiling() or not (
+        torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    ):
+        return _call(name, tensors, floats)
+    return _Recorded.apply(name, floats, *tensors)

@@ -39,15 +39,17 @@ class _Tensor(ctypes.Structure):
     )
 
 
+_get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
 def _tensor_in(capsule: Any) -> _Tensor:
-    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    name = get_name(capsule)
+    name = _get_name(capsule)
     if name not in (b"dltensor", b"dltensor_versioned"):
         raise BufferError(f"expected an unused DLPack capsule, but got one called {name}")
-    return _Tensor.from_address(get_pointer(capsule, name) + _VERSIONED_HEADER * name.endswith(b"versioned"))
+    return _Tensor.from_address(_get_pointer(capsule, name) + _VERSIONED_HEADER * name.endswith(b"versioned"))
 
 
 def _location(device: Device) -> tuple[int, int]:
