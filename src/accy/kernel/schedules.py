@@ -8,7 +8,7 @@ from typing import Any
 
 from accy.base import extents
 from accy.base.errors import KernelError
-from accy.base.extents import Shape
+from accy.base.extents import Extent, Shape
 from accy.kernel.builder import current, error
 from accy.kernel.values import Scalar, index, lift
 
@@ -16,6 +16,9 @@ MOST_THREADS = 1024
 
 BLOCK_WORK = 2**17
 """Operations times elements for a CPU block: a few microseconds, which outweighs handing it to a core."""
+
+_FEW_BLOCKS = 8
+"""With more blocks than this for each core, one more or fewer hardly shows."""
 
 _POWERS_OF_TWO = [1 << n for n in range(7)]
 
@@ -63,6 +66,14 @@ def schedule() -> Schedule:
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
+
+
+def evened(each: Any, count: Extent, cores: int, unit: int = 1) -> Any:
+    """How many of `count` a CPU block takes: up to `each`, in whole units, and as many on every core."""
+    if isinstance(each, int) and isinstance(count, int) and each < count <= each * _FEW_BLOCKS * cores:
+        blocks = extents.ceil_div(count, each)
+        each = extents.ceil_div(count, blocks if blocks < cores else blocks + -blocks % cores)
+    return extents.ceil_div(each, unit) * unit
 
 
 def thread_blocks(threads: int = 256) -> Schedule:
