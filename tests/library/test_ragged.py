@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import accy
-from accy.library.ragged import gpu
+from accy.library.ragged import cpu, gpu
 
 rng = np.random.default_rng(0)
 
@@ -37,6 +37,7 @@ def test_segments_of_any_length_are_reduced(lengths, row, dtype, kernels):
 @pytest.mark.parametrize("row", [(), (132,)])
 def test_the_tiles_for_large_arrays(row, kernels, monkeypatch):
     monkeypatch.setattr(gpu, "_RESIDENT", 1)
+    monkeypatch.setattr(cpu, "_CACHED", 0)
     offsets = np.cumsum([3, *LENGTHS["skewed"][: 60 if row else None], 1500])
     x = rng.integers(-50, 50, (offsets[-1] + 1, *row)).astype(np.int32)
     sums = accy.jit(lambda x, at: accy.segment_sum(x, offsets=at))(accy.asarray(x, device=kernels), offsets)

@@ -57,17 +57,19 @@ class Elements:
         return self.buffers[node].address(index)
 
     def streamed(self, node: Node, index: Index) -> list[Address]:
-        """Where the elements are that this one comes from, through views and pointwise ops."""
+        """Where this element comes from, through views, pointwise ops and the indices of gathers."""
         found, pending = {}, [(node, index)]
         while pending:
             if (item := pending.pop()) in found:
                 continue
             node, index = item
             found[item] = self.buffers[node].address(index) if node in self.buffers and index else None
-            if node not in self.buffers and node.op in p.VIEWS:
+            if node not in self.buffers and node.op in p.VIEWS and not _repeats_along_rows(node):
                 pending.append((node.operands[0], indexing.through_view(node, index)))
             elif node not in self.buffers and node.op in POINTWISE | {*UNCHANGED}:
                 pending += [(x, index) for x in node.operands if x.shape == node.shape]
+            elif node not in self.buffers and node.op == "gather":
+                pending += [(x, index) for x in node.operands[1:] if x.shape == node.shape]
         return list(dict.fromkeys(filter(None, found.values())))
 
     def compute(self, node: Node, index: Index) -> Scalar:
@@ -192,6 +194,13 @@ class Elements:
         for term in indexing.through_reduce(node, index):
             total = self.accumulate(total, combine, x, term)
         return k.convert(total, node.dtype)
+
+
+def _repeats_along_rows(view: Node) -> bool:
+    """Such a view is read too slowly to need a prefetch."""
+    if view.op != "broadcast" or view.shape[-1:] in ((), (1,)):
+        return False
+    return view.ndim - 1 not in view.params["axes"] or view.operands[0].shape[-1] == 1
 
 
 def _opaque(x: Scalar) -> k.Value:

@@ -21,8 +21,10 @@ from accy.library.ragged.path import Chunk, Cut, Path
 _CHUNK, _LEAST_CHUNK = 16384, 2048
 # The registers across which a core sums a segment, or the rows of a matrix.
 _VECTORS = 4
-# The terms by which a prefetch leads.
-_AHEAD = 256
+# A prefetch leads by so many terms, and by at least so many rows.
+_AHEAD, _ROWS_AHEAD = 512, 8
+# So many terms stay in a cache, where a prefetch only costs time.
+_CACHED = 2**20
 # Segments of one length, up to this, are written out. So many are tested for that at once.
 _LONGEST_UNROLLED, _GROUP = 32, 16
 
@@ -70,13 +72,22 @@ class _Chunk(Chunk):
         super().__init__(path, k.blocks(path.chunks), cuts)
         self.terms, self.offsets, self.spills = terms, offsets, spills
 
+    def prefetch(self, row: Scalar, column: Scalar = 0) -> None:
+        rows, width = map(extents.estimate, self.terms.extents)
+        if rows * width > _CACHED:
+            self.terms.prefetch((row + max(_AHEAD // width, _ROWS_AHEAD), column))
+
+    def term(self, row: Scalar, column: Scalar) -> Value:
+        self.prefetch(row, column)
+        return self.terms[row, column]
+
     def with_spills(self, total: Value, column: Scalar = 0) -> Value:
         return self.path.joined(total, lambda later: self.spills[later, column], *self.later)
 
     @k.inline
     def total(self, segment: Scalar, column: Scalar = 0) -> Value:
         path, (start, stop) = self.path, (self.path.start(self.offsets, segment + n) for n in (0, 1))
-        total = path.joined(path.nothing(), lambda row: self.terms[row, column], start, min(stop, self.stop))
+        total = path.joined(path.nothing(), lambda row: self.term(row, column), start, min(stop, self.stop))
         return self.with_spills(total, column) if segment == self.end - 1 else total
 
 
@@ -117,7 +128,7 @@ def _one_by_one(chunk: _Chunk, out: Sink) -> None:
             base = k.lift(k.index(chunk.offsets[group]))
             for i in range(members):
                 for j in k.unrolled(0, length, 16):
-                    chunk.terms.prefetch((base + i * length + j + _AHEAD, 0))
+                    chunk.prefetch(base + i * length + j)
                 own = [chunk.terms[base + i * length + j, 0].astype(path.dtype) for j in k.unrolled(length)]
                 out[group + i, 0] = functools.reduce(path.join, own)
         else:
@@ -136,7 +147,7 @@ def _through_tile(chunk: _Chunk, out: Sink) -> None:
 
     def fill(vector: Scalar, count: Scalar = lanes) -> None:
         for lane in k.lanes(lanes, count):
-            tile[vector * lanes + lane] = chunk.terms[chunk.start + vector * lanes + lane, 0]
+            tile[vector * lanes + lane] = chunk.term(chunk.start + vector * lanes + lane, 0)
 
     def place(segment: Scalar) -> Value:
         return chunk.place(chunk.offsets[segment], chunk.start)
