@@ -240,7 +240,8 @@ class _Ahead:
         return below * k.lift(self.tiles.depth), self.part.left + beside * k.lift(self.tiles.width)
 
     def of_strip(self, a: Source, panel: Scalar, step: Scalar) -> None:
-        part, count = self.part, min(MOST_AHEAD, self._lines(self.tiles.width))
+        """All of it, however few the panels: rows that are left out stall the packing."""
+        part, count = self.part, self._lines(self.tiles.width)
         for i in range(count):
             a.prefetch(
                 (part.item, part.top + self.row + self.tiles.rows + panel * count + i, part.first + step)
