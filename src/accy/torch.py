@@ -34,8 +34,6 @@ __all__ = ["wrap"]
 _UNSHARED = 2
 """What `sys.getrefcount` gives for a Storage that only one Array holds."""
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
-
 _named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
@@ -166,8 +164,9 @@ class _Function:
         return _Function(backward)
 
 
-def _dtype_of(tensor: torch.Tensor) -> dtypes.DType:
-    return _DTYPES.get(tensor.dtype) or as_dtype(str(tensor.dtype).removeprefix("torch."))
+@functools.cache
+def _dtype_of(dtype: torch.dtype) -> dtypes.DType:
+    return as_dtype(str(dtype).removeprefix("torch."))
 
 
 def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
@@ -201,7 +200,7 @@ def _call(name: str, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -
 def _shared(tensor: torch.Tensor, device: Device) -> Array:
     dense = tensor.resolve_neg().contiguous()
     dense = dense.clone() if dense.is_cuda and dense.data_ptr() % device.target.vector_bytes else dense
-    form = Form.of(_dtype_of(dense), tuple(dense.shape), place=device)
+    form = Form.of(_dtype_of(dense.dtype), tuple(dense.shape), place=device)
     return Array(form, device.borrow(dense.data_ptr(), dense))
 
 
@@ -226,7 +225,7 @@ def _tensor(y: Array, device: Any, stream: int) -> torch.Tensor:
 
 @_call.register_fake
 def _(name: str, tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> list[torch.Tensor]:
-    specs = [Form.of(_dtype_of(x), tuple(map(int, x.shape))) for x in tensors]
+    specs = [Form.of(_dtype_of(x.dtype), tuple(map(int, x.shape))) for x in tensors]
     forms = tracing.trace(_named[name].flat, specs, [0.0] * len(floats)).forms
     return [
         torch.empty(y.shape, dtype=getattr(torch, str(y.dtype)), device=_device_of(tensors)) for y in forms

@@ -64,11 +64,13 @@ class Elements:
                 continue
             node, index = item
             found[item] = self.buffers[node].address(index) if node in self.buffers and index else None
-            if node not in self.buffers and node.op in p.VIEWS and not _repeats_along_rows(node):
+            if node in self.buffers:
+                continue
+            if node.op in p.VIEWS and not _repeats_along_rows(node):
                 pending.append((node.operands[0], indexing.through_view(node, index)))
-            elif node not in self.buffers and node.op in POINTWISE | {*UNCHANGED}:
+            elif node.op in POINTWISE | {*UNCHANGED}:
                 pending += [(x, index) for x in node.operands if x.shape == node.shape]
-            elif node not in self.buffers and node.op == "gather":
+            elif node.op == "gather":
                 pending += [(x, index) for x in node.operands[1:] if x.shape == node.shape]
         return list(dict.fromkeys(filter(None, found.values())))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from accy.base import extents
 from accy.base.errors import KernelError
-from accy.base.extents import Extent, Shape
+from accy.base.extents import Extent, Shape, ceil_div
 from accy.kernel.builder import current, error
 from accy.kernel.values import Scalar, index, lift
 
@@ -68,12 +68,23 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
 
 
-def evened(each: Any, count: Extent, cores: int, unit: int = 1) -> Any:
-    """How many of `count` a CPU block takes: up to `each`, in whole units, and as many on every core."""
+def even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
+    """The size, a multiple of `unit` up to `most`, that cuts `length` evenly into a multiple of `pieces`.
+
+    Where `length` is a range, that holds at its short end. Longer ones get more pieces of the largest size.
+    """
+    most = max(1, most // unit)
+    pieces *= max(1, ceil_div(extents.bounds(length)[0], pieces * most * unit))
+    return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most), 1) * unit
+
+
+def block_share(each: Any, count: Extent, cores: int, unit: int = 1) -> Any:
+    """How many of `count` a CPU block takes: about `each`, in whole units, and as many on every core."""
+    most = ceil_div(each, unit) * unit
     if isinstance(each, int) and isinstance(count, int) and each < count <= each * _FEW_BLOCKS * cores:
-        blocks = extents.ceil_div(count, each)
-        each = extents.ceil_div(count, blocks if blocks < cores else blocks + -blocks % cores)
-    return extents.ceil_div(each, unit) * unit
+        blocks = ceil_div(count, each)
+        return even(count, blocks if blocks < cores else blocks + -blocks % cores, unit, most)
+    return most
 
 
 def thread_blocks(threads: int = 256) -> Schedule:

@@ -10,7 +10,7 @@ from accy.base import dtypes, extents
 from accy.base.dtypes import DType
 from accy.base.extents import Extent
 from accy.kernel import Scalar, Value
-from accy.kernel.schedules import BLOCK_WORK, evened
+from accy.kernel.schedules import BLOCK_WORK, block_share
 from accy.library.family import Instance, Source
 from accy.tensor import build
 from accy.tensor import primitives as p
@@ -74,7 +74,7 @@ def cpu_rows(rows: Extent, work: Extent, *inner: Extent) -> Iterator[tuple[Scala
     """Shares out a grid whose every point touches `work` elements, several rows to a block if that is few."""
     together = extents.maximum(CPU_BLOCK // extents.maximum(work, 1), 1)
     if extents.size(inner) == 1:
-        together = evened(together, rows, k.target().cores)
+        together = block_share(together, rows, k.target().cores)
     group, *place = k.blocks(extents.ceil_div(rows, together), *inner, 1)[:-1]
     first, count = k.piece(group, together, rows)
     for row in k.serial(count):

@@ -15,7 +15,7 @@ from accy.compiler.mappings.protocol import SEGMENT_STEPS, Point, joined, peeled
 from accy.kernel import Scalar
 from accy.kernel.collectives import fold
 from accy.kernel.hardware import STREAMS, UNCACHEABLE_BYTES, Target
-from accy.kernel.schedules import BLOCK_WORK, evened, power_of_two
+from accy.kernel.schedules import BLOCK_WORK, block_share, power_of_two
 from accy.kernel.transposing import lane_sums
 
 # The rows of a tile that is reduced: enough to stream, with their accumulators in the first-level cache.
@@ -107,10 +107,10 @@ class Across:
         else:
             self.span = power_of_two(_block_elements(domain) // self.width) * self.width
             if self.axis.outer == 1:
-                self.span = evened(self.span, self.axis.inner, target.cores, self.width)
+                self.span = block_share(self.span, self.axis.inner, target.cores, self.width)
         self.height = _per_block(extents.minimum(self.span, self.axis.inner) * self.terms, domain)
         if extents.at_most(self.axis.inner, self.span):
-            self.height = evened(self.height, self.axis.outer, target.cores)
+            self.height = block_share(self.height, self.axis.outer, target.cores)
         whole_vectors = -(-extents.bounds(self.axis.inner)[1] // self.width) * self.width
         self.own_rows = self.slots = min(self.span, whole_vectors)
 
@@ -176,7 +176,7 @@ class Stacked:
         self.slots = min(target.lanes(max(4, domain.itemsize)), power_of_two(longest))
         self.pitch = -(-longest // self.slots) * self.slots
         self.stacked = self.own_rows = max(self.slots, power_of_two(_STACK_ELEMENTS // self.pitch))
-        self.height = evened(_per_block(self.length, domain), self.count, target.cores, self.stacked)
+        self.height = block_share(_per_block(self.length, domain), self.count, target.cores, self.stacked)
 
     @staticmethod
     def suits(domain: Domain, target: Target) -> bool:
@@ -230,7 +230,7 @@ class Along:
     def __init__(self, domain: Domain, target: Target, step: int = 0) -> None:
         self.count, self.axis = domain.rows.size, _for_lanes(domain.terms, domain, target)
         self.step = self.slots = step or _width(self.axis, domain, target)
-        self.height = domain.band or evened(_per_block(self.axis.size, domain), self.count, target.cores)
+        self.height = domain.band or block_share(_per_block(self.axis.size, domain), self.count, target.cores)
         steps = self.axis.outer * ceil_div(self.axis.inner, self.slots)
         self.segmented = not extents.at_most(steps, 2 * SEGMENT_STEPS)
         self.cache_bytes = target.shared_bytes // 4

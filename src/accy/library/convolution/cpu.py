@@ -18,12 +18,13 @@ from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.control import Loop
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import even
 from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, Pool
 from accy.library.convolution.slab import Box
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs
-from accy.library.matmul.cpu_tiles import even, in_parallel, line_length, pieces, tile_shapes, tile_time
+from accy.library.matmul.cpu_tiles import in_parallel, line_length, pieces, tile_shapes, tile_time
 from accy.library.windows import pitch
 from accy.tensor import build
 from accy.tensor import primitives as p

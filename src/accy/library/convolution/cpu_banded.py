@@ -9,12 +9,13 @@ from accy import kernel as k
 from accy.base import dtypes
 from accy.base.extents import estimate
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import even
 from accy.library.convolution import cpu
 from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution
 from accy.library.convolution.slab import Box, Side
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul.cpu_tiles import even, evened
+from accy.library.matmul.cpu_tiles import evened
 from accy.library.windows import accumulate
 from accy.tensor.node import Node
 from accy.tensor.windows import Window

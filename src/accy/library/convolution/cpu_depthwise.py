@@ -13,12 +13,13 @@ from accy.base.elementwise import identity
 from accy.base.extents import ceil_div
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import even
 from accy.library.convolution import cpu
 from accy.library.convolution import slab as slabs
 from accy.library.convolution.query import Convolution, Pool
 from accy.library.convolution.slab import Box, Side
 from accy.library.family import Instance, Sink, Source
-from accy.library.matmul.cpu_tiles import even, evened, fills_lanes, pack_transposing
+from accy.library.matmul.cpu_tiles import evened, fills_lanes, pack_transposing
 from accy.library.windows import accumulate
 from accy.tensor import build
 from accy.tensor import primitives as p

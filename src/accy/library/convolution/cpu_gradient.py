@@ -17,6 +17,7 @@ from accy.base import dtypes, extents
 from accy.base.extents import ceil_div, estimate
 from accy.kernel import Scalar, Value
 from accy.kernel.hardware import Target
+from accy.kernel.schedules import even
 from accy.kernel.transposing import lane_sums
 from accy.library.convolution import cpu
 from accy.library.convolution import slab as slabs
@@ -27,7 +28,6 @@ from accy.library.matmul import cpu_pairs
 from accy.library.matmul.cpu_tiles import (
     LAUNCH,
     Tile,
-    even,
     fills_lanes,
     in_parallel,
     pack_transposing,

@@ -18,10 +18,9 @@ from accy.base import extents
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.ir import Address
-from accy.kernel.schedules import power_of_two
+from accy.kernel.schedules import even, power_of_two
 from accy.kernel.transposing import transposed
 from accy.library.family import Source
-from accy.library.matmul.cpu_tiles import even
 from accy.library.windows import pitch
 from accy.tensor.windows import Window
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from accy.base import dtypes, extents
 from accy.base.extents import ceil_div, estimate
 from accy.kernel.hardware import Target
-from accy.kernel.schedules import power_of_two
+from accy.kernel.schedules import even, power_of_two
 from accy.library.family import Instance
 from accy.library.matmul import cpu_pairs, cpu_skinny
 from accy.library.matmul.cpu_packed import Tiles, product
 from accy.library.matmul.cpu_tiles import (
     LAUNCH,
     best_shape,
-    even,
     evened,
     in_parallel,
     line_length,

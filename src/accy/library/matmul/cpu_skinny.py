@@ -17,10 +17,11 @@ from accy.base.extents import Extent, Shape, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import CACHE_LINE, Target
 from accy.kernel.ir import Address
+from accy.kernel.schedules import even
 from accy.kernel.transposing import lane_sums
 from accy.library.family import Instance, Sink, Source
 from accy.library.matmul import cpu_pairs, cpu_tiles
-from accy.library.matmul.cpu_tiles import Tile, best_shape, even, evened, pieces, tile_shapes
+from accy.library.matmul.cpu_tiles import Tile, best_shape, evened, pieces, tile_shapes
 from accy.library.matmul.query import BatchedProduct
 
 # Packing pays once an element meets more rows than this, for an operand in memory and for one in the cache.

@@ -9,6 +9,7 @@ from accy.base.dtypes import DType
 from accy.base.extents import Extent, ceil_div, estimate
 from accy.kernel import Scalar
 from accy.kernel.hardware import CACHE_LINE, Target
+from accy.kernel.schedules import even
 from accy.kernel.transposing import transposed
 from accy.library.family import Source, strides
 
@@ -109,16 +110,6 @@ def best_shape(m: Extent, vectors: int, shapes: list[tuple[int, int]]) -> tuple[
 def fills_lanes(length: Extent, lanes: int) -> bool:
     """Whether it uses three quarters of the lanes of the vectors that it takes."""
     return 4 * estimate(length) >= 3 * lanes * estimate(ceil_div(length, lanes))
-
-
-def even(length: Extent, pieces: int, unit: int, most: int) -> Extent:
-    """The size, a multiple of `unit` up to `most`, that cuts `length` evenly into a multiple of `pieces`.
-
-    Where `length` is a range, that holds at its short end. Longer ones get more pieces of the largest size.
-    """
-    most = max(1, most // unit)
-    pieces *= max(1, ceil_div(extents.bounds(length)[0], pieces * most * unit))
-    return extents.maximum(extents.minimum(ceil_div(length, pieces * unit), most), 1) * unit
 
 
 def evened(most: int, length: Extent) -> int:
