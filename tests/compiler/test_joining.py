@@ -100,3 +100,17 @@ def test_a_failed_check_ends_a_joined_loop(compiled):
     assert "joined" in steps_on_a_gpu(function, (100,))
     with pytest.raises(IndexError, match=r"test_joining\.py"):
         compiled(function, np.zeros(100))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_scatter_that_drops_all_its_updates_but_one(width, dtype):
+    def run(x, rows, column):
+        def step(x, _):
+            x = x.at[rows, column].add(accy.arange(100).astype(dtype), mode="drop", unique_indices=True)
+            return 2 * x, x
+
+        return accy.scan(step, x, length=3)[1]
+
+    found = accy.jit(run)(np.zeros((1, width), dtype), np.arange(100)[::-1], np.array(0))
+    assert found[:, 0].tolist() == [[total] + [0] * (width - 1) for total in (99, 297, 693)]

@@ -291,11 +291,12 @@ class _Joined:
             return Address(place.memory, place.offset + x.offset) if place else x  # type: ignore[union-attr]
 
         def changed(op: Op) -> list[Op]:
-            return (
-                wait
-                if op.name == "barrier"
-                else [dataclasses.replace(op, operands=tuple(map(moved, op.operands)))]
-            )
+            if op.name == "barrier":
+                return wait
+            new = dataclasses.replace(op, operands=tuple(map(moved, op.operands)))
+            if op.name == "store" and op.address.memory.space != new.address.memory.space == "private":
+                return [dataclasses.replace(new, attributes={**op.attributes, "kept": True})]
+            return [new]
 
         for turn in k.serial(-(-blocks // teams)):
             with builder.collecting() as statements:

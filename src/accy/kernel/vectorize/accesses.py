@@ -42,7 +42,8 @@ def access(code: VectorCode, op: Op) -> None:
     if stride == 1 and code.declared_under.get(memory) is code.mask:
         mask = []
     attributes = {**op.attributes, "lanes": code.width} if value else op.attributes
-    if stride == 0 and memory.space == "private":
+    # An array that is only `kept` in private memory is no variable: lanes may take turns at one element.
+    if stride == 0 and memory.space == "private" and "kept" not in op.attributes:
         raise KernelError(SHARED_VARIABLE, op.location)
     if stride == 1:
         operands = Address(memory, first), *value, *mask
